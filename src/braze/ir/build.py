@@ -55,7 +55,11 @@ def iota(shape: Shape, value: Expr, dtype: DType | None = None) -> Value:
 
 
 def view_at(operand: Value, shape: Shape, position: Expr) -> Value:
-    """The view whose element at `axes(shape)` is at the flat `position` in `operand`."""
+    """The view whose element at `axes(shape)` is at the flat `position` in `operand`.
+
+    A view of a view becomes one view, unless its position would be too long. At most two views then follow one
+    another before a barrier has their result stored, so any pass may compose a chain of views to its end.
+    """
     op = operand.op
     if 0 in shape or type(op) is ops.Undefined:
         return undefined(TensorType(shape, operand.dtype))
@@ -67,6 +71,8 @@ def view_at(operand: Value, shape: Shape, position: Expr) -> Value:
             operand, position = operand.operands[0], composed
     if shape == operand.shape and position == identity_position(shape):
         return operand
+    if type(operand.op) is ops.View and type(operand.operands[0].op) in (ops.View, ops.Iota):
+        (operand,) = make(ops.Barrier(), operand)
     return make(ops.View(IndexMap(shape, position)), operand)[0]
 
 

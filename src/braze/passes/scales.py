@@ -52,7 +52,7 @@ def scaling(value: Value) -> tuple[Value, Factor] | None:
 def float8_source(operand: Value) -> Unscaled | None:
     """The float8 tensor that `operand` comes from, by views, conversions and scalings in any order."""
     value, position, factors = operand, identity_position(operand.shape), []
-    while value.dtype in (BF16, F16, F32):
+    while value.dtype in (BF16, F16, F32) and len(position.key) < build.LONGEST_POSITION:
         if isinstance(op := value.op, ops.View):
             value, position = value.operands[0], op.map.at(position)
         elif function_of(value) is Fn.CONVERT:

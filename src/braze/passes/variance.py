@@ -72,7 +72,7 @@ def _read(value: Value, position: Expr, ignored: Sequence[Fn] = ()) -> _Read:
     """Looks through views, conversions that widen a float, and the `ignored` functions of one operand."""
     while True:
         fn = function_of(value)
-        if isinstance(value.op, ops.View):
+        if isinstance(value.op, ops.View) and len(position.key) < build.LONGEST_POSITION:
             position = value.op.map.at(position)
         elif not (fn in ignored or (fn is Fn.CONVERT and _widens(value))):
             return _Read(value, position)

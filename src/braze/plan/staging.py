@@ -128,7 +128,7 @@ class _Stager:
     def _visit_inlinable(self, value: Value) -> None:
         reason = "" if value in self.in_memory else self._reason_to_store(value)
         if reason is not None:
-            if not is_transparent(value) or value in self.copied:
+            if reason or not is_transparent(value) or value in self.copied:
                 self._read(value)
             point = linearise(fresh_coordinates(value.shape), value.shape)
             self._start(Stage(value.node, (value,), point, (value,), point, why_stored=reason))
@@ -142,6 +142,9 @@ class _Stager:
 
     def _reason_to_store(self, value: Value) -> str | None:
         wanted, tuning = self.wanted[value], self.tuning
+        is_long = any(len(position.key) > build.LONGEST_POSITION for _, position in wanted)
+        if is_long and not isinstance(value.op, ops.View | ops.Iota):
+            return "its users' index arithmetic has grown too long"
         if not wanted or is_transparent(value):
             return None
         if not tuning.fuse:
@@ -153,8 +156,6 @@ class _Stager:
         }
         if len(wanted) > 1 and value in self.recipes.costly and not (len(users) == 1 and takes_parts):
             return "it has several uses, and costs more to recompute than to read"
-        if any(len(position.key) > build.LONGEST_POSITION for _, position in wanted):
-            return "its users' index arithmetic has grown too long"
         recipe = self.recipes.computing(value)
         for stage, positions in users.items():
             domain = _domain(stage)

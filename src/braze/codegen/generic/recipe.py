@@ -7,6 +7,7 @@ import numpy as np
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Memory
 from braze.ir import ops
+from braze.ir.build import LONGEST_POSITION
 from braze.ir.expr import ZERO, Atom, Expr, Lookup, Minimum, Quotient, Remainder, Var, const, delinearise, linearise
 from braze.ir.expr import minimum as least
 from braze.ir.functions import Fn
@@ -143,7 +144,7 @@ class _Separator:
         match op := value.op:
             case Parameter():
                 return self._step(self._memory(op.index, value), *([] if position == ZERO else [self._index(position)]))
-            case ops.Elementwise() | ops.View() | ops.Gather():
+            case ops.Elementwise() | ops.View() | ops.Gather() if len(position.key) < LONGEST_POSITION:
                 operands = list(map(self._element, operand_accesses(value, position)))
                 return self._step(op, *operands) if isinstance(op, ops.Elementwise) else operands[-1]
             case ops.Constant() if op.array.size == 1:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from forced_plans import module_of
+from fuzz.forced_plans import module_of
 
 from braze.compiler import Options, compile_module
 from braze.ir.evaluate import evaluate

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import run
-from forced_plans import module_of
+from fuzz.forced_plans import module_of
+from fuzz.programs import assert_matches, random_program
 from jax import lax
-from random_programs import assert_matches, random_program
 
 from braze.compiler import Options, compile_cached
 from braze.compiler.cache import kernels_for

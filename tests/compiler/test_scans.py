@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from compiled_functions import compiled, imported, run
-from forced_plans import module_of
+from fuzz.forced_plans import module_of
 from row_programs import check_exactly, traced
 
 from braze.compiler import Options, compile_module

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fuzz.loops import random_loop_program
+from fuzz.programs import assert_matches, random_program
 from graphs import Log, census, numbers, only, traced, while_loop
 from imported_programs import lowered
 from jax import lax
-from random_loops import random_loop_program
-from random_programs import assert_matches, random_program
 from sliced_loops import run_sliced
 
 from braze.compiler.options import Options

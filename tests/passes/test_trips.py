@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from fuzz.programs import assert_matches
 from graphs import Log, census, counted_loop, numbers, only, traced, while_loop
-from random_programs import assert_matches
 
 from braze.ir import build, movement, ops
 from braze.ir import evaluate as evaluation

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import run, shaped
-from forced_plans import forced_options, module_of
-from random_programs import random_program
+from fuzz.forced_plans import forced_options, module_of
+from fuzz.programs import random_program
 from user_kernels import lowered
 
 from braze.codegen.thunks import ThunkEmitter

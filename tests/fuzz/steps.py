@@ -3,14 +3,14 @@
 import math
 
 import ml_dtypes
-from random_pool import DTYPES, EXACT_UP_TO
-from stock_jax import moves
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make, trace
 from braze.ir.indexing import axes
 from braze.ir.types import BOOL, F32, I8, I32, TensorType, dtype_named, is_float, is_narrow_float
+from fuzz.pool import DTYPES, EXACT_UP_TO
+from fuzz.stock_jax import moves
 
 _ON_INTEGERS = [Fn.ADD, Fn.ADD, Fn.SUB, Fn.MUL, Fn.MAX, Fn.MIN, Fn.XOR, Fn.AND, Fn.OR, Fn.DIV, Fn.REM]
 _SHIFTS = [Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT_LOGICAL, Fn.SHIFT_RIGHT_ARITHMETIC]

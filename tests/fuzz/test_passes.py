@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from graphs import census
-from random_programs import assert_matches, random_program
 
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.ir.verify import verify
 from braze.passes import expand, lighten_loops, precision, simplify
+from fuzz.programs import assert_matches, random_program
 
 SEEDS_A_TEST = 40
 

@@ -7,13 +7,13 @@ So results are exact whatever the order of summation or the precision of interme
 import math
 
 import numpy as np
-from stock_jax import moves
 
 from braze.ir import build
 from braze.ir.functions import Fn
 from braze.ir.graph import Parameter, make
 from braze.ir.indexing import identity_position
 from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U32, TensorType, dtype_named, is_float
+from fuzz.stock_jax import moves
 
 E4M3, E5M2, I4, U4 = map(dtype_named, ["float8_e4m3fn", "float8_e5m2", "int4", "uint4"])
 EXACT_UP_TO = {E5M2: 2**3, E4M3: 2**4, BF16: 2**8, F16: 2**11, F32: 2**24, F64: 2**53}

@@ -5,16 +5,16 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import random_motifs
-from decisions import Decisions
-from random_pool import DTYPES, MOST_ELEMENTS, Pool, inexact
-from random_steps import WEIGHTS, combine, spread
-from stock_jax import as_function, moves, without_calls
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, make, trace
 from braze.ir.types import BF16, F16, F32, F64, I32, TensorType, is_float
+from fuzz import motifs
+from fuzz.decisions import Decisions
+from fuzz.pool import DTYPES, MOST_ELEMENTS, Pool, inexact
+from fuzz.steps import WEIGHTS, combine, spread
+from fuzz.stock_jax import as_function, moves, without_calls
 
 _CARRIED_BOUND = 12
 _SIZES = {60: 5, 500: 8, 4000: 4, 20_000: 2, MOST_ELEMENTS: 1}
@@ -72,7 +72,7 @@ def assert_matches(got, wanted, subject="the compiled program"):
 def _grow(pool, count):
     """About `count` steps. Each is drawn with the decision to take it, so that it can be deleted alone."""
     weights = WEIGHTS | ({_loop: 5, _scan: 3, _branch: 2} if pool.depth < 2 else {})
-    weights |= {motif: weight / (3 + 4 * pool.depth) for motif, weight in random_motifs.WEIGHTS.items()}
+    weights |= {motif: weight / (3 + 4 * pool.depth) for motif, weight in motifs.WEIGHTS.items()}
 
     def step(taken):
         going = pool.chance(0.999 if taken < count else 0.2)

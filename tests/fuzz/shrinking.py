@@ -2,10 +2,11 @@
 
 import random
 
-from decisions import Decisions
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
-from random_cases import draw_case
+
+from fuzz.cases import draw_case
+from fuzz.decisions import Decisions
 
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
 

@@ -1,13 +1,15 @@
 """Shows that random programs find wrong answers: plants each of five bugs in the compiler, and waits for a mismatch.
 
-python tests/planted_bugs.py
+python tests/fuzz/planted_bugs.py
 """
 
 import sys
+from pathlib import Path
 from unittest import mock
 
+sys.path.insert(0, str(Path(__file__).parents[1]))  # the helpers in tests, as under pytest
+
 import conftest  # noqa: F401  (its environment)
-from random_cases import check_case, draw_case
 
 from braze.codegen import accumulation, layout
 from braze.codegen.tile import sharing
@@ -17,6 +19,7 @@ from braze.passes.matching import number
 from braze.passes.simplify import RULES
 from braze.plan import packing, region
 from braze.plan.schedule import Scope
+from fuzz.cases import check_case, draw_case
 
 MOST_SEEDS = 2000
 _add = accumulation.Accumulator.add

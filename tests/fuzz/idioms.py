@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
-from random_pool import EXACT_UP_TO, inexact
-from stock_jax import call
 
 from braze.ir.types import BF16, F16, F32, F64, I8, I32, U32, is_float
 from braze.jax_compat.linalg import register_linalg
+from fuzz.pool import EXACT_UP_TO, inexact
+from fuzz.stock_jax import call
 
 _MAGNIFIED = 64
 """Work that rounds on its way to whole numbers is multiplied by this, and rounded to them."""

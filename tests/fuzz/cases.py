@@ -5,12 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import random_motifs
-from decisions import Decisions
-from forced_plans import forced_options, module_of
 from imported_programs import lowered
-from random_loops import draw_loop_program
-from random_programs import Program, assert_matches, draw_program
 
 from braze.compiler import Options
 from braze.compiler.cache import Kernels
@@ -35,6 +30,11 @@ from braze.runtime.call import run
 from braze.runtime.convolution import Conv
 from braze.runtime.matmul import FLOAT8, Matmul
 from braze.runtime.store import Store
+from fuzz import motifs
+from fuzz.decisions import Decisions
+from fuzz.forced_plans import forced_options, module_of
+from fuzz.loops import draw_loop_program
+from fuzz.programs import Program, assert_matches, draw_program
 
 KINDS = {"graph": 96, "stock JAX": 3, "batched loop": 1}
 """The last two go through JAX, which takes several times as long."""
@@ -62,10 +62,10 @@ def draw_case(source, kind=None):
     """From a seed, or from `Decisions`."""
     rng = Decisions.of(source)
     kind, is_forced, donates = kind or rng.weighted(KINDS), rng.random() < 0.7, rng.random() < 0.6
-    motif = rng.weighted(random_motifs.OUTERMOST_WEIGHTS) if rng.random() < 0.35 else None
+    motif = rng.weighted(motifs.OUTERMOST_WEIGHTS) if rng.random() < 0.35 else None
     options, cores = Options(), None
     if is_forced:
-        options = rng.group(lambda: forced_options(rng, **random_motifs.FAVOURED_BY.get(motif, {})))
+        options = rng.group(lambda: forced_options(rng, **motifs.FAVOURED_BY.get(motif, {})))
         cores = rng.choice([None, 2, 5])
     options = replace(options, algorithm_rewrites=rng.random() >= 0.3)
     if kind == "batched loop":

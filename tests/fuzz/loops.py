@@ -8,12 +8,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from decisions import Decisions
 from imported_programs import lowered
 from jax import lax
-from random_programs import Program
 
 from braze.frontend import read_module
+from fuzz.decisions import Decisions
+from fuzz.programs import Program
 
 _BATCHES = [1, 2, 5, 5, 6, 7, 7, 9, 11, 13, 31, 33, 67, 130]
 _WIDTHS = [1, 2, 3, 3, 5, 6, 8]

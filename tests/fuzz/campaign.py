@@ -1,7 +1,7 @@
 """Checks many random programs, and says what they reached.
 
-python tests/campaign.py host 0 50000 --jobs 16
-python tests/campaign.py sim 1234 --shrink      the smallest program that Hypothesis can make fail as that seed does
+python tests/fuzz/campaign.py host 0 50000 --jobs 16
+python tests/fuzz/campaign.py sim 1234 --shrink    the smallest program that Hypothesis can make fail as that seed does
 """
 
 import argparse
@@ -15,6 +15,9 @@ import traceback
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # the helpers in tests, as under pytest
 
 import conftest  # noqa: F401  (its environment)
 
@@ -23,10 +26,9 @@ _HANG_SECONDS = 120
 
 def _work(given, seeds, connection):
     """In a process of its own, which a crash or a hang may end."""
-    from random_cases import check_case, draw_case
-
     from braze.devices import open_device
     from braze.errors import DeviceError
+    from fuzz.cases import check_case, draw_case
 
     faulthandler.enable()
     name, device = given.device, open_device(given.device)
@@ -92,10 +94,9 @@ def main():
     parser.add_argument("--shrink", action="store_true")
     given = parser.parse_args()
     if given.shrink:
-        from random_cases import check_case
-        from shrinking import shrunk
-
         from braze.devices import open_device
+        from fuzz.cases import check_case
+        from fuzz.shrinking import shrunk
 
         found = shrunk(given.first, lambda case: check_case(case, open_device(given.device)), given.kind)
         print(*found or ["That seed passes."], sep="\n")

@@ -1,18 +1,18 @@
-"""Every plan, chosen or forced, against the NumPy evaluator and stock JAX. `tests/campaign.py` runs many more."""
+"""Every plan, chosen or forced, against the NumPy evaluator and stock JAX. `tests/fuzz/campaign.py` runs many more."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from random_cases import check_case, compile_case, draw_case
 
 from braze.compiler import pipeline
 from braze.devices import open_device
 from braze.devices.host.target import host_target
 from braze.runtime.target import H100
+from fuzz.cases import check_case, compile_case, draw_case
 
-TESTS = Path(__file__).parents[1]
+HERE = Path(__file__).parent
 ON_A_GPU = {
     *("generic kernel", "several passes", "crossing reduction", "partial results", "cluster", "skewed row"),
     *("tiled transpose", "scatter", "bins", "prologue", "twins", "records"),
@@ -52,7 +52,7 @@ def test_random_programs_reach_every_kind_of_kernel(monkeypatch, target, wanted)
 
 
 def run_script(name, *arguments):
-    return subprocess.run([sys.executable, TESTS / name, *arguments], capture_output=True, text=True, timeout=900)
+    return subprocess.run([sys.executable, HERE / name, *arguments], capture_output=True, text=True, timeout=900)
 
 
 def test_random_programs_find_five_planted_bugs():
@@ -67,7 +67,7 @@ def test_a_campaign_shares_its_seeds_among_processes():
 
 def test_the_programs_that_hypothesis_draws():
     hypothesis = pytest.importorskip("hypothesis")
-    from shrinking import SETTINGS, cases
+    from fuzz.shrinking import SETTINGS, cases
 
     @hypothesis.settings(SETTINGS, derandomize=True, max_examples=25)
     @hypothesis.given(cases("graph"))
@@ -79,7 +79,7 @@ def test_the_programs_that_hypothesis_draws():
 
 def test_hypothesis_shrinks_the_program_of_a_seed():
     pytest.importorskip("hypothesis")
-    from shrinking import shrunk
+    from fuzz.shrinking import shrunk
 
     def has_no_scatter(case):
         assert "scatter" not in repr(case)

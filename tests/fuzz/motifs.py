@@ -2,16 +2,15 @@
 
 import math
 
-import random_idioms
-from random_pool import DTYPES, E4M3, E5M2, EXACT_UP_TO, I4
-from random_steps import argmax, binary, combine, normalise, reduce, select, sorted_by, spread, transpose, unary
-from stock_jax import moves
-
 from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.indexing import axes, identity_position
 from braze.ir.types import BF16, F16, F32, F64, I8, I32, U8, U32
+from fuzz import idioms
+from fuzz.pool import DTYPES, E4M3, E5M2, EXACT_UP_TO, I4
+from fuzz.steps import argmax, binary, combine, normalise, reduce, select, sorted_by, spread, transpose, unary
+from fuzz.stock_jax import moves
 
 
 def product(pool, left, right_shape, dtype):
@@ -196,8 +195,8 @@ def rows_and_columns(pool):
 
 
 WEIGHTS = {window: 1, prologue: 1, records: 1, twins: 1.5, rows_and_columns: 1, histogram: 1, long_rows: 2, chain: 3}
-WEIGHTS |= {layer: 2, random_bits: 0.7} | random_idioms.WEIGHTS
-OUTERMOST_WEIGHTS = WEIGHTS | random_idioms.INEXACT_WEIGHTS
+WEIGHTS |= {layer: 2, random_bits: 0.7} | idioms.WEIGHTS
+OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS
 FAVOURED_BY = {
     records: {"fewest_records": [0], "generate_products": [True]},
     twins: {"fewest_twins": [2]},
@@ -205,5 +204,5 @@ FAVOURED_BY = {
     histogram: {"most_ordered_updates": [0], "deterministic": [False, True]},
     chain: {"chain_advantage": [0.0], "generate_products": [None]},
     layer: {"generate_products": [False]},
-} | random_idioms.FAVOURED_BY
+} | idioms.FAVOURED_BY
 """The options without which a program this small would seldom get the kernel that a motif is for."""

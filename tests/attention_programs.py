@@ -92,52 +92,40 @@ def rows_hidden_by(fill, dtype=F32):
     return np.where(KEPT[:, None, None, :] & TRIANGLE, sample((BATCH, 1, LENGTH, LENGTH)), fill).astype(dtype)
 
 
-# Each has its function, its arguments, the band of its call, and whether the call has a bias.
+# Each has its function and its arguments.
 SPELLINGS = {
-    "no mask": (plain, inputs(keys=37), (None, None), False),
-    "tril": (partial(attention, causal=True), inputs(), (None, 0), False),
-    "remat": (jax.checkpoint(partial(plain, adjust=causal)), inputs(), (None, 0), False),
-    "flax": (like_flax, inputs(), (None, 0), False),
-    "flax, mapped": (jax.vmap(like_flax), inputs(shape=(3, *SHAPE)), (None, 0), False),
-    "flax, padded": (like_flax, (*inputs(), KEPT), (None, 0), True),
-    "mask through remat": (with_mask_as_argument, inputs(), (None, 0), False),
-    "heads first": (heads_first, inputs(F16), (None, 0), False),
-    "one projection": (from_one_projection, (sample((BATCH, LENGTH, 3 * HEADS * FEATURES), BF16),), (None, 0), False),
-    "constant mask": (partial(plain, adjust=lambda s: jnp.where(TRIANGLE, s, -1e9)), inputs(), (None, 0), False),
-    "added mask": (partial(plain, adjust=lambda s: s + (1 - jnp.tri(LENGTH)) * -1e9), inputs(), (None, 0), False),
-    "log softmax": (partial(plain, softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), inputs(), (None, None), False),
+    "no mask": (plain, inputs(keys=37)),
+    "tril": (partial(attention, causal=True), inputs()),
+    "remat": (jax.checkpoint(partial(plain, adjust=causal)), inputs()),
+    "flax": (like_flax, inputs()),
+    "flax, mapped": (jax.vmap(like_flax), inputs(shape=(3, *SHAPE))),
+    "flax, padded": (like_flax, (*inputs(), KEPT)),
+    "mask through remat": (with_mask_as_argument, inputs()),
+    "heads first": (heads_first, inputs(F16)),
+    "one projection": (from_one_projection, (sample((BATCH, LENGTH, 3 * HEADS * FEATURES), BF16),)),
+    "constant mask": (partial(plain, adjust=lambda s: jnp.where(TRIANGLE, s, -1e9)), inputs()),
+    "added mask": (partial(plain, adjust=lambda s: s + (1 - jnp.tri(LENGTH)) * -1e9), inputs()),
+    "log softmax": (partial(plain, softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), inputs()),
     "cached keys": (
         partial(plain, adjust=lambda s: jnp.where(jnp.tri(LENGTH, 40, 16, bool), s, -jnp.inf)),
         inputs(keys=40),
-        (None, 16),
-        False,
     ),
-    "nn, grouped": (partial(nn, is_causal=True), inputs(key_heads=2), (None, 0), False),
-    "nn, one key head": (nn, inputs(key_heads=1), (None, None), False),
-    "nn, window": (partial(nn, local_window_size=(5, 2)), inputs(), (5, 2), False),
-    "nn, mask": (
-        lambda q, k, v, m: nn(q, k, v, mask=m),
-        (*inputs(F16, key_heads=2), rows_hidden_by(0) != 0),
-        (None, None),
-        True,
-    ),
-    "nn, bias": (
-        partial(nn, is_causal=True),
-        (*inputs(key_heads=2), sample((1, HEADS, LENGTH, LENGTH), BF16)),
-        (None, 0),
-        True,
-    ),
-    "bias of keys": (added, (*inputs(), sample((BATCH, 1, 1, LENGTH))), (None, None), True),
-    "rows under -1e9": (added, (*inputs(), rows_hidden_by(-1e9)), (None, None), True),
-    "rows under the least number": (added, (*inputs(), rows_hidden_by(np.finfo(F32).min)), (None, None), True),
-    "keys favoured by 1e20": (added, (*inputs(), F32.type(1e20) * ~KEPT[:, None, None]), (None, None), True),
-    "odd lengths": (added, (*inputs(keys=37, shape=(2, 19, 4, 16)), sample((2, 4, 19, 37), BF16)), (None, None), True),
+    "nn, grouped": (partial(nn, is_causal=True), inputs(key_heads=2)),
+    "nn, one key head": (nn, inputs(key_heads=1)),
+    "nn, window": (partial(nn, local_window_size=(5, 2)), inputs()),
+    "nn, mask": (lambda q, k, v, m: nn(q, k, v, mask=m), (*inputs(F16, key_heads=2), rows_hidden_by(0) != 0)),
+    "nn, bias": (partial(nn, is_causal=True), (*inputs(key_heads=2), sample((1, HEADS, LENGTH, LENGTH), BF16))),
+    "bias of keys": (added, (*inputs(), sample((BATCH, 1, 1, LENGTH)))),
+    "rows under -1e9": (added, (*inputs(), rows_hidden_by(-1e9))),
+    "rows under the least number": (added, (*inputs(), rows_hidden_by(np.finfo(F32).min))),
+    "keys favoured by 1e20": (added, (*inputs(), F32.type(1e20) * ~KEPT[:, None, None])),
+    "odd lengths": (added, (*inputs(keys=37, shape=(2, 19, 4, 16)), sample((2, 4, 19, 37), BF16))),
 }
 
 
 def training(name):
     """The program with its gradients, and its arguments."""
-    function, arguments = SPELLINGS[name][:2]
+    function, arguments = SPELLINGS[name]
     result = jax.eval_shape(function, *arguments)
     differentiated = sum(array.dtype != bool for array in arguments)
     return with_gradients(function, differentiated), (sample(result.shape, result.dtype, 3), *arguments)

@@ -1,69 +1,38 @@
-"""Attention is recognised however it is written, runs as accurately as it was written, and is never guessed."""
+"""Attention runs as accurately as it was written, however it is spelt and whatever its inputs."""
 
-from dataclasses import replace
 from functools import partial
 
 import attention_programs as programs
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_programs import SPELLINGS, causal, inputs, nn, plain, training, with_gradients
-from compiled_functions import compiled, error, imported, in_float64, library_thunks, run
+from compiled_functions import compiled, error, imported, in_float64, run
 from imported_programs import sample
 
-from braze.compiler.pipeline import Options, optimise
-from braze.ir import ops
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F16, F32
-from braze.passes.attention import calls, lowering
-from braze.passes.library import LibraryOp
 from braze.plan.tuning import Tuning
-from braze.runtime.attention import Sdpa
-from braze.runtime.target import H100
 
-ON_GPUS = pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-ONE_FOR_EACH_CALL = [
-    "tril",
-    "one projection",
-    "nn, window",
-    "flax, padded",
-    "nn, mask",
-    "nn, bias",
-    "rows under the least number",
-    "odd lengths",
-]
-"""cuDNN takes seconds to compile a plan, so only these run on a GPU."""
+FUSED = Tuning(chain_advantage=0)
 
 
-def fused_calls(function, arguments, target=H100, **options):
-    graph = optimise(imported(function, arguments), target, Options(**{"generate_products": False} | options))
-    found = [node.op.call for node in graph.nodes if isinstance(node.op, LibraryOp)]
-    return [call for call in found if isinstance(call, Sdpa)], graph
-
-
-def check(device, function, arguments, compared=range(5), **options):
-    """The error against float64 is at most twice that of the program as written. Returns the library calls."""
-    executable = compiled(function, arguments, device.target, **{"generate_products": False} | options)
-    made = [thunk.call for thunk in library_thunks(executable.thunks, Sdpa)]
+def check(device, function, arguments):
+    """The error against float64 is at most twice that of the program as written, and NaNs are where it has them."""
+    executable = compiled(function, arguments, device.target, tuning=FUSED)
     results = run(executable, device, arguments)
     written = evaluate(imported(function, arguments), arguments)
     for index, (got, before, wanted) in enumerate(zip(results, written, in_float64(function, arguments), strict=True)):
-        assert np.isfinite(got.astype(F32)).all(), f"result {index}, of {made}"
-        assert index not in compared or error(got, wanted) <= 2 * error(before, wanted), f"result {index}, of {made}"
-    assert [r.tobytes() for r in run(executable, device, arguments)] == [r.tobytes() for r in results], made
-    return made
+        finite = np.isfinite(before.astype(F32))
+        assert (np.isfinite(got.astype(F32)) == finite).all(), f"result {index}"
+        got, before, wanted = (each[finite & np.isfinite(wanted)] for each in (got, before, wanted))
+        assert error(got, wanted) <= 2 * error(before, wanted) + 1e-6, f"result {index}"
+    assert [r.tobytes() for r in run(executable, device, arguments)] == [r.tobytes() for r in results]
 
 
-@pytest.mark.parametrize(
-    ("device", "name"),
-    [("sim", name) for name in SPELLINGS] + [pytest.param("cuda", n, marks=pytest.mark.gpu) for n in ONE_FOR_EACH_CALL],
-    indirect=["device"],
-)
-def test_a_spelling_and_its_gradient(device, name):
-    made = check(device, *training(name))
-    assert {call.is_backward for call in made} == {False, True}
-    assert {(call.band, any(part.role == "bias" for part in call.parts)) for call in made} == {SPELLINGS[name][2:]}
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_and_its_gradient(gpu, name):
+    check(gpu, *training(name))
 
 
 def with_large_logits(size):
@@ -71,10 +40,9 @@ def with_large_logits(size):
     return with_gradients(partial(plain, adjust=causal), 3), (sample(programs.SHAPE, BF16, 3), *inputs(size=size))
 
 
-@ON_GPUS
-@pytest.mark.parametrize("size", [2, 3, 5, 10])
-def test_large_logits(device, size):
-    assert len(check(device, *with_large_logits(size))) == 2
+@pytest.mark.parametrize("size", [3, 10, 100])
+def test_large_logits(gpu, size):
+    check(gpu, *with_large_logits(size))
 
 
 def retrieving(dtype=BF16, key_heads=2, features=64):
@@ -96,121 +64,58 @@ RETRIEVALS = {
 }
 
 
-@ON_GPUS
 @pytest.mark.parametrize("name", RETRIEVALS)
-def test_heads_that_retrieve_one_key(device, name, monkeypatch):
-    monkeypatch.setattr(lowering, "_FEW_SCORES", 0)
+def test_heads_that_retrieve_one_key(gpu, name):
     function, arguments = RETRIEVALS[name]
-    assert check(
-        device, with_gradients(function, 3), arguments, generate_products=None, tuning=Tuning(chain_advantage=0)
-    )
+    check(gpu, with_gradients(function, 3), arguments)
 
 
-@pytest.mark.parametrize("features", [64, 128, 256])
-def test_the_true_means_store_no_scores(features):
-    arguments = [np.zeros((1, 16384, 1, features), BF16)] * 4
-    executable = compiled(with_gradients(nn, 3), arguments, H100)
-    _, backward = library_thunks(executable.thunks, Sdpa)
-    assert executable.arena_bytes - backward.workspace.size < 16384**2 // 4
+LONG = (1, 160, 2, 16)
+PADDED = np.arange(160) >= 20
 
 
-@ON_GPUS
-def test_rows_that_are_one_hot_spare_the_output_and_the_gradient_of_the_values(device):
-    """The other gradients are below 1e-15 then, and what the library gives is the noise of float32."""
-    assert len(check(device, *with_large_logits(100), compared=(0, 3))) == 2
+def with_offsets(q, k, v, w):
+    return q, k + 2 * sample((2, 16), seed=4), v + 2 * sample((2, 16), seed=5), w
 
 
-@ON_GPUS
-def test_inference_writes_no_statistics(device):
-    (call,) = check(device, partial(plain, adjust=causal), inputs(size=100))
-    assert [part.role for part in call.parts] == ["query", "key", "value", "output"]
+def with_few_sharp_rows(q, k, v, w):
+    q[:, :4], w[:, 4:] = 2.5 * k[:, :4], 0
+    return q, k, v + 3, w
 
 
-@ON_GPUS
-def test_a_backward_pass_in_pieces(device, monkeypatch):
-    monkeypatch.setattr(calls, "_MOST_WORKSPACE", 1)
-    assert check(device, *training("nn, grouped"))[1].cuts == (2, 2)
+def with_a_key_of_minus_infinity(q, k, v, w):
+    k[0, 150, 0, 0] = -np.inf
+    return np.abs(q), k, v, w
 
 
-def test_a_joint_projection_and_its_gradient_are_never_copied():
-    _, graph = fused_calls(*training("one projection"))
-    large = [node.op for node in graph.nodes[2:] if node.results[0].type.size >= np.prod(programs.SHAPE)]
-    work = [op for op in large if not (isinstance(op, ops.View) and op.map.is_identity)]
-    assert [type(op) for op in work] == [LibraryOp, ops.Case, LibraryOp]
+def with_a_nan_in_the_last_value(q, k, v, w):
+    v[0, -1, 0, 0] = np.nan
+    return q, k, v, w
 
 
-def test_attention_inside_a_loop():
-    def layers(q, k, v):
-        return jax.lax.scan(lambda x, _: (jax.checkpoint(plain)(x, k, v), None), q, length=3)[0]
-
-    executable = compiled(with_gradients(layers, 3), (inputs()[0], *inputs()), H100, generate_products=False)
-    assert [thunk.call.is_backward for thunk in library_thunks(executable.thunks, Sdpa)] == [False, False, True]
+def unchanged(*arrays):
+    return arrays
 
 
-def with_gradient_of_softmax(rule):
-    softmax = jax.custom_vjp(lambda scores: jax.nn.softmax(scores))
-    softmax.defvjp(lambda scores: (jax.nn.softmax(scores),) * 2, lambda p, g: (rule(p, g),))
-    return with_gradients(partial(plain, softmax=softmax), 3)
-
-
-@pytest.mark.parametrize(
-    ("rule", "is_right"),
-    [
-        (lambda p, g: p * (g - (p * g).sum(-1, keepdims=True)), True),
-        (lambda p, g: g * p - (g * p * 2).sum(-1, keepdims=True) * p / 2, True),
-        (lambda p, g: p * g, False),
-        (lambda p, g: p * (g - 2 * (p * g).sum(-1, keepdims=True)), False),
-        (lambda p, g: p * (g - (p * g).sum(-2, keepdims=True)), False),
-        (lambda p, g: p * (g - (p * g).sum(-1)[..., None, :]), False),
-        (lambda p, g: p * (g - (p * g.mT).sum(-1, keepdims=True)), False),
-        (lambda p, g: (p * (g - (p * g).sum(-1, keepdims=True))).mT, False),
-    ],
-)
-def test_only_the_true_gradient_is_claimed(rule, is_right):
-    assert len(fused_calls(with_gradient_of_softmax(rule), (inputs()[0], *inputs()))[0]) == 2 * is_right
-
-
-def with_probabilities(q, k, v):
-    probabilities = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
-    return jnp.einsum("bhqk,bkhd->bqhd", probabilities, v), probabilities.max(1)
-
-
-NOT_ATTENTION = {
-    "another use": with_probabilities,
-    "softmax over the queries": partial(plain, softmax=partial(jax.nn.softmax, axis=2)),
-    "softmax over the heads": partial(plain, softmax=partial(jax.nn.softmax, axis=1)),
-    "a mild fill": partial(plain, adjust=partial(causal, fill=-10.0)),
-    "capped scores": partial(plain, adjust=jnp.tanh),
-    "a negative scale": partial(plain, adjust=lambda scores: scores * -1.5),
-    "masked probabilities": partial(plain, softmax=lambda scores: causal(jax.nn.softmax(scores), 0)),
-    "a larger denominator": partial(plain, softmax=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))),
-    "a wide result": lambda q, k, v: plain(q, k, v.astype(F32)),
-    "float32": lambda *arrays: plain(*(jnp.sin(array.astype(F32)) for array in arrays)),
-    "odd features": lambda *arrays: plain(*(array[..., :12] for array in arrays)),
+HAZARDS = {
+    "keys and values with a mean": (lambda s: s, with_offsets),
+    "a gradient on a few sharp rows": (lambda s: s, with_few_sharp_rows),
+    "rows of minus infinity": (lambda s: jnp.where(PADDED, causal(s, -np.inf), -np.inf), unchanged),
+    "scores lower than the mask": (lambda s: causal(s, -1e9) + jnp.where(PADDED, 0, np.finfo(F32).min), unchanged),
+    "rows with no open key": (lambda s: jnp.where(PADDED & np.tri(160, dtype=bool), s, -1e30), unchanged),
+    "a mild mask": (partial(causal, fill=-10.0), unchanged),
+    "a key of minus infinity": (lambda s: jnp.where(sample((160, 160)) > 0, s, -1e9), with_a_key_of_minus_infinity),
+    "a hidden NaN": (causal, with_a_nan_in_the_last_value),
 }
 
 
-@pytest.mark.parametrize("name", NOT_ATTENTION)
-def test_what_the_library_would_change_is_left(name):
-    assert not fused_calls(NOT_ATTENTION[name], inputs())[0]
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hard_inputs(gpu, name):
+    adjust, change = HAZARDS[name]
+    *arguments, cotangent = (each.astype(BF16) for each in change(*(sample(LONG, F32, seed) for seed in range(4))))
+    check(gpu, with_gradients(partial(plain, adjust=adjust), 3), (cotangent, *arguments))
 
 
-@pytest.mark.parametrize(
-    "hide",
-    [lambda i, j: j < i, lambda i, j: j <= 2 * i, lambda i, j: j < 9, lambda i, j: (j <= i) | (j == 20)],
-    ids=["without the diagonal", "slanted", "of keys", "with a column"],
-)
-@pytest.mark.parametrize("device", ["sim"], indirect=True)
-def test_a_mask_that_is_no_band_becomes_a_bias(device, hide):
-    def function(q, k, v):
-        return plain(q, k, v, lambda s: jnp.where(hide(*jnp.indices(s.shape[2:], sparse=True)), s, -1e30))
-
-    (call,) = check(device, function, inputs())
-    assert call.band == (None, None)
-
-
-def test_when_nothing_is_recognised():
-    assert fused_calls(plain, inputs())[0]
-    assert not fused_calls(plain, inputs(), algorithm_rewrites=False)[0]
-    assert not fused_calls(plain, inputs(), generate_products=None)[0]  # it is too small
-    assert not fused_calls(plain, inputs(), replace(H100, architecture="sm_75"))[0]
+def test_values_near_the_largest_number(gpu):
+    q, k, _ = inputs(shape=LONG, keys=160, key_heads=2)
+    check(gpu, plain, (q, k, np.full(LONG, 1e37, BF16)))

@@ -7,11 +7,10 @@ import pytest
 
 from braze.codegen import thunks
 from braze.compiler import compile_source, pipeline
-from braze.plan import planner, remembering
+from braze.plan import remembering
 from braze.plan.gpu_model import GpuModel
 from braze.runtime.kernel import LoaderSpec
 from braze.runtime.target import H100
-from braze.runtime.thunks import CaseThunk
 
 LAYERS = [
     lambda x, y, i: x - y,
@@ -89,16 +88,3 @@ def test_equal_sorts_are_emitted_once_and_others_apart(emissions, monkeypatch):
     assert len(sorts) == len(shared.kernels) == 4
     monkeypatch.setattr(thunks, "structure_of", lambda *_: object())
     assert compile_source(source, H100) == shared
-
-
-def test_the_branches_of_equal_attention_layers_are_planned_once(emissions, monkeypatch):
-    def loss(x, key):
-        for _ in range(3):
-            x = jax.nn.dot_product_attention(x, key, jnp.tanh(x))
-        return x.astype(np.float32).sum()
-
-    plans, make_plan = [], planner.make_plan
-    monkeypatch.setattr(planner, "make_plan", lambda *arguments: plans.append(1) or make_plan(*arguments))
-    source = jax.jit(jax.grad(loss)).lower(*[np.zeros((2, 1024, 2, 64), jnp.bfloat16)] * 2).as_text()
-    branches = [thunk for thunk in compile_source(source, H100).thunks if isinstance(thunk, CaseThunk)]
-    assert len(branches) == 3 and len(plans) < 2 * len(branches)

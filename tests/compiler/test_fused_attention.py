@@ -38,6 +38,7 @@ def check(device, function, arguments):
     wanted = in_float64(partial(function, "xla"), arguments)
     for index, pair in enumerate(zip(run(executable, device, arguments), wanted, strict=True)):
         assert error(*pair) < 5e-3, f"result {index}, of {calls}"
+    return calls
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,11 @@ def test_through_the_plugin():
         print(jax.grad(lambda v: jax.nn.dot_product_attention(x, x, v, implementation="cudnn").sum())(x).sum())
     """
     assert output_of(script, JAX_PLATFORMS="braze") == ["64"]
+
+
+def test_a_backward_pass_in_pieces(gpu, monkeypatch):
+    def function(implementation, *given):
+        return with_gradients(partial(jax.nn.dot_product_attention, implementation=implementation), 3)(*given)
+
+    monkeypatch.setattr("braze.passes.attention.calls._MOST_WORKSPACE", 1)
+    assert check(gpu, function, (sample(programs.SHAPE, BF16, 3), *inputs(key_heads=2)))[1].cuts == (2, 2)

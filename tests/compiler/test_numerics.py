@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_programs import BATCH, HEADS, LENGTH, inputs, nn, plain
 from compiled_functions import compiled, error, imported, library_thunks, normal, run
 from jax import lax
 
@@ -18,7 +17,6 @@ from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.library import LibraryOp
 from braze.plan.rows.ops import ScanOp
 from braze.plan.tuning import Tuning
-from braze.runtime.attention import Sdpa
 from braze.runtime.matmul import E4M3, Matmul
 from braze.runtime.target import H100
 
@@ -121,14 +119,13 @@ def test_small_or_precise_products_keep_float32(device, side, precision):
 
 
 REWRITTEN = {
-    "attention": (plain, inputs(), lambda op: isinstance(getattr(op, "call", None), Sdpa)),
     "GELU": (
         lambda x: jax.nn.gelu(x @ x),
         [normal(32, 32, dtype=BF16)],
         lambda op: isinstance(op, LibraryOp) and op.call.activation == "gelu",
     ),
     "scales": (
-        lambda x, s: (x.astype(BF16) * s) @ x.astype(BF16).T,
+        lambda x, s: jnp.dot(x, x.T, preferred_element_type=BF16) * s,
         [normal(32, 32, dtype=E4M3), normal(dtype=BF16)],
         lambda op: isinstance(op, LibraryOp) and op.call.scaled,
     ),
@@ -145,47 +142,6 @@ def test_one_variable_turns_every_rewrite_off(name, monkeypatch):
         options = Options(Options.from_environment().algorithm_rewrites, generate_products=False)
         graph = optimise(imported(function, arguments), H100, options)
         assert any(is_rewritten(node.op) for node in graph.nodes) == (setting == "1")
-
-
-@pytest.mark.parametrize("heads", [1, HEADS])
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_attention_does_not_read_keys_that_a_mask_hides(gpu, heads, junk):
-    def function(q, k, v, mask):
-        return nn(q, k, v, mask=mask)
-
-    q, k, v = inputs(key_heads=2)
-    mask = (normal(BATCH, heads, LENGTH, LENGTH) > 0) & (np.arange(LENGTH) < 20)
-    executable = compiled(function, (q, k, v, mask), gpu.target, generate_products=False)
-    assert library_thunks(executable.thunks, Sdpa)
-    (clean,), k = run(executable, gpu, (q, k, v, mask)), k.copy()
-    k[:, 20:] = junk
-    assert run(executable, gpu, (q, k, v, mask))[0].tobytes() == clean.tobytes()
-
-
-@pytest.mark.parametrize(("heads", "causal"), [(1, False), (1, True), (HEADS, False)])
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_a_key_spoils_only_the_queries_that_see_it(gpu, heads, causal, junk):
-    def function(q, k, v, mask):
-        return nn(q, k, v, mask=mask, is_causal=causal)
-
-    (q, k, v), mask = inputs(key_heads=2), normal(BATCH, heads, LENGTH, LENGTH) > 0
-    executable = compiled(function, (q, k, v, mask), gpu.target, generate_products=False)
-    assert library_thunks(executable.thunks, Sdpa)
-    (clean,), k = run(executable, gpu, (q, k, v, mask)), k.copy()
-    k[1, 7, 1] = np.nan
-    spoilt = np.isnan(function(q, k, v, mask))
-    k[1, 7, 1] = junk
-    (found,) = run(executable, gpu, (q, k, v, mask))
-    assert 0 < spoilt[1, :, 2:].mean() < 1
-    assert np.isnan(found[spoilt].astype(F32)).all() and found[~spoilt].tobytes() == clean[~spoilt].tobytes()
-
-
-def test_causal_attention_does_not_read_later_keys(gpu):
-    q, k, v = inputs()
-    executable = compiled(partial(nn, is_causal=True), (q, k, v), gpu.target, generate_products=False)
-    (clean,), k = run(executable, gpu, (q, k, v)), k.copy()
-    k[:, 20:] = np.nan
-    assert run(executable, gpu, (q, k, v))[0][:, :20].tobytes() == clean[:, :20].tobytes()
 
 
 def test_random_bits_are_those_of_stock_jax(device):

@@ -18,7 +18,7 @@ from braze.ir import ops
 from braze.ir.counting import count_arithmetic
 from braze.ir.custom import Custom
 from braze.ir.graph import Graph, Module, Parameter
-from braze.passes.attention import lower_attention, recognise_attention
+from braze.passes.attention.lowering import lower_attention
 from braze.passes.convolutions import lower_convolutions
 from braze.passes.fills import separate_fills
 from braze.passes.linalg import lower_routines
@@ -68,7 +68,6 @@ def optimise(graph: Graph, target: Target, options: Options) -> Graph:
     graph = lower_convolutions(graph, target, generate=options.generate_products)
     graph = passes.simplify(graph)
     if options.algorithm_rewrites:
-        graph = recognise_attention(graph, target, generate=options.generate_products)
         graph = one_pass_variance(graph, has_clusters=target.cluster_groups > 1)
     graph = lower_attention(graph, target, generate=options.generate_products)
     graph = passes.lighten_loops(graph)

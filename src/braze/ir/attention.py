@@ -71,8 +71,6 @@ class AttentionGradient(Attention):
     """
 
     bias_gradient: bool = False
-    is_rewrite: bool = False
-    """It stands for products and a softmax, whose accuracy it must keep."""
 
     def result_types(self, operands: Types) -> Results:
         output, statistics = super().result_types(operands)
@@ -99,8 +97,8 @@ def visible(band: Band, mask: Value | None, queries: int, keys: int) -> Value | 
     return mask
 
 
-def _product(left: Value, right: Value, shape: Shape, transient: bool = False) -> Value:
-    return movement.reshape(make(ops.Dot(F32, transient=transient), build.convert(left, right.dtype), right)[0], shape)
+def _product(left: Value, right: Value, shape: Shape) -> Value:
+    return movement.reshape(make(ops.Dot(F32), build.convert(left, right.dtype), right)[0], shape)
 
 
 def _transposed(matrices: Value) -> Value:
@@ -113,10 +111,10 @@ def _stacked(tensor: Value, key_heads: int) -> Value:
     return movement.reshape(tensor, (batch * key_heads, heads // key_heads * rows, columns))
 
 
-def logits(op: Attention, query: Value, key: Value, bias: Value | None, *, transient: bool = False) -> Value:
+def logits(op: Attention, query: Value, key: Value, bias: Value | None) -> Value:
     """In float32, with none hidden."""
     left, right = (_stacked(each, key.shape[1]) for each in (query, key))
-    product = _product(left, _transposed(right), (*query.shape[:3], key.shape[2]), transient)
+    product = _product(left, _transposed(right), (*query.shape[:3], key.shape[2]))
     scaled = build.apply(Fn.MUL, product, op.scale)
     return combine(Fn.ADD, scaled, build.convert(bias, F32)) if bias else scaled
 

@@ -256,8 +256,6 @@ class Dot(Op):
 
     dtype: DType
     precision: Precision = "default"
-    transient: bool = False
-    """Its result is not worth its memory, even if storing it would be quicker."""
 
     def result_types(self, operands: Types) -> Results:
         left, right = operands

@@ -8,20 +8,14 @@ from braze.ir.graph import Value, make, trace
 from braze.ir.types import I32
 from braze.passes.matching import as_view
 
-SharedBranches = dict[tuple[object, ...], ops.Case]
-
 
 def unless_any(
     failed: Value,
     quick: Sequence[Value],
     slow: Callable[..., Sequence[Value]],
     operands: Sequence[Value],
-    shared: SharedBranches | None = None,
 ) -> Sequence[Value]:
-    """`quick`, or `slow(*operands)` if any element of `failed` is true. Views are made inside, so none is stored.
-
-    Calls whose `slow` is the same may give one `shared`, so that equal layers are compiled once.
-    """
+    """`quick`, or `slow(*operands)` if any element of `failed` is true. Views are made inside, so none is stored."""
     views = [as_view(operand) for operand in operands]
 
     def again(*given: Value) -> Sequence[Value]:
@@ -30,8 +24,5 @@ def unless_any(
 
     given = [*quick, *(source for source, _ in views)]
     types = [value.type for value in given]
-    shared = {} if shared is None else shared
-    key = *types, *((operand.shape, position) for operand, (_, position) in zip(operands, views))
-    if key not in shared:
-        shared[key] = ops.Case((trace(types, lambda *given: given[: len(quick)]), trace(types, again)))
-    return make(shared[key], build.convert(build.reduce(Fn.OR, failed, range(len(failed.shape))), I32), *given)
+    branches = ops.Case((trace(types, lambda *given: given[: len(quick)]), trace(types, again)))
+    return make(branches, build.convert(build.reduce(Fn.OR, failed, range(len(failed.shape))), I32), *given)

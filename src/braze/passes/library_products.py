@@ -12,7 +12,7 @@ from braze.passes.host_products import host_product
 from braze.passes.library import LibraryOp, permits_tf32
 from braze.passes.matching import as_view
 from braze.passes.matrices import as_byte_matrices, as_matrices, dense_layout
-from braze.passes.scales import Unscaled, float8_source, joint_scale, without_power_of_two
+from braze.passes.scales import Unscaled, joint_scale, without_power_of_two
 from braze.runtime.matmul import BYTE_PRODUCT_UNIT, E4M3, Matmul
 from braze.runtime.target import Target
 
@@ -46,8 +46,8 @@ def claim_product(node: Node, graph: Graph, target: Target, *, rewrites: bool, t
     left, right = (Unscaled(operand, operand.shape, identity_position(operand.shape)) for operand in node.operands)
     if node.operands[0].dtype == I8:
         return Claim(node, (left, right), None, I32, Epilogue(product, dense_layout(product.shape, I32)))
-    if rewrites and (claim := _claim_float8(node, graph, target)):
-        return claim
+    if epilogue := _float8_epilogue(node, graph, target, rewrites):
+        return Claim(node, (left, right), None, BF16, epilogue)
     operand_type, result_type = _library_types(node, target)
     epilogue, alpha = reordered(product, graph), 1.0
     if rewrites:
@@ -61,20 +61,23 @@ def claim_product(node: Node, graph: Graph, target: Target, *, rewrites: bool, t
     return Claim(node, (left, right), operand_type, result_type, epilogue, alpha)
 
 
-def _claim_float8(node: Node, graph: Graph, target: Target) -> Claim | None:
-    """Float8 tensor cores keep about 14 bits of a sum, so they serve only a result that is rounded to bfloat16."""
+def _float8_epilogue(node: Node, graph: Graph, target: Target, rewrites: bool) -> Epilogue | None:
+    """The epilogue of a product that runs on float8 tensor cores, or None if it does not.
+
+    Those keep only about 14 bits of a sum. So they serve only a program that multiplies float8 itself, without
+    converting it first, and that rounds the result to bfloat16.
+    """
     assert isinstance(node.op, ops.Dot)
     (_, _, n, k), product = dimensions(node), node.results[0]
     suits = target.capability >= _FLOAT8_CAPABILITY and n % BYTE_PRODUCT_UNIT == k % BYTE_PRODUCT_UNIT == 0
-    left, right = map(float8_source, node.operands)
-    if not (suits and left and right and E4M3 in (left.source.dtype, right.source.dtype)):
+    if not suits or node.operands[0].dtype != E4M3:
         return None
-    epilogue = rescaled(reordered(product, graph), graph)
+    epilogue = rescaled(reordered(product, graph), graph) if rewrites else reordered(product, graph)
     if not epilogue.layout.suits_byte_products:
         epilogue = Epilogue(product, dense_layout(product.shape, product.dtype))
-    if epilogue.result.dtype != BF16 or node.op.precision == "full":
+    if epilogue.result.dtype != BF16:
         return None
-    return Claim(node, (left, right), None, BF16, fused(epilogue, product, graph, coarse=True))
+    return fused(epilogue, product, graph, coarse=True) if rewrites else epilogue
 
 
 def _library_types(node: Node, target: Target) -> tuple[DType, DType]:
@@ -110,7 +113,7 @@ def _call(claim: Claim, left: Value, right: Value, new: Mapping[Value, Value], t
     epilogue, dtype = claim.epilogue, claim.operand_type
     batch, m, n, k = dimensions(claim.product)
     a, b = as_byte_matrices(left, right) if dtype is None else (as_matrices(left, dtype), as_matrices(right, dtype))
-    factors = [factor for part in (*claim.operands, epilogue) for factor in part.factors]
+    factors = epilogue.factors
     tf32 = dtype is not None and allows_tf32(claim.product, target)
     call = Matmul(
         batch,

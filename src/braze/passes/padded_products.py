@@ -11,7 +11,6 @@ from braze.ir.types import BF16, F16
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.matching import as_view
 from braze.passes.matrices import strided_layout
-from braze.passes.scales import float8_source
 from braze.runtime.target import Target
 
 _GAIN_US_PER_BYTE = 5e-9
@@ -43,7 +42,7 @@ def _padding(node: Node, target: Target) -> tuple[int, int, int] | None:
         moving = sum(value.type.nbytes for value in copied) * _NARROW_GAIN_US_PER_BYTE
         gain = max(gain, moving, target.cores * _TILE * k * size * _GAIN_US_PER_BYTE)
     pays = 0 < cost < gain and min(m, n, k) >= _SHORTEST
-    return (more_m, more_n, more_k) if pays and not float8_source(left) else None
+    return (more_m, more_n, more_k) if pays else None
 
 
 def _padded(operand: Value, rows: int, columns: int) -> Value:

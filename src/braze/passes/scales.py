@@ -12,9 +12,8 @@ from braze.ir.expr import Expr
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value
 from braze.ir.indexing import identity_position
-from braze.ir.types import BF16, F16, F32, F64, Shape
+from braze.ir.types import F32, F64, Shape
 from braze.passes.matching import function_of, keep_axes, number, varying_axes
-from braze.runtime.matmul import FLOAT8
 
 _LARGEST_ALPHA = 2.0**32
 
@@ -28,12 +27,11 @@ class Factor(NamedTuple):
 
 @dataclass(frozen=True)
 class Unscaled:
-    """An operand is this view of `source`, times the factors."""
+    """An operand is this view of `source`."""
 
     source: Value
     shape: Shape
     position: Expr
-    factors: tuple[Factor, ...] = ()
 
     def view(self, new: Mapping[Value, Value]) -> Value:
         return build.view_at(new[self.source], self.shape, self.position)
@@ -47,22 +45,6 @@ def scaling(value: Value) -> tuple[Value, Factor] | None:
             if not varying_axes(scalar):
                 return tensor, Factor(fn, scalar)
     return None
-
-
-def float8_source(operand: Value) -> Unscaled | None:
-    """The float8 tensor that `operand` comes from, by views, conversions and scalings in any order."""
-    value, position, factors = operand, identity_position(operand.shape), []
-    while value.dtype in (BF16, F16, F32) and len(position.key) < build.LONGEST_POSITION:
-        if isinstance(op := value.op, ops.View):
-            value, position = value.operands[0], op.map.at(position)
-        elif function_of(value) is Fn.CONVERT:
-            value = value.operands[0]
-        elif scaled := scaling(value):
-            value = scaled[0]
-            factors.append(scaled[1])
-        else:
-            return None
-    return Unscaled(value, operand.shape, position, tuple(factors)) if value.dtype in FLOAT8 else None
 
 
 def without_power_of_two(operand: Value, graph: Graph) -> tuple[Unscaled, float]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from braze.ir import build, ops
 from braze.ir.attention import Attention
 from braze.ir.expr import Expr, delinearise, linearise, weighted_sum
+from braze.ir.factors import invert
 from braze.ir.graph import Graph, Node, Value, make
 from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.sizes import round_up
 from braze.ir.types import DType, Shape, TensorType, row_major_strides
-from braze.passes.attention.tracing import inverted
 from braze.passes.library import LibraryOp
 from braze.passes.matching import as_view
 from braze.runtime.attention import Part, Sdpa
@@ -64,7 +64,7 @@ def _landing(result: Value, reader: Value) -> Expr | None:
     if reader is result:
         return identity_position(result.shape)
     if isinstance(reader.op, ops.View) and reader.operands[0] is result:
-        return inverted(reader.op.map, result.shape)
+        return invert(reader.op.map, result.shape)
     return None
 
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import build, movement
-from braze.ir.attention import Attention, AttentionGradient, decompose, fold, log_sum_exp
+from braze.ir.attention import Attention, AttentionGradient, decompose, fold
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, rewrite
 from braze.ir.types import BF16, F16, F32, TensorType
 from braze.passes.attention.calls import dense_place, joint_places, library_call, place_for_users
 from braze.passes.attention.guards import Guard, silenced
-from braze.passes.attention.means import SharedRepairs, with_true_means
 from braze.passes.branching import unless_any
 from braze.passes.replacing import contains
 from braze.runtime.target import Target
@@ -54,7 +53,6 @@ class _Lowering:
         """The library's own results, by the statistics in `graph` of the attention that they are for."""
         self.written: dict[Node, Value] = {}
         """The concatenations that a call has written in place."""
-        self.repairs: SharedRepairs = {}
 
     def rule(self, node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         if node in self.written:
@@ -77,22 +75,18 @@ class _Lowering:
         if isinstance(op, AttentionGradient):
             return self._backward(node, op, operands, guard, inputs)
         output, statistics = node.results
-        users = [user and user.op for user in self.graph.users.get(statistics, ())]
-        is_rewrite = any(isinstance(user, AttentionGradient) and user.is_rewrite for user in users)
-        found = self._forward(op, inputs, output, ("peak", "total") if is_rewrite else ("statistics",) * bool(users))
+        found = self._forward(op, inputs, output, bool(self.graph.users.get(statistics)))
         if "statistics" not in found:
             return [guard.output(found["output"], value), build.undefined(statistics.type)]
         self.found[statistics] = found
         own = movement.reshape(guard.statistics(found["statistics"]), statistics.shape)
         return [guard.output(found["output"], value), own]
 
-    def _forward(
-        self, op: Attention, inputs: dict[str, Value], output: Value, by_row: Sequence[str]
-    ) -> dict[str, Value]:
+    def _forward(self, op: Attention, inputs: dict[str, Value], output: Value, is_training: bool) -> dict[str, Value]:
         places = {"output": place_for_users(output, self.graph)}
-        places |= dict.fromkeys(by_row, dense_place(TensorType((*output.shape[:3], 1), F32)))
-        found = library_call(op, inputs, places)
-        return found | {"statistics": log_sum_exp(found["peak"], found["total"])} if "peak" in found else found
+        if is_training:
+            places["statistics"] = dense_place(TensorType((*output.shape[:3], 1), F32))
+        return library_call(op, inputs, places)
 
     def _backward(
         self, node: Node, op: AttentionGradient, operands: Sequence[Value], guard: Guard, inputs: dict[str, Value]
@@ -101,13 +95,9 @@ class _Lowering:
         statistics = movement.reshape(statistics, (*statistics.shape, 1))
         forward = self.found.get(node.operands[-2])
         if guard.shift:  # adding the shift may have rounded them away
-            forward = forward or self._forward(op, inputs, node.operands[-3], ["statistics"])
+            forward = forward or self._forward(op, inputs, node.operands[-3], is_training=True)
             statistics = guard.with_nans(forward["statistics"])
         inputs |= {"output": output, "statistics": silenced(statistics, guard.blind), "d_output": cotangent}
-        if op.is_rewrite:
-            assert forward, "a rewrite makes both passes in one graph"
-            inputs["output"] = with_true_means(op, inputs, forward["total"], self.repairs)
-
         joint = None if guard.bias else joint_places(node.results[:3], self.graph)
         chosen = joint[1] if joint else [place_for_users(result, self.graph) for result in node.results[:3]]
         places = dict(zip(_GRADIENTS, chosen))

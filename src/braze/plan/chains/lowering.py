@@ -82,8 +82,6 @@ def _choose(chain: Chain, graph: Graph, target: Target, tuning: Tuning, rewrites
             return {}
         chosen.update({node: (each, end) for node, end in each.settle(best[1], graph).items()})
         time += best[0]
-    if isinstance(chain.product.op, ops.Dot) and chain.product.op.transient:
-        return chosen
     stored = stored_time([each.work for each in passes], epilogue.type.nbytes, absorbed, target, tuning)
     return chosen if time * tuning.chain_advantage <= stored else {}
 

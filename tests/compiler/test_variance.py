@@ -11,6 +11,7 @@ from braze.ir import ops
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.passes import simplify
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.variance import one_pass_variance
 
 
@@ -39,7 +40,7 @@ def test_spellings(name):
     function, shape = SPELLINGS[name]
     arguments = [(normal(*shape) + 3).astype(F32)]
     before = simplify(imported(function, arguments))
-    after = one_pass_variance(before)
+    after = one_pass_variance(before, MemoryBudget())
     assert after is not before
     np.testing.assert_allclose(evaluate(after, arguments)[0], evaluate(before, arguments)[0], rtol=1e-4)
 
@@ -54,7 +55,7 @@ def test_spellings(name):
 )
 def test_other_sums_stay(function, shape):
     graph = simplify(imported(function, [np.zeros(shape, F32)]))
-    assert one_pass_variance(graph) is graph
+    assert one_pass_variance(graph, MemoryBudget()) is graph
 
 
 ROWS, COLUMNS = 4000, 192
@@ -97,7 +98,8 @@ def test_the_gradient_reuses_the_sums():
         return sum(isinstance(node.op, ops.Reduce) and node.operands[0].shape == (ROWS, 2) for node in graph.nodes)
 
     before = simplify(imported(normalised_gradient, [np.zeros((ROWS, 2), F32)] * 2))
-    assert reductions(one_pass_variance(before)) == reductions(before)  # one more forwards, and one fewer backwards
+    after = one_pass_variance(before, MemoryBudget())
+    assert reductions(after) == reductions(before)  # one more forwards, and one fewer backwards
 
 
 @pytest.mark.parametrize("name", ["plain", "a huge mean", "an outlier anywhere"])

@@ -6,9 +6,14 @@ from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.ir.verify import verify
 from braze.passes import expand, lighten_loops, precision, simplify
+from braze.passes.memory_budget import MemoryBudget
 from fuzz.programs import assert_matches, random_program
 
 SEEDS_A_TEST = 40
+
+
+def lighten(graph):
+    return lighten_loops(graph, MemoryBudget(), {})
 
 
 @pytest.mark.parametrize("first", range(0, 10 * SEEDS_A_TEST, SEEDS_A_TEST))
@@ -16,7 +21,7 @@ def test_each_pass_keeps_the_results(first):
     for seed in range(first, first + SEEDS_A_TEST):
         graph, arrays = random_program(seed)
         wanted = evaluate(graph, arrays)
-        for transform in simplify, lighten_loops, expand, precision:
+        for transform in simplify, lighten, expand, precision:
             print("seed", seed, transform.__name__)
             graph = transform(graph)
             verify(graph)

@@ -12,8 +12,10 @@ from braze.ir.types import BF16, F32, I32
 from braze.ir.verify import verify
 from braze.passes import simplify
 from braze.passes.library import LibraryOp
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.products import lower_products
 from braze.passes.trips import lighten_loops
+from braze.passes.trips.sums import wider_types
 from braze.runtime.target import H100
 
 TRIPS = 5
@@ -29,7 +31,7 @@ def poison(monkeypatch):
 
 
 def lightened(function, *examples):
-    graph = lighten_loops(simplify(traced(function, *examples)))
+    graph = lighten_loops(simplify(traced(function, *examples)), MemoryBudget(), wider_types(H100))
     verify(graph)
     return graph
 
@@ -41,7 +43,8 @@ def checked(function, *arrays):
 
 
 def body_of(graph):
-    return only(graph, ops.While).op.body
+    """The body of the first loop. Any other adds up terms that have left it."""
+    return next(node for node in graph.nodes if isinstance(node.op, ops.While)).op.body
 
 
 def shaped(*shape):
@@ -196,9 +199,11 @@ def outer(h, x):
 
 @either_way
 @pytest.mark.parametrize("fn", [Fn.ADD, Fn.SUB])
-def test_accumulated_products_become_one_that_reads_the_scanned_input(fn, backwards):
-    graph = checked(accumulating(outer, fn, backwards), numbers(2, 6), numbers(6, 6), numbers(TRIPS, 2, 6, seed=1))
-    assert only(graph, ops.Dot).operands[0].shape == (1, 6, 2 * TRIPS)
+@pytest.mark.parametrize(("width", "left"), [(6, (TRIPS, 6, 2)), (512, (1, 512, 2 * TRIPS))])
+def test_accumulated_products_become_one_that_reads_the_scanned_input(width, left, fn, backwards):
+    arrays = numbers(2, width), numbers(width, width), numbers(TRIPS, 2, width, seed=1)
+    graph = checked(accumulating(outer, fn, backwards), *arrays)
+    assert [node.operands[0].shape for node in graph.nodes if isinstance(node.op, ops.Dot)] == [left]
     assert census(body_of(graph))["scatter"] == 1
 
 
@@ -289,4 +294,4 @@ def test_a_loop_of_unknown_length_is_left_alone():
         return while_loop(lambda i, _, limit: apply(Fn.LT, i, limit), step, [build.constant(0, I32), h], [limit])
 
     graph = simplify(traced(program, shaped(100, 100), np.int32(0)))
-    assert lighten_loops(graph) is graph
+    assert lighten_loops(graph, MemoryBudget(), {}) is graph

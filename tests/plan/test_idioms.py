@@ -12,6 +12,7 @@ from braze.devices import open_device
 from braze.ir import ops
 from braze.ir.graph import Module
 from braze.passes import lighten_loops, simplify
+from braze.passes.memory_budget import MemoryBudget
 from braze.plan.buffers import Assignment, Copy, placed_steps
 from braze.plan.planner import cost_model, make_plan
 from braze.plan.steps import KernelStep
@@ -158,9 +159,10 @@ def recurrence_gradient(inward, recurrent, xs):
 
 
 def test_a_gradient_with_more_sequences_than_features_is_sliced():
+    """So are the two loops that then add up the gradients of the matrices."""
     steps = [p.step for p in placed_steps(assigned(recurrence_gradient, [(8, 32), (32, 32), (50, 256, 8)]).actions)]
     loops = [step for step in steps if not isinstance(step, KernelStep) and isinstance(step.node.op, ops.While)]
-    assert [isinstance(step, TeamStep) and step.team.slices for step in loops] == [256, 256]
+    assert [isinstance(step, TeamStep) and step.team.slices for step in loops] == [256, 256, 8 * 32, 32 * 32]
 
 
 def test_results_of_such_a_gradient(device):
@@ -286,7 +288,8 @@ def joined_cell_gradient(weights, xs):
 
 
 def test_a_cell_that_joins_its_input_to_its_state_multiplies_only_the_state():
-    graph = lighten_loops(simplify(imported(joined_cell_gradient, [shaped(80, 48), shaped(9, 4, 32)])))
+    graph = simplify(imported(joined_cell_gradient, [shaped(80, 48), shaped(9, 4, 32)]))
+    graph = lighten_loops(graph, MemoryBudget(), {})
     bodies = [node.op.body for node in graph.nodes if isinstance(node.op, ops.While)]
     matrices = [node.operands[1].shape for body in bodies for node in body.nodes if isinstance(node.op, ops.Dot)]
     assert matrices == [(1, 48, 48)] * 2

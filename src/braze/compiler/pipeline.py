@@ -22,8 +22,10 @@ from braze.passes.attention.lowering import lower_attention
 from braze.passes.convolutions import lower_convolutions
 from braze.passes.fills import separate_fills
 from braze.passes.linalg import lower_routines
+from braze.passes.memory_budget import MemoryBudget, within_memory_rule
 from braze.passes.products import lower_products
 from braze.passes.scan_trees import recognise_scans
+from braze.passes.trips.sums import wider_types
 from braze.passes.variance import one_pass_variance
 from braze.plan.buffers import Assignment
 from braze.plan.chains.lowering import lower_chains
@@ -52,7 +54,9 @@ def _is_plain(graph: Graph) -> bool:
     return _PLAIN_OPS.issuperset([type(node.op) for node in graph.nodes])
 
 
-def optimise(graph: Graph, target: Target, options: Options) -> Graph:
+def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudget | None = None) -> Graph:
+    """Rewrites that store more than the program does draw on `budget`, which by default has no limit."""
+    budget = budget or MemoryBudget()
     if Custom.ever_made:
         from braze.compiler.custom import Emissions
 
@@ -62,15 +66,15 @@ def optimise(graph: Graph, target: Target, options: Options) -> Graph:
     if _is_plain(graph):  # as most eager operations are, which cannot spare the time to ask every pass
         graph = passes.simplify(graph)
         if options.algorithm_rewrites:
-            graph = one_pass_variance(graph, has_clusters=target.cluster_groups > 1)
+            graph = one_pass_variance(graph, budget, has_clusters=target.cluster_groups > 1)
         return passes.precision(passes.expand(graph))
     graph = lower_routines(graph, target)
     graph = lower_convolutions(graph, target, generate=options.generate_products)
-    graph = passes.simplify(graph)
+    graph = passes.simplify(graph, budget)
     if options.algorithm_rewrites:
-        graph = one_pass_variance(graph, has_clusters=target.cluster_groups > 1)
+        graph = one_pass_variance(graph, budget, has_clusters=target.cluster_groups > 1)
     graph = lower_attention(graph, target, generate=options.generate_products)
-    graph = passes.lighten_loops(graph)
+    graph = passes.lighten_loops(graph, budget, wider_types(target) if options.algorithm_rewrites else {})
     if options.generate_products is None:
         graph = lower_chains(graph, target, options.tuning, rewrites=options.algorithm_rewrites)
     graph = lower_products(graph, target, epilogues=options.algorithm_rewrites, generate=options.generate_products)
@@ -96,30 +100,58 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     """Regions that spill registers get a second, smaller plan, which is cancelled unless it halves the spill."""
     if target.device == "cuda":
         prepare_to_assemble(target.architecture)
-    graph = optimise(module.graph, target, options)
-    first = _generate(module, graph, cost_model(target, options.tuning), cache)
+    model = cost_model(target, options.tuning)
+    planned = within_memory_rule(lambda budget: _plan(module, optimise(module.graph, target, options, budget), model))
+    first = _generate(module, planned, cache)
     if not any(map(spills_much, first.executable.kernels)):
         return first
     spills = Spills(first.assignment, first.emitter, first.executable.kernels, cache)
     if spills.crowded:
         limit = spills.bytes_in(spills.crowded) // 2
         with suppress(RegisterSpillError):
-            second = _generate(module, graph, SparingModel(target, options.tuning, spills.crowded), spills, limit)
+            sparing = SparingModel(target, options.tuning, spills.crowded)
+            second = _generate(module, _plan(module, planned.graph, sparing), spills, limit)
             remaining = Spills(second.assignment, second.emitter, second.executable.kernels, None)
             if remaining.bytes_in(spills.crowded) <= limit:
                 return second
     return first
 
 
-def _generate(
-    module: Module, graph: Graph, model: CostModel, cache: KernelCache | None, spill_limit: int | None = None
-) -> Compilation:
+@dataclass(frozen=True)
+class _Planned:
+    """A program whose steps and buffers are decided. Its executable has no thunks or kernels yet."""
+
+    graph: Graph
+    assignment: Assignment
+    shell: Executable
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.shell.arena_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        shell = self.shell
+        reused = sum(shell.results[result].nbytes for result, _ in shell.aliases)
+        interface = sum(type.nbytes for type in (*shell.parameters, *shell.results)) - reused
+        return interface + len(shell.constants) + shell.arena_bytes
+
+
+def _plan(module: Module, graph: Graph, model: CostModel) -> _Planned:
     target, assignment = model.target, Assignment(module, make_plan(graph, model, module.aliases))
     shell = Executable(module.name, target, module.parameters, module.results, (), ())
     constants = pack_constants(assignment.constants, shell.constants_allocation)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and model.tuning.fuse:
         assignment.actions = join_twins(assignment.actions, model.tuning.fewest_twins)
+    shell = replace(shell, constants=constants, arena_bytes=arena_bytes, aliases=module.aliases, donated=module.donated)
+    return _Planned(graph, assignment, shell)
+
+
+def _generate(
+    module: Module, planned: _Planned, cache: KernelCache | None, spill_limit: int | None = None
+) -> Compilation:
+    target, assignment = planned.shell.target, planned.assignment
     emitter = ThunkEmitter(target)
     thunks: list[Thunk] = []
 
@@ -132,14 +164,6 @@ def _generate(
     kernels = assemble_kernels(emitted_kernels(), target, cache, spill_limit)
     flops, transcendentals = count_arithmetic(module.graph)
     executable = replace(
-        shell,
-        thunks=tuple(thunks),
-        kernels=kernels,
-        constants=constants,
-        arena_bytes=arena_bytes,
-        aliases=module.aliases,
-        donated=module.donated,
-        flops=flops,
-        transcendentals=transcendentals,
+        planned.shell, thunks=tuple(thunks), kernels=kernels, flops=flops, transcendentals=transcendentals
     )
-    return Compilation(executable, graph, assignment, emitter)
+    return Compilation(executable, planned.graph, assignment, emitter)

@@ -1,4 +1,9 @@
-"""Moves work that is the same on every trip out of a loop, unless its result would be dear to keep."""
+"""Moves work that is the same on every iteration out of a loop, unless its result would take too much memory.
+
+while (h; w):                     e = exp w
+  e = exp w               =>      while (h; e):
+  next h = mul h, e                 next h = mul h, e
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +17,7 @@ _NEGLIGIBLE_BYTES = 1 << 16
 _FREE = (Parameter, ops.Constant, ops.Undefined, ops.Iota, ops.View)
 
 
-def _is_worth_keeping(value: Value, bytes_read: int) -> bool:
+def _is_worth_keeping(value: Value, bytes_read: int, most_bytes: float) -> bool:
     op = value.op
     if isinstance(op, _FREE):
         return False
@@ -20,11 +25,11 @@ def _is_worth_keeping(value: Value, bytes_read: int) -> bool:
         widens = op.fn is Fn.CONVERT and value.dtype.itemsize >= value.operands[0].dtype.itemsize
         if widens or op.fn is Fn.BITCAST or (bytes_read == 0 and op.fn.cost <= 1):
             return False
-    return value.type.nbytes <= max(bytes_read, _NEGLIGIBLE_BYTES)
+    return value.type.nbytes <= max(min(bytes_read, most_bytes), _NEGLIGIBLE_BYTES)
 
 
-def _invariant_values(graph: Graph, op: ops.While) -> list[Value]:
-    """The values to compute before the loop: the last that are worth keeping on each invariant path."""
+def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Value]:
+    """Returns the values to compute before the loop: the last that are worth keeping on each invariant path."""
     bytes_read = {p: p.type.nbytes for p in graph.parameters[len(op.body.results) :]}
     worthwhile: set[Value] = set()
     shared: set[Value] = set()  # views of a value that must not be computed both inside and outside
@@ -36,7 +41,7 @@ def _invariant_values(graph: Graph, op: ops.While) -> list[Value]:
             continue
         read = max([bytes_read[operand] for operand in node.operands], default=0)
         for result in node.results:
-            if _is_worth_keeping(result, read):
+            if _is_worth_keeping(result, read, most_bytes):
                 worthwhile.add(result)
             elif rounds_by_context(result) or (isinstance(node.op, ops.View) and node.operands[0] in shared):
                 if len(graph.users.get(result, ())) > 1:
@@ -53,7 +58,7 @@ def _invariant_values(graph: Graph, op: ops.While) -> list[Value]:
 
 
 def _taking(graph: Graph, outside: Sequence[Value], hoisted: dict[Value, Value]) -> Graph:
-    """`graph` with more parameters, for the `outside` values that its `hoisted` values have become."""
+    """Returns `graph` with more parameters, for the `outside` values that its `hoisted` values have become."""
 
     def build_graph(*parameters: Value) -> list[Value]:
         passed = dict(zip(outside, parameters[len(graph.parameters) :]))
@@ -70,7 +75,9 @@ def _taking(graph: Graph, outside: Sequence[Value], hoisted: dict[Value, Value])
 def hoist(op: ops.While, operands: Sequence[Value], rewriter: Rewriter) -> tuple[ops.While, list[Value]]:
     hoisted: dict[Value, Value] = {}
     for graph in op.condition, op.body:
-        if values := _invariant_values(graph, op):
+        values = _invariant_values(graph, op, rewriter.budget.limit)
+        rewriter.budget.spent += sum(value.type.nbytes for value in values)
+        if values:
             hoisted.update(zip(values, rewriter.inline(Graph(graph.parameters, values), operands)))
     # What both graphs compute is passed once, so that they can be seen to agree.
     outside = list(dict.fromkeys(hoisted.values()))

@@ -9,6 +9,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value
 from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.types import Shape, fits, is_float, is_integer, is_narrow_float
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.ranges import Ranges
 
 Replacement = Value | Sequence[Value] | None
@@ -24,6 +25,7 @@ SMALL = 1024
 
 class Rewriter(Protocol):
     ranges: Ranges
+    budget: MemoryBudget
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """Build a simplified copy of `graph` on `arguments`."""

@@ -10,6 +10,7 @@ from braze.passes import algebra, folding, indexed, reductions
 from braze.passes.branches import simplify_case
 from braze.passes.loops import simplify_while
 from braze.passes.matching import Rewrite
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.ranges import Ranges
 
 RULES: dict[type[Op] | Fn, list[Rewrite]] = defaultdict(list)
@@ -18,12 +19,13 @@ for _rule, _keys in algebra.MOVES + folding.RULES + algebra.RULES + indexed.RULE
         RULES[_key].append(_rule)
 
 
-def simplify(graph: Graph) -> Graph:
-    simplifier = Simplifier()
+def simplify(graph: Graph, budget: MemoryBudget | None = None) -> Graph:
+    """Invariants that are moved out of loops draw on `budget`, which by default has no limit."""
+    simplifier = Simplifier(budget)
     graph = simplifier.simplified(graph)
     # A sweep runs forwards, so it learns only afterwards that a result which it kept has lost its users.
     if any(value not in graph.users and _is_live(value.node, graph) for value in simplifier.kept_results):
-        graph = Simplifier().simplified(graph)
+        graph = Simplifier(budget).simplified(graph)
     return graph
 
 
@@ -34,7 +36,8 @@ def _is_live(node: Node, graph: Graph) -> bool:
 class Simplifier:
     """Rules build plain nodes, and `settle` then simplifies whatever they made."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
         self.ranges = Ranges()
         self.settled: dict[Value, Value] = {}
         self.kept_results: list[Value] = []

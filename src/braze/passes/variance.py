@@ -4,6 +4,10 @@ For any pivot p, Σ(x - m)² = Σ(x - p)² - (m - p)(2Σ(x - p) - n(m - p)), and
 The subtraction cancels little if p is within the spread of the mean. So p is the median of the means of three
 samples, which an outlier in one of them does not move. If it cancels much all the same, a branch takes the sums
 again as written. The gradient of a variance has a multiple of Σ(x - m), which the same sums give.
+
+    m = div (sum x), n                  p = median of three means of samples of x
+    d = sub x, m                =>      s1, s2 = sum (x - p), sum (x - p)²      # in the same pass as sum x
+    v = sum (mul d, d)                  v = case (it cancels much): s2 - (m - p)(2 s1 - n (m - p)), or as written
 """
 
 import itertools
@@ -21,6 +25,7 @@ from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.types import F32, F64, Shape, TensorType, is_float
 from braze.passes.branching import unless_any
 from braze.passes.matching import function_of, keep_axes, number
+from braze.passes.memory_budget import MemoryBudget
 
 _LONGEST_ROW_ON_CHIP, _LONGEST_COLUMN_ON_CHIP = 1 << 14, 1 << 11
 _LONGEST_CLUSTERED_ROW, _FEWEST_CLUSTERED_ROWS = 1 << 16, 128
@@ -34,11 +39,11 @@ _LONGEST_MEAN = 16
 class _Read(NamedTuple):
     source: Value
     position: Expr
-    """In terms of the axes of the reduction's input."""
+    """The position in the source, in terms of the axes of the reduction's input."""
 
 
 class _Deviations(NamedTuple):
-    """data - mean, in the shape and type of the terms of a sum over `axes`."""
+    """The differences between data and their mean, in the shape and type of the terms of a sum over `axes`."""
 
     type: TensorType
     axes: tuple[int, ...]
@@ -46,13 +51,14 @@ class _Deviations(NamedTuple):
     mean: _Read
 
 
-def one_pass_variance(graph: Graph, *, has_clusters: bool = False) -> Graph:
+def one_pass_variance(graph: Graph, budget: MemoryBudget, *, has_clusters: bool = False) -> Graph:
     def rule_for(old: Graph) -> Rule:
         totals: dict[_Deviations, Value] = {}
 
         def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
             if reduced := _long_sum_axes(op, operands, has_clusters):
-                if deviations := _squared_deviations(operands[0], reduced):
+                deviations = _squared_deviations(operands[0], reduced)
+                if deviations and budget.take(_bytes_to_store(deviations.data.source)):
                     totals[deviations], squares = _sums(deviations)
                     return [squares]
                 if totals and (total := _multiple_of_known(operands[0], reduced, totals)):
@@ -66,6 +72,11 @@ def one_pass_variance(graph: Graph, *, has_clusters: bool = False) -> Graph:
         if reduced and _squared_deviations(node.operands[0], reduced):
             return rewrite(graph, rule_for)
     return graph
+
+
+def _bytes_to_store(data: Value) -> int:
+    """The branch takes the data from memory, so data that both passes could have computed has to be stored."""
+    return data.type.nbytes if isinstance(data.op, ops.Elementwise | ops.Gather | ops.Iota | ops.View) else 0
 
 
 def _read(value: Value, position: Expr, ignored: Sequence[Fn] = ()) -> _Read:
@@ -101,7 +112,7 @@ def _is_uniform(read: _Read, shape: Shape, reduced: Sequence[int]) -> bool:
 
 
 def _for_each_sum(read: _Read, terms: TensorType, reduced: Sequence[int]) -> Value:
-    """A value that is uniform along the `reduced` axes, without them."""
+    """Drops the `reduced` axes from a value that is uniform along them."""
     kept = [axis for axis in range(len(terms.shape)) if axis not in reduced]
     return build.convert(keep_axes(build.view_at(read.source, terms.shape, read.position), kept), terms.dtype)
 
@@ -156,7 +167,7 @@ def _comes_from_summing(mean: Value, data: Value) -> bool:
 
 
 def _sums(deviations: _Deviations) -> tuple[Value, Value]:
-    """Of the deviations, and of their squares."""
+    """Builds the sum of the deviations, and the sum of their squares."""
     terms, reduced, data, mean = deviations
     shape, dtype = terms.shape, terms.dtype
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
@@ -189,7 +200,7 @@ def _sums(deviations: _Deviations) -> tuple[Value, Value]:
 
 
 def _samples(elements: Value, reduced: Sequence[int], kept: Sequence[int]) -> list[Value]:
-    """Each has a first axis of its own, and then the `kept` ones."""
+    """Returns the samples for the pivot. Each has an axis for its elements, followed by the `kept` axes."""
     extents: Shape = tuple(elements.shape[axis] for axis in reduced)
     count = math.prod(extents)
     # A step with a factor in common with an axis would meet only a few places along it, such as an image's border.

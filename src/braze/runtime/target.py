@@ -47,6 +47,11 @@ class Target:
         return self.capability >= 80
 
     @property
+    def has_fast_float64(self) -> bool:
+        """Whether float64 runs at about half the rate of float32. On other GPUs it is 32 or 64 times slower."""
+        return self.capability in (0, 80, 90, 100)
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 

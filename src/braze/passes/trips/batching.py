@@ -8,7 +8,7 @@ from braze.ir.graph import Node, Value, make, set_source
 from braze.ir.indexing import IndexMap, axes, axis_variables
 from braze.passes.library import TF32_PAYS
 from braze.passes.matching import number
-from braze.passes.trips.loop import CountedLoop
+from braze.passes.trips.loop import CountedLoop, bytes_of
 
 _BATCHED = (ops.Elementwise, ops.View, ops.Gather, ops.Scatter, ops.Concatenate)
 _COMBINING = (ops.Dot, ops.Reduce, ops.Scan, ops.Sort)
@@ -51,8 +51,8 @@ def scratch_bytes(nodes: Iterable[Node], loop: CountedLoop) -> int:
     return loop.trips * largest
 
 
-def joined_product(node: Node) -> ops.Dot:
-    """The op for the products of all trips."""
+def _joined_product(node: Node) -> ops.Dot:
+    """Returns the op for the products of all iterations. Being joined does not make small ones use TF32."""
     assert isinstance(node.op, ops.Dot)
     small = node.operands[0].type.size * node.operands[1].shape[2] < TF32_PAYS
     return replace(node.op, precision="full") if small and node.op.precision == "default" else node.op
@@ -63,6 +63,7 @@ class Batch:
 
     def __init__(self, loop: CountedLoop, rows: dict[Value, Value]) -> None:
         self.loop, self._rows = loop, dict(rows)
+        loop.budget.spent += bytes_of(rows.values())
         self._once = dict(zip(loop.invariants, loop.operands[len(loop.carries) :]))
         trip = loop.flipped(axes((loop.trips,))[0])
         for index, counter in loop.counters.items():
@@ -80,9 +81,11 @@ class Batch:
         for node in sorted(missing, key=lambda node: node.serial):
             set_source(node.source)
             if any(operand in self._rows for operand in node.operands):
-                self._rows.update(zip(node.results, self._batched(node)))
+                self._rows.update(zip(node.results, results := self._batched(node)))
             else:
-                self._once.update(zip(node.results, build.remake(node.op, [self._once[o] for o in node.operands])))
+                results = build.remake(node.op, [self._once[operand] for operand in node.operands])
+                self._once.update(zip(node.results, results))
+            self.loop.budget.spent += bytes_of(results)
         return self._rows.get(value) or self._once[value]
 
     def rows(self, value: Value) -> Value:
@@ -121,7 +124,7 @@ class Batch:
     def _product(self, node: Node) -> Value:
         """Against a matrix that stays the same, the trips are more rows of one product; otherwise, a batch."""
         left, right = node.operands
-        op, trips, (batch, m, n) = joined_product(node), self.loop.trips, node.results[0].shape
+        op, trips, (batch, m, n) = _joined_product(node), self.loop.trips, node.results[0].shape
         if right not in self._rows:
             (product,) = make(op, movement.group_axes(self.rows(left), [1], [0, 2], [3]), self.held(right))
             return movement.transpose(movement.reshape(product, (batch, trips, m, n)), (1, 0, 2, 3))

@@ -5,33 +5,34 @@ from collections.abc import Callable, Sequence
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
 from braze.passes.matching import reachable
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.simplify import simplify
 from braze.passes.trips.hoisting import hoist
 from braze.passes.trips.loop import CountedLoop
 from braze.passes.trips.products import split_products
 from braze.passes.trips.reading import read_in_place
 from braze.passes.trips.sinking import sink
+from braze.passes.trips.sums import WiderTypes
 
 _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
 """Builds new results for a loop, given also its node and that node's graph, or declines with None."""
 
-_REWRITES: list[_Rewrite] = [
-    # Sinking is first, or the terms of a sum could be hoisted, and stored one by one.
-    lambda loop, node, graph: sink(loop, {result.index for result in node.results if None in graph.users[result]}),
-    lambda loop, node, graph: split_products(loop),
-    lambda loop, node, graph: hoist(loop),
-    lambda loop, node, graph: read_in_place(loop, graph),
-]
 
-
-def lighten_loops(graph: Graph) -> Graph:
-    """Takes a simplified graph, and returns one."""
+def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes) -> Graph:
+    """Takes a simplified graph, and returns one. With no `wider` types, it makes no algorithm rewrite."""
+    rewrites: list[_Rewrite] = [
+        # Sinking is first, or the terms of a sum could be hoisted, and stored one by one.
+        lambda loop, node, graph: sink(loop, {r.index for r in node.results if None in graph.users[r]}, wider),
+        lambda loop, node, graph: split_products(loop),
+        lambda loop, node, graph: hoist(loop),
+        lambda loop, node, graph: read_in_place(loop, graph),
+    ]
     given = graph
-    for rewrite in _REWRITES:
-        graph = _swept(graph, rewrite)
+    for rewrite in rewrites:
+        graph = _swept(graph, rewrite, budget)
     moved = graph is not given
-    graph = _swept(graph, _without_initial_values)
-    return simplify(graph) if moved else graph
+    graph = _swept(graph, _without_initial_values, budget)
+    return simplify(graph, budget) if moved else graph
 
 
 def _without_initial_values(loop: CountedLoop, node: Node, graph: Graph) -> Sequence[Value] | None:
@@ -44,13 +45,13 @@ def _without_initial_values(loop: CountedLoop, node: Node, graph: Graph) -> Sequ
     return make(loop.op, *operands) if tuple(operands) != loop.operands else None
 
 
-def _replacement(node: Node, graph: Graph, rewrite: _Rewrite) -> Graph | None:
-    """What takes the place of a While or a Case, if anything does. It is built on the values of `graph`."""
-    op = node.op.map_graphs(lambda inner: _swept(inner, rewrite))
+def _replacement(node: Node, graph: Graph, rewrite: _Rewrite, budget: MemoryBudget) -> Graph | None:
+    """Returns what takes the place of a While or a Case, if anything does. It is built on the values of `graph`."""
+    op = node.op.map_graphs(lambda inner: _swept(inner, rewrite, budget))
 
     def build_results() -> Sequence[Value]:
         set_source(node.source)
-        loop = CountedLoop.of(op, node.operands)
+        loop = CountedLoop.of(op, node.operands, budget)
         if loop and (results := rewrite(loop, node, graph)):
             return results
         return () if all(new is old for new, old in zip(op.graphs, node.op.graphs)) else make(op, *node.operands)
@@ -59,10 +60,10 @@ def _replacement(node: Node, graph: Graph, rewrite: _Rewrite) -> Graph | None:
     return built if built.results or built.effects else None
 
 
-def _swept(graph: Graph, rewrite: _Rewrite) -> Graph:
-    """`graph` itself if the rewrite applies nowhere in it."""
+def _swept(graph: Graph, rewrite: _Rewrite, budget: MemoryBudget) -> Graph:
+    """Applies one rewrite to every counted loop. Returns `graph` itself if it applies nowhere."""
     control = [node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)]
-    replacements = {node: found for node in control if (found := _replacement(node, graph, rewrite))}
+    replacements = {node: found for node in control if (found := _replacement(node, graph, rewrite, budget))}
     if not replacements:
         return graph
     known = set(graph.nodes)

@@ -1,4 +1,9 @@
-"""Moves work that differs from trip to trip, but depends on no carry, before the loop."""
+"""Moves work that differs from iteration to iteration, but depends on no carry, before the loop.
+
+while (h; xs, w):                   ys = dot xs, w
+  y = dot xs[i], w          =>      while (h; ys):
+  next h = add h, y                   next h = add h, ys[i]
+"""
 
 from collections.abc import Sequence
 
@@ -13,8 +18,8 @@ _TINY, _LONG_CHAIN = 256, 24
 
 
 def _candidates(loop: CountedLoop) -> set[Value]:
-    """The values that are worth computing ahead, and each fit the budget."""
-    users, budget = loop.op.body.users, loop.budget
+    """Returns the values that are worth computing ahead, and that each fit in the memory allowed."""
+    users, budget = loop.op.body.users, loop.most_bytes
     depths = dict.fromkeys(loop.given, 0)
     worthwhile: set[Value] = set()
     after_work: set[Value] = set()  # costly results, and the steps that are their only use, such as a bias
@@ -39,12 +44,12 @@ def _candidates(loop: CountedLoop) -> set[Value]:
 
 
 def _values_to_read(loop: CountedLoop) -> list[Value]:
-    """The last candidates on each path, and whatever they share with the loop that cannot be computed twice."""
+    """Returns the last candidates on each path, and whatever they share with the loop that cannot be computed twice."""
     body, candidates = loop.op.body, _candidates(loop)
     needed = {*body.results, *(operand for node in body.effects for operand in node.operands)}
     moved: set[Node] = set()
     read: list[Value] = []
-    budget, stored, scratch = loop.budget, 0, 0
+    budget, stored, scratch = loop.most_bytes, 0, 0
     for node in reversed(body.nodes if candidates else ()):
         for value in filter(needed.__contains__, node.results):
             size = value.type.nbytes * (loop.trips if value in loop.varying else 1)

@@ -16,8 +16,8 @@ from braze.ir.types import I32, TensorType, fits, is_integer
 from braze.passes.counters import Counter, bounds_in_body, find_counters
 from braze.passes.folding import ON_EXPRESSIONS
 from braze.passes.matching import function_of, number, rounds_by_context, without_reshape
+from braze.passes.memory_budget import ALWAYS_ALLOWED_BYTES, MemoryBudget
 
-_LEAST_BUDGET = 256 << 20
 _LARGEST_COUNTER = 1 << 29  # so that the distance between two of its values is an int32
 _MOST_REPEATED_COST = 16
 _COPYING = (ops.Constant, ops.Undefined, ops.Iota, ops.View, ops.Gather)
@@ -34,15 +34,16 @@ class CountedLoop:
     operands: tuple[Value, ...]
     trips: int
     counters: dict[int, Counter]
+    budget: MemoryBudget
 
     @staticmethod
-    def of(op: Op, operands: Sequence[Value]) -> CountedLoop | None:
+    def of(op: Op, operands: Sequence[Value], budget: MemoryBudget) -> CountedLoop | None:
         if not isinstance(op, ops.While) or op.trip_count is None or op.trip_count < 2:
             return None
         counters = find_counters(op, operands)
         bounds = bounds_in_body(op, counters)
         small = {i: counters[i] for i, (low, high) in bounds.items() if max(-low, high) <= _LARGEST_COUNTER}
-        return CountedLoop(op, tuple(operands), op.trip_count, small) if small else None
+        return CountedLoop(op, tuple(operands), op.trip_count, small, budget) if small else None
 
     @property
     def carries(self) -> tuple[Value, ...]:
@@ -124,9 +125,9 @@ class CountedLoop:
         return 2 * sum(step < 0 for step in self._steps.values()) > len(self._steps)
 
     @property
-    def budget(self) -> int:
-        """The bytes that moving work out of the loop may take."""
-        return max(_LEAST_BUDGET, 2 * sum(value.type.nbytes for value in self._steps))
+    def most_bytes(self) -> float:
+        """The memory that work moved out of the loop may hold. Much more than the loop reads would not pay."""
+        return min(self.budget.limit, max(ALWAYS_ALLOWED_BYTES, 2 * bytes_of(self._steps)))
 
     def flipped(self, index: Expr) -> Expr:
         """The row of a trip, and equally the trip of a row."""

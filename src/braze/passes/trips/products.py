@@ -1,4 +1,7 @@
-"""Splits the products of a cell that joins its input to its state, so that the input's share can leave the loop."""
+"""Splits the products of a cell that joins its input to its state, so that the input's share can leave the loop.
+
+y = dot (concatenate x, h), w     =>     y = add (dot x, w[:n]), (dot h, w[n:])
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +16,7 @@ from braze.passes.trips.batching import is_movable
 from braze.passes.trips.loop import CountedLoop
 
 _LEAST_SHARE = 1 / 8
-"""Of a product, that is worth taking out."""
+"""A smaller share of a product is not worth taking out."""
 _ALIGNMENT = 16
 
 
@@ -24,7 +27,7 @@ def _has_early_piece(node: Node, loop: CountedLoop, known: set[Value]) -> bool:
     if joined.op != ops.Concatenate(len(joined.shape) - 1) or joined.shape[-1] != depth or right in loop.varying:
         return False
     early = [piece for piece in joined.operands if piece in known]
-    fits = is_movable(node) and loop.trips * result.type.size * max(result.dtype.itemsize, 4) <= loop.budget // 2
+    fits = is_movable(node) and loop.trips * result.type.size * max(result.dtype.itemsize, 4) <= loop.most_bytes // 2
     is_split = len(joined.operands) == 2 and len(early) == 1 and early[0].shape[-1] >= _LEAST_SHARE * depth
     return is_split and fits and is_float(left.dtype) and is_float(result.dtype)
 
@@ -42,7 +45,7 @@ def _in_two(op: ops.Dot, left: Value, right: Value) -> Value:
 
 
 def _columns_read(node: Node, body: Graph) -> range | None:
-    """Those of a product, if they are clearly fewer than all. A cell's gradient often needs none of the input's."""
+    """Returns the columns of a product that are used, if clearly fewer than all, as in a cell's gradient."""
     result, columns = node.results[0], []
     for user in body.users[result]:
         if not (user and isinstance(user.op, ops.View)):

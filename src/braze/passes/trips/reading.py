@@ -1,4 +1,9 @@
-"""Computes a scanned operand row by row inside the loop, where that is cheap and saves storing it."""
+"""Computes a scanned operand row by row inside the loop, where that is cheap and saves storing it.
+
+ys = mul xs, 2                      while (h; xs):
+while (h; ys):              =>        next h = add h, (mul xs[i], 2)
+  next h = add h, ys[i]
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +33,7 @@ def _is_read_in_runs(value: Value) -> bool:
 
 
 def _recipe(value: Value, outer: Graph, passed: set[Value]) -> tuple[list[Value], list[Value]] | None:
-    """The steps that make `value` and the stored tensors that they read, if those are no more to read than it is."""
+    """Returns the steps that make `value` and the stored tensors that they read, if those are no larger than it."""
     steps = [step for step in private_producers([value], outer) if not isinstance(step.op, ops.View)]
     if any(step is not value and step not in {o for s in steps for o in s.operands} for step in steps):
         return None

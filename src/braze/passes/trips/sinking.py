@@ -1,4 +1,12 @@
-"""Moves work that no later trip depends on below the loop, which then stores what that work reads."""
+"""Moves work that no later iteration depends on below the loop, which then stores what that work reads.
+
+    while (h, ys; w):                   while (h, hs):
+      ys[i] = dot h, w          =>        hs[i] = h
+      next h = ...                        next h = ...
+                                        ys = dot hs, w
+
+Such work is either an output that the loop stacks, or a term of a carry that only accumulates (see `sums`).
+"""
 
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
@@ -10,15 +18,15 @@ from braze.ir.types import I32
 from braze.passes.matching import reachable, without_reshape
 from braze.passes.trips.batching import Batch, is_movable, scratch_bytes, work
 from braze.passes.trips.loop import CountedLoop, bytes_of, chain_cost, empty_rows, write_row
-from braze.passes.trips.sums import Term, find_terms
+from braze.passes.trips.sums import Accumulation, Term, WiderTypes, find_accumulations
 
 _CHEAP = 8
 _SMALL_ROW = 16 << 10
 _WORK_PER_BYTE = 8
 _BYTES_OF_A_LAUNCH = 2 << 20
-"""Writing and reading so many takes about as long."""
+"""Writing and reading this many bytes takes about as long as launching a kernel."""
 _FEW_TOTALS = 4
-"""The slices of a loop's kernel can sum so many together."""
+"""A loop that runs as one kernel can sum this many values across its whole batch."""
 
 
 @dataclass
@@ -33,7 +41,7 @@ class _Cut:
     scratch: int = 0
 
     def needs(self, values: Iterable[Value]) -> tuple[list[Node], list[Value]]:
-        """What else has to move, and what else to be stored, for `values` to be had below the loop."""
+        """Returns the further nodes to move and values to store, if `values` are to be known below the loop."""
         nodes: dict[Node, None] = {}
         new: dict[Value, None] = {}
         pending = list(values)
@@ -54,9 +62,9 @@ class _Cut:
             return False
         return value.operands[0] in self.stored or value.operands[0].type.size <= value.type.size
 
-    def move(self, nodes: Sequence[Node], values: Sequence[Value]) -> None:
+    def move(self, nodes: Sequence[Node], values: Sequence[Value], scratch: int = 0) -> None:
         self.below.update(nodes)
-        self.scratch = max(self.scratch, scratch_bytes(nodes, self.loop))
+        self.scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
         self.stored.update(dict.fromkeys(values))
         self.stored_bytes += bytes_of(values) * self.loop.trips
 
@@ -67,15 +75,19 @@ class _Cut:
         self.keep([value])
         self.stored[value] = None
 
-    def fits(self, nodes: Sequence[Node] = (), values: Sequence[Value] = ()) -> bool:
-        scratch = max(self.scratch, scratch_bytes(nodes, self.loop))
-        return self.stored_bytes + bytes_of(values) * self.loop.trips + scratch <= self.loop.budget
+    def fits(self, nodes: Sequence[Node] = (), values: Sequence[Value] = (), scratch: int = 0) -> bool:
+        scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
+        return self.stored_bytes + bytes_of(values) * self.loop.trips + scratch <= self.loop.most_bytes
 
 
-def _cut(loop: CountedLoop, terms: Sequence[Term], stacks: Set[int]) -> _Cut:
-    """The cut that keeps all but the `terms` and `stacks`, with nothing moved yet."""
-    body = loop.op.body
-    cut = _Cut(loop, {term.step.node for term in terms} | {body.results[index].node for index in loop.stacks})
+def _terms(sums: Sequence[Accumulation]) -> list[Term]:
+    return [term for accumulation in sums for term in accumulation.terms]
+
+
+def _cut(loop: CountedLoop, sums: Sequence[Accumulation], stacks: Set[int]) -> _Cut:
+    """Returns the cut that keeps all but the `sums` and `stacks` in the loop, with nothing moved yet."""
+    body, terms = loop.op.body, _terms(sums)
+    cut = _Cut(loop, {term.after.node for term in terms} | {body.results[index].node for index in loop.stacks})
     cut.keep([term.before for term in terms])
     cut.keep([value for term in terms for value in term.inputs])
     cut.keep(body.results)
@@ -95,22 +107,26 @@ def _pays(value: Value, nodes: Sequence[Node], new: Sequence[Value], returned: b
     return not new and not returned and sum(map(chain_cost, nodes)) <= _CHEAP
 
 
-def _most_stored(term: Term) -> int:
-    """The bytes a trip that it is worth to move a sum, which may be all that couples the members of a batch."""
-    total = term.source.type
-    return max(total.nbytes, _BYTES_OF_A_LAUNCH) if total.size > _FEW_TOTALS else total.nbytes
+def _pays_to_sum_below(accumulation: Accumulation, new: Sequence[Value]) -> bool:
+    """Whether moving an accumulation is worth `new` stacks. It may be all that couples the members of a batch."""
+    total = accumulation.terms[0].source.type
+    if total.size <= _FEW_TOTALS:
+        return bytes_of(new) < total.nbytes
+    if accumulation.wide:
+        return bytes_of(new) < max(total.nbytes, _BYTES_OF_A_LAUNCH)
+    return bytes_of(new) + accumulation.bytes_per_trip < _BYTES_OF_A_LAUNCH
 
 
-def _choose(loop: CountedLoop, returned: Set[int]) -> tuple[list[Term], set[int]]:
-    """The terms and the stacks to compute below the loop."""
-    candidates = find_terms(loop)
+def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[list[Accumulation], set[int]]:
+    """Returns the accumulations and the stacks to compute below the loop."""
+    candidates = find_accumulations(loop, wider)
     cut = _cut(loop, candidates, loop.stacks.keys())
-    terms, stacks = [], set()
-    for term in candidates:
-        nodes, new = cut.needs(term.inputs)
-        if bytes_of(new) < _most_stored(term) and cut.fits(nodes, new):
-            cut.move(nodes, new)
-            terms.append(term)
+    sums, stacks = [], set()
+    for accumulation in candidates:
+        (nodes, new), scratch = cut.needs(accumulation.inputs), loop.trips * accumulation.bytes_per_trip
+        if _pays_to_sum_below(accumulation, new) and cut.fits(nodes, new, scratch):
+            cut.move(nodes, new, scratch)
+            sums.append(accumulation)
     for index, value in sorted(loop.stacks.items(), key=lambda item: item[1].node.serial):
         if value not in cut.stored:
             nodes, new = cut.needs([value])
@@ -119,20 +135,21 @@ def _choose(loop: CountedLoop, returned: Set[int]) -> tuple[list[Term], set[int]
                 stacks.add(index)
             else:
                 cut.keep_stack(value)
-    return terms, stacks
+    return sums, stacks
 
 
 def _lagging(loop: CountedLoop, stored: Sequence[Value], returned: Set[Value]) -> dict[Value, Value]:
-    """Each stored value that is carried into the next trip and stored again there, with that carry."""
+    """Maps each stored value that is carried into the next iteration, and stored again there, to that carry."""
     shareable = set(stored) - returned
     pairs = zip(map(without_reshape, loop.op.body.results), loop.carries)
     return {new: old for new, old in pairs if {new, old} <= shareable and not isinstance(new.op, Parameter)}
 
 
-def sink(loop: CountedLoop, returned: Set[int]) -> Sequence[Value] | None:
-    """`returned` holds the loop's results that have to be whole arrays of their own."""
-    terms, stacks = _choose(loop, returned)
-    cut = _cut(loop, terms, stacks)  # afresh, since a later choice may have kept what an earlier one moved
+def sink(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> Sequence[Value] | None:
+    """Builds the loop's results anew, if anything moves. Those in `returned` have to be whole arrays of their own."""
+    sums, stacks = _choose(loop, returned, wider)
+    terms = _terms(sums)
+    cut = _cut(loop, sums, stacks)  # afresh, since a later choice may have kept what an earlier one moved
     cut.move(*cut.needs([*(loop.stacks[index] for index in stacks), *(v for term in terms for v in term.inputs)]))
     lagging = _lagging(loop, list(cut.stored), {value for index, value in loop.stacks.items() if index in returned})
     if not (terms or stacks or lagging or len(cut.stored) < len(loop.stacks)) or not cut.fits():
@@ -141,15 +158,15 @@ def sink(loop: CountedLoop, returned: Set[int]) -> Sequence[Value] | None:
     batch = Batch(loop, rows)
     for index, value in loop.stacks.items():
         results[index] = movement.reshape(batch.rows(value), results[index].shape)
-    for term in terms:
-        results[term.carry] = term.added_to(results[term.carry], batch)
+    for accumulation in sums:
+        results[accumulation.carry] = accumulation.total(batch)
     return results
 
 
 def _storing(
     loop: CountedLoop, stored: Sequence[Value], lagging: dict[Value, Value], terms: Sequence[Term]
 ) -> tuple[list[Value], dict[Value, Value]]:
-    """The results of the loop without its stacks and the `terms`, and the rows of the `stored` values.
+    """Builds the loop without its stacks and the `terms`. Returns its results, and the rows of the `stored` values.
 
     A value and the carry that lags it share one buffer, which has a row more for the initial value.
     """
@@ -157,7 +174,7 @@ def _storing(
     laggards = set(lagging.values())
     written = [value for value in stored if value not in laggards]
     shift = 0 if loop.backwards else 1
-    skipped = {term.step.node: term.step.operands.index(term.before) for term in terms}
+    skipped = {term.after.node: term.after.operands.index(term.before) for term in terms}
 
     def buffer_for(value: Value) -> Value:
         if value not in lagging:

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from workloads import REGISTRY
+from suites import MAIN, registry_of
 
+REGISTRY = {name: workload for suite in MAIN for name, workload in registry_of(suite).items()}
 PANELS = {"run_ms": "Run time", "compile_s": "Cold compile time", "peak_mb": "Peak memory"}
 WIN, LOSS = "#2a7ab0", "#c8442f"
 
@@ -56,7 +57,7 @@ def main():
     options = parser.parse_args()
     reference, candidate = (json.loads(path.read_text()) for path in (options.reference, options.candidate))
     if not REGISTRY.keys() & reference.keys() & candidate.keys():
-        parser.error("the two files have no workload of the main suite in common")
+        parser.error("the two files have no workload of the main suites in common")
     matplotlib.rcParams |= {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "braze"}
     draw(reference, candidate).savefig(options.chart, metadata={"Date": None})
 

@@ -9,17 +9,21 @@ Every case is compiled first, in parallel. Then one process at a time has the de
 cases for a few milliseconds each. Exits 1 if any case failed or disagreed with the reference.
 """
 
+import argparse
 import faulthandler
+import json
 import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from subprocess import PIPE, Popen
 
 import compare
 import jax
 import numpy as np
+from measurement import sample_positions, seconds_a_call
 from sweep_cases import CASES
 
 ROUND_SECONDS = 0.005
@@ -40,7 +44,7 @@ def prepare(case, small):
     with jax.enable_x64(is_wide(case)):
         draw = jax.jit(lambda: [operand.draw(seed) for seed, operand in enumerate(operands, 1)]).lower()
         run = jax.jit(case.function).lower(*draw.out_info)
-        positions = [compare.sample_positions(leaf.size).astype(np.int32) for leaf in jax.tree.leaves(run.out_info)]
+        positions = [sample_positions(leaf.size).astype(np.int32) for leaf in jax.tree.leaves(run.out_info)]
         sample = jax.jit(pick).lower(positions, run.out_info)
         return draw.compile(), run.compile(), partial(sample.compile(), positions)
 
@@ -48,7 +52,7 @@ def prepare(case, small):
 def measure(draw, run, sample):
     args = jax.block_until_ready(draw())
     samples = {f"{index} {leaf.dtype}": np.asarray(leaf, np.float64) for index, leaf in enumerate(sample(run(*args)))}
-    seconds = partial(compare.seconds_a_call, run, args)
+    seconds = partial(seconds_a_call, run, args)
     seconds(2)  # two results are alive at once, so the allocator may still grow
     calls = int(np.clip(ROUND_SECONDS / seconds(8), 1, 300))
     return {"run_ms": statistics.median(seconds(calls) for _ in range(5)) * 1e3}, samples
@@ -65,7 +69,9 @@ def work(options):
     for name, compiled in programs.items():
         try:
             with jax.enable_x64(is_wide(CASES[name])):
-                compare.leave_figures(options.worker, name, *measure(*compiled.result()))
+                figures, samples = measure(*compiled.result())
+            np.savez(options.worker / f"{name}.npz", **samples)
+            (options.worker / f"{name}.json").write_text(json.dumps(figures))
         except Exception as error:
             print(f"  {options.worker.name} {name}: {error!r:.300}", file=sys.stderr, flush=True)
 
@@ -75,8 +81,17 @@ def start_workers(platform, names, options, folder):
     count = min(max(options.jobs // 2, 1), len(names)) if platform == "braze" else 1
     flags = ["--worker", str(folder), "--jobs", str(1 if platform == "braze" else options.jobs)]
     command = [sys.executable, __file__, *flags, *["--small"] * options.small]
-    environment = compare.platform_environment(platform, folder) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = compare.platform_environment(platform, folder, preallocate=False)
     return [Popen([*command, *names[first::count]], env=environment, stdin=PIPE, stdout=PIPE) for first in range(count)]
+
+
+def collect_figures(folders):
+    """What each platform's workers left, with its errors against the first."""
+    results = [{path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")} for folder in folders]
+    for result, folder in zip(results[1:], folders[1:], strict=True):
+        for name in result.keys() & results[0].keys():
+            result[name]["error"] = compare.worst_error(folders[0] / f"{name}.npz", folder / f"{name}.npz")
+    return results
 
 
 def report(cases, reference, candidate):
@@ -104,6 +119,7 @@ def report(cases, reference, candidate):
 def main():
     parser = compare.command_line(__doc__)
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="cores that compile")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         return work(options)
@@ -117,8 +133,10 @@ def main():
             worker.stdout.readline()
         for worker in workers:
             worker.communicate()
-        results = compare.collect_figures(folders)
-    return int(not compare.conclude(cases, results, options, report))
+        results = collect_figures(folders)
+    compare.save_figures(results, options)
+    reference = compare.reference_figures(results, options)
+    return int(not all([report(cases, reference, result) for result in results[1:] or results]))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ from dataclasses import replace
 from fuzz.forced_plans import module_of
 
 from braze.compiler import Options, compile_module
+from braze.cost.tuning import Tuning
 from braze.ir.evaluate import evaluate
 from braze.ir.graph import trace
 from braze.ir.types import TensorType
-from braze.plan.tuning import Tuning
 from braze.runtime.call import call
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from braze.ir import ops
 from braze.ir.evaluate import evaluate_op
 from braze.ir.graph import Parameter
-from braze.passes.slicing import AllReduce, EachSlice
+from braze.passes.unbatch import AllReduce, EachSlice
 
 
 def _run(graph, arguments):

@@ -69,7 +69,7 @@ def test_an_uncaught_ctrl_c_ends_an_endless_kernel(program):
 def test_a_child_that_is_forked_during_a_compilation_is_refused_and_any_other_works():
     script = """
         import os, braze
-        from braze.compiler.interpreter import tuned_for_compiling
+        from braze.compiler.python_settings import tuned_for_compiling
 
         def compile_in_child():
             if not os.fork():

@@ -10,7 +10,7 @@ import pytest
 from compiled_functions import imported
 from row_programs import check_exactly
 
-from braze.codegen.host_accesses import _steps
+from braze.codegen.llvm.host_accesses import _steps
 from braze.codegen.machines.host import HostMachine
 from braze.devices import open_device
 from braze.ir.expr import Var, const, minimum, var

@@ -12,8 +12,8 @@ from elementwise_kernels import DTYPES, SMALL_FLOATS, functions_of, kernel_body,
 from handmade import get, put, run_kernel
 
 from braze.codegen import elementwise
-from braze.codegen.atomics import update_atomically
-from braze.codegen.indices import Indices
+from braze.codegen.llvm.atomics import update_atomically
+from braze.codegen.llvm.indices import Indices
 from braze.codegen.machines.base import Prototype
 from braze.codegen.machines.nvptx import NvptxMachine
 from braze.devices.cuda import toolchain

@@ -10,9 +10,9 @@ from attention_programs import SPELLINGS, causal, inputs, nn, plain, training, w
 from compiled_functions import compiled, error, imported, in_float64, run
 from imported_programs import sample
 
+from braze.cost.tuning import Tuning
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F16, F32
-from braze.plan.tuning import Tuning
 
 FUSED = Tuning(chain_advantage=0)
 

@@ -13,10 +13,10 @@ from pjrt_support import output_of
 import braze
 from braze.codegen.generic.recipe import MOST_ELEMENTS
 from braze.compiler import Options, cache, compile_cached, keys, pipeline
+from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.devices.cuda import toolchain
 from braze.errors import InvalidProgramError, UnsupportedError
-from braze.plan.tuning import Tuning
 from braze.runtime.call import call
 from braze.runtime.store import Store
 from braze.runtime.target import H100

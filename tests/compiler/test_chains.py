@@ -11,9 +11,9 @@ from compiled_functions import compiled, error, imported, in_float64, library_th
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
 from braze.compiler.targets import resolve_target
+from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
 from braze.plan.chains.ops import ChainPass
-from braze.plan.tuning import Tuning
 from braze.runtime.matmul import Matmul
 from braze.runtime.target import H100
 

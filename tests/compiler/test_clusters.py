@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, error, in_float64, run
 
-from braze.plan.tuning import Tuning
+from braze.cost.tuning import Tuning
 
 # Small clusters, so that `sim` is quick.
 EAGER = Tuning(cluster_us=-1.0, cluster_items=32, cluster_registers=16)

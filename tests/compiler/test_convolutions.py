@@ -14,7 +14,7 @@ from braze.compiler.pipeline import Options, optimise
 from braze.devices.cpu import numpy_convolution
 from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64
-from braze.passes import convolutions
+from braze.passes.convolution import lower as convolutions
 from braze.runtime.contraction import Contraction
 from braze.runtime.convolution import Conv
 from braze.runtime.kernel import Slice

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, error, run
 
+from braze.cost.tuning import Tuning
 from braze.devices.sim.device import DEFAULT_SEED, SimDevice
 from braze.ir.types import BF16, F32
-from braze.plan.tuning import Tuning
 from braze.runtime.target import H100
 
 DETERMINISTIC = Tuning(deterministic=True, run_chunk=12)

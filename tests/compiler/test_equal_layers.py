@@ -7,8 +7,8 @@ import pytest
 
 from braze.codegen import thunks
 from braze.compiler import compile_source, pipeline
-from braze.plan import remembering
-from braze.plan.gpu_model import GpuModel
+from braze.plan.fusion import keys
+from braze.plan.schedules.gpu import GpuModel
 from braze.runtime.kernel import LoaderSpec
 from braze.runtime.target import H100
 
@@ -71,7 +71,7 @@ def test_more_equal_reductions_are_not_scheduled_again(emissions, monkeypatch):
 def test_the_executable_is_that_of_scheduling_and_emitting_every_step(emissions, monkeypatch):
     shared = compiled(2)
     monkeypatch.setattr(thunks, "structure_of", lambda *_: object())
-    monkeypatch.setattr(remembering, "_likeness", lambda _: (object(), []))
+    monkeypatch.setattr(keys, "_likeness", lambda _: (object(), []))
     assert compiled(2) == shared and len(shared.kernels) > len(LAYERS) // 2
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 
+from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.devices.sim.checks import check_executable
 from braze.ir.types import BF16, F32, U8
-from braze.plan.tuning import Tuning
 from braze.runtime.target import H100
 
 stored = jax.lax.optimization_barrier

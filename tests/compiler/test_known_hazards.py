@@ -10,12 +10,12 @@ import pytest
 from imported_programs import assert_close, lowered, run, sample
 from jax import lax
 
-from braze.codegen.indices import Indices
+from braze.codegen.llvm.indices import Indices
 from braze.compiler import Options, compile_source
 from braze.compiler.pipeline import optimise
+from braze.cost.tuning import Tuning
 from braze.frontend import read_module
 from braze.ir import ops
-from braze.plan.tuning import Tuning
 from braze.runtime.call import call
 from braze.runtime.target import H100
 

@@ -20,7 +20,7 @@ from braze.ir.types import C64, C128, F32, F64
 from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
-from braze.passes.linalg import lower_routines
+from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
 from braze.runtime.target import SIMULATED_H100
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 
-from braze.plan.tuning import Tuning
+from braze.cost.tuning import Tuning
 
 BATCH, WIDTH = 37, 11
 RNG = np.random.default_rng(0)

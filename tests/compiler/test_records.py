@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, error, in_float64, run
 
-from braze.plan.tuning import Tuning
+from braze.cost.tuning import Tuning
 
 
 def rotate_and_project(rotation, points, camera):

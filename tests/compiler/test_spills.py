@@ -9,10 +9,10 @@ import pytest
 from compiled_functions import compiled, error, in_float64, run
 
 from braze.compiler import pipeline
+from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.devices.cuda import toolchain
-from braze.plan import sparing
-from braze.plan.tuning import Tuning
+from braze.plan.schedules import spills
 from braze.runtime.target import H100
 
 HUNGRY = [jax.ShapeDtypeStruct((8192, 4096), np.float32), jax.ShapeDtypeStruct((1 << 22,), np.float32)]
@@ -52,7 +52,7 @@ def test_only_the_region_that_spills_is_compiled_again(assemblies):
 
 
 def test_a_second_plan_that_is_no_better_is_cancelled(assemblies, monkeypatch):
-    monkeypatch.setattr(sparing, "_smaller", lambda tuning: replace(tuning, column_unroll=8, code_budget=4096))
+    monkeypatch.setattr(spills, "_smaller", lambda tuning: replace(tuning, column_unroll=8, code_budget=4096))
     executable = compiled(moments_and_a_map, HUNGRY, H100)
     assert isinstance(assemblies[-1], toolchain.RegisterSpillError)
     assert worst_spill(executable) > 512

@@ -1,8 +1,8 @@
 """Options that force the plans which the cost model avoids, and donation at random."""
 
 from braze.compiler import Options
+from braze.cost.tuning import Tuning
 from braze.ir.graph import Module
-from braze.plan.tuning import Tuning
 
 CHOICES = {
     "fuse": [True, True, True, True, False],

@@ -11,18 +11,19 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # the helpers in tests, as u
 
 import conftest  # noqa: F401  (its environment)
 
-from braze.codegen import accumulation, layout
-from braze.codegen.tile import sharing
+from braze.codegen.stages import accumulator, layout
+from braze.codegen.tile import barriers
 from braze.devices import open_device
 from braze.ir.functions import Fn
-from braze.passes.matching import number
-from braze.passes.simplify import RULES
-from braze.plan import packing, region
-from braze.plan.schedule import Scope
+from braze.passes.patterns import number
+from braze.passes.simplification.simplify import RULES
+from braze.plan.fusion import region
+from braze.plan.memory import arena
+from braze.plan.schedules.schedule import Scope
 from fuzz.cases import check_case, draw_case
 
 MOST_SEEDS = 2000
-_add = accumulation.Accumulator.add
+_add = accumulator.Accumulator.add
 
 
 def _zero_annihilates(node, ranges):
@@ -31,15 +32,15 @@ def _zero_annihilates(node, ranges):
 
 BUGS = {
     "a reduction counts the repeats at a ragged end": mock.patch.object(
-        accumulation.Accumulator,
+        accumulator.Accumulator,
         "add",
         lambda self, elemental, masks: _add(self, elemental, layout.Layout(masks.coordinates)),
     ),
     "no barrier separates writes and reads of scratch": mock.patch.object(
-        sharing, "_scope_between", lambda *_: Scope.ITEM
+        barriers, "_scope_between", lambda *_: Scope.ITEM
     ),
     "a temporary's memory is reused too early": mock.patch.object(
-        packing, "_free_after", lambda buffer, _: buffer.last - 2
+        arena, "_free_after", lambda buffer, _: buffer.last - 2
     ),
     "a result overwrites an operand that other items still read": mock.patch.object(
         region.Region, "may_overwrite", lambda self, written, read: not self.producers[written].is_partial_writer

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from braze.compiler.interpreter import tuned_for_compiling
+from braze.compiler.python_settings import tuned_for_compiling
 from braze.ir.expr import Var, var
 from braze.ir.types import F32, I32, TensorType
 

@@ -22,8 +22,8 @@ from braze.ir.graph import Graph, make
 from braze.ir.indexing import axes
 from braze.ir.types import I32, I64
 from braze.ir.verify import verify
-from braze.passes.slicing import EachSlice, slicings
-from braze.plan.rows import lowering
+from braze.passes.rows import lower
+from braze.passes.unbatch import EachSlice, slicings
 from braze.runtime.target import H100
 
 MOST_SLICES_RUN = 140
@@ -369,7 +369,7 @@ def test_a_long_body_needs_no_recursion():
 
 
 def test_random_programs(monkeypatch):
-    monkeypatch.setattr(lowering, "_deserves_kernel", lambda *_: False)  # NumPy cannot evaluate a tiled scan or sort
+    monkeypatch.setattr(lower, "_deserves_kernel", lambda *_: False)  # NumPy cannot evaluate a tiled scan or sort
     programs = (random_program(seed, 200) for seed in range(250))
     loops = [ways for graph, arrays in programs for ways in checked_loops(optimised(graph), arrays)]
     assert sum(map(bool, loops)) >= 15

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 
-from braze.plan.tuning import Tuning
+from braze.cost.tuning import Tuning
 
 AS_IF_LARGE = Tuning(smallest_held_domain=0, smallest_ragged_domain=0, fewest_records=0, smallest_tiled_domain=1 << 30)
 PROGRAMS = {

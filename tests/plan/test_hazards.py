@@ -14,14 +14,14 @@ from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile import ir
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
+from braze.cost.tuning import Tuning
 from braze.ir.graph import Module
-from braze.plan.buffers import Assignment
-from braze.plan.packing import pack_arena, pack_constants
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.arena import pack_arena, pack_constants
+from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import cost_model, make_plan
-from braze.plan.schedule import Scope
+from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import dependencies_of
-from braze.plan.teams.step import TeamStep
-from braze.plan.tuning import Tuning
 from braze.runtime.target import H100
 from braze.runtime.thunks import CopyThunk, sequences
 

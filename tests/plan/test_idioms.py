@@ -8,6 +8,7 @@ from compiled_functions import compiled, error, imported, in_float64, normal, ru
 
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
+from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.ir import ops
 from braze.ir.graph import Module
@@ -16,8 +17,6 @@ from braze.passes.memory_budget import MemoryBudget
 from braze.plan.buffers import Assignment, Copy, placed_steps
 from braze.plan.planner import cost_model, make_plan
 from braze.plan.steps import KernelStep
-from braze.plan.teams.step import TeamStep
-from braze.plan.tuning import Tuning
 from braze.runtime.target import H100
 
 AS_IF_LARGE = Tuning(smallest_streamed_value=0, least_spanned_bytes=0, small_domain=0, smallest_crossed_domain=0)

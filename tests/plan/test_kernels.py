@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import pytest
 from compiled_functions import compiled, imported
 
-from braze.codegen.indices import index_bits
+from braze.codegen.llvm.indices import index_bits
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile import ir
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
+from braze.cost.tuning import Tuning
 from braze.ir.graph import Module
-from braze.plan.buffers import Assignment, Copy
-from braze.plan.packing import pack_arena, pack_constants
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.arena import pack_arena, pack_constants
+from braze.plan.memory.buffers import Assignment, Copy
 from braze.plan.planner import cost_model, make_plan
-from braze.plan.records import RecordStep
-from braze.plan.schedule import Scope
-from braze.plan.teams.step import TeamStep
-from braze.plan.tuning import Tuning
+from braze.plan.schedules.schedule import Scope
 from braze.runtime.target import H100
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from braze.plan.dependencies import Dependencies
+from braze.plan.fusion.dependencies import Dependencies
 
 
 def is_acyclic(before):

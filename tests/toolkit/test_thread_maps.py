@@ -20,11 +20,11 @@ from braze.devices.host.target import host_target
 from braze.errors import BrazeError
 from braze.frontend import read_module
 from braze.ir import ops
-from braze.plan.buffers import Assignment, placed_steps
-from braze.plan.packing import pack_arena, pack_constants
+from braze.passes.rows.ops import CombineRuns, Distribute
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.arena import pack_arena, pack_constants
+from braze.plan.memory.buffers import Assignment, placed_steps
 from braze.plan.planner import cost_model, make_plan
-from braze.plan.rows.ops import CombineRuns, Distribute
-from braze.plan.teams.step import TeamStep
 from braze.runtime.target import H100
 from braze.toolkit import emitters
 from braze.toolkit.specs import WorkDimensions

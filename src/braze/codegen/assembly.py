@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
-from braze.codegen.lowering import lower
+from braze.codegen.llvm.lower import lower
 from braze.codegen.machines import machine_for
 from braze.codegen.machines.base import Prototype
 from braze.codegen.tile.ir import TileKernel

@@ -10,7 +10,7 @@ from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Op
 from braze.ir.types import is_float
-from braze.plan.stage import Stage
+from braze.plan.fusion.stage import Stage
 
 _RESERVED = ("WARP_SZ", "braze_scratch")
 _MOST_WORDS = 5

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 
 from braze.ir import ops
 from braze.ir.graph import Value
-from braze.plan.buffers import Placed
-from braze.plan.rows.step import RowStep
+from braze.plan.kernels.rows import RowStep
+from braze.plan.memory.buffers import Placed
 from braze.plan.steps import KernelStep
 
 _AXIS = re.compile(r"\b(a\d{8,})\b")

@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from braze.codegen.emitter import emit_kernel
 from braze.codegen.interface import Emitter, KernelEmitter, KernelTable, nth
+from braze.codegen.kernel import emit_team_kernel
 from braze.codegen.names import op_word, stage_word, suggested_name
-from braze.codegen.records import emit_record_kernel
-from braze.codegen.rows.emit import emit_row_kernel
+from braze.codegen.stages.batches import emit_record_kernel
+from braze.codegen.stages.region import emit_kernel
+from braze.codegen.stages.rows import emit_row_kernel
 from braze.codegen.structure import outline_of, structure_of
-from braze.codegen.teams import emit_team_kernel
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import TileKernel
 from braze.ir import ops
@@ -25,11 +25,11 @@ from braze.ir.graph import Op, Value
 from braze.ir.sizes import round_up
 from braze.ir.types import TensorType
 from braze.passes.library import LibraryOp
-from braze.plan.buffers import Action, Copy, Placed, placed_steps
-from braze.plan.records import RecordStep
-from braze.plan.rows.step import RowStep
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.rows import RowStep
+from braze.plan.memory.buffers import Action, Copy, Placed, placed_steps
 from braze.plan.steps import CallStep, KernelStep, Step, outputs
-from braze.plan.teams.step import TeamStep
 from braze.runtime.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
 from braze.runtime.target import Target
 from braze.runtime.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk, Thunk, WhileThunk

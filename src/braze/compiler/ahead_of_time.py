@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from braze.compiler.interpreter import tuned_for_compiling
 from braze.compiler.options import Options
 from braze.compiler.pipeline import Compilation, compilation_of
+from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.sources import read_program
 from braze.compiler.targets import needed_features, resolve_target
 from braze.runtime.executable import Saved

@@ -88,7 +88,7 @@ def _users_code(source: bytes | str, target: Target) -> list[bytes]:
     """What registered kernels and emitters give the program, which its own bytes do not show."""
     if not may_be_named_in(source):
         return []
-    from braze.compiler.custom import emitted_contents
+    from braze.compiler.user_emitters import emitted_contents
 
     return emitted_contents(source, target)
 
@@ -112,7 +112,7 @@ def compile_cached(
     if key and (executable := _load(store, key, "program", Executable)):
         return executable
 
-    from braze.compiler.interpreter import tuned_for_compiling
+    from braze.compiler.python_settings import tuned_for_compiling
     from braze.jax_compat import mlir
 
     with tuned_for_compiling():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from braze.plan.tuning import Tuning
+from braze.cost.tuning import Tuning
 from braze.runtime.environment import flag
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from braze import passes
 from braze.codegen.assembly import KernelCache, assemble_kernels
+from braze.codegen.horizontal import join_twins
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
-from braze.codegen.twins import join_twins
-from braze.compiler.interpreter import tuned_for_compiling
 from braze.compiler.options import Options
+from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.spills import Spills, spills_much
 from braze.devices.cuda.toolchain import RegisterSpillError, prepare_to_assemble
 from braze.frontend import read_module
@@ -24,17 +24,17 @@ from braze.passes.fills import separate_fills
 from braze.passes.linalg import lower_routines
 from braze.passes.memory_budget import MemoryBudget, within_memory_rule
 from braze.passes.products import lower_products
+from braze.passes.rows.lower import lower_rows
+from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
 from braze.passes.trips.sums import wider_types
 from braze.passes.variance import one_pass_variance
-from braze.plan.buffers import Assignment
 from braze.plan.chains.lowering import lower_chains
-from braze.plan.packing import pack_arena, pack_constants
+from braze.plan.memory.arena import pack_arena, pack_constants
+from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import cost_model, make_plan
-from braze.plan.rows.lowering import lower_rows
-from braze.plan.rows.runs import sort_scatters
-from braze.plan.scheduling import CostModel
-from braze.plan.sparing import SparingModel
+from braze.plan.schedules.scheduler import CostModel
+from braze.plan.schedules.spills import SparingModel
 from braze.runtime.executable import Executable
 from braze.runtime.kernel import LoaderSpec
 from braze.runtime.target import Target
@@ -58,7 +58,7 @@ def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudge
     """Rewrites that store more than the program does draw on `budget`, which by default has no limit."""
     budget = budget or MemoryBudget()
     if Custom.ever_made:
-        from braze.compiler.custom import Emissions
+        from braze.compiler.user_emitters import Emissions
 
         graph = Emissions(target).applied(graph)
     if options.algorithm_rewrites:

@@ -6,8 +6,8 @@ from typing import cast
 from braze.codegen.assembly import KernelCache
 from braze.codegen.thunks import FusionEmitter, ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
-from braze.plan.buffers import Assignment, placed_steps
-from braze.plan.sparing import Identity, identity
+from braze.plan.memory.buffers import Assignment, placed_steps
+from braze.plan.schedules.spills import Identity, identity
 from braze.plan.steps import KernelStep
 from braze.runtime.kernel import LoaderSpec
 

@@ -14,12 +14,12 @@ from braze.ir.callback import Callback
 from braze.ir.graph import Node
 from braze.ir.linalg import Linalg
 from braze.ir.types import F32, F64
-from braze.plan.buffers import Copy, Placed
-from braze.plan.recompute import is_literal
-from braze.plan.records import RecordStep
-from braze.plan.schedule import Scope
+from braze.plan.fusion.recompute import is_literal
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.buffers import Copy, Placed
+from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import CallStep, KernelStep
-from braze.plan.teams.step import TeamStep
 from braze.runtime.attention import Sdpa
 from braze.runtime.contraction import Contraction
 from braze.runtime.convolution import Conv

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from braze.cost.tuning import Tuning
 from braze.explanation.report import Stop
 from braze.explanation.walking import Row
 from braze.explanation.work import parts_of
@@ -10,14 +11,13 @@ from braze.ir import ops
 from braze.ir.callback import Callback
 from braze.ir.graph import Node, Value
 from braze.passes.library import LibraryOp
+from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
-from braze.plan.partials import is_partial
-from braze.plan.records import RecordStep
-from braze.plan.rows.ops import CombineRuns, ScanOp, StagedOp
+from braze.plan.fusion.partials import is_partial
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.steps import CallStep, KernelStep, Step, inputs
-from braze.plan.teams.choice import ranked_teams
-from braze.plan.teams.step import TeamStep
-from braze.plan.tuning import Tuning
 from braze.runtime.target import Target
 
 _KINDS = {

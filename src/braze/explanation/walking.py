@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from braze.compiler.pipeline import Compilation
 from braze.explanation.report import Temporary
 from braze.ir.graph import Value
-from braze.plan.buffers import Action, Buffer, Copy, Placed
-from braze.plan.staging import storage
+from braze.plan.fusion.partition import storage
+from braze.plan.memory.buffers import Action, Buffer, Copy, Placed
 from braze.plan.steps import Step, inputs
 from braze.runtime.thunks import Thunk
 

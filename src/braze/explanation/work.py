@@ -9,12 +9,12 @@ from braze.ir import ops
 from braze.ir.graph import Node
 from braze.ir.linalg import Fft
 from braze.ir.types import C128, F32, F64, DType
-from braze.plan.recompute import INLINABLE
-from braze.plan.records import RecordStep
-from braze.plan.rows.step import RowStep
-from braze.plan.stage import Stage, size_of
+from braze.plan.fusion.recompute import INLINABLE
+from braze.plan.fusion.stage import Stage, size_of
+from braze.plan.fusion.strides import traffic
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.rows import RowStep
 from braze.plan.steps import KernelStep, Step
-from braze.plan.strides import traffic
 from braze.runtime.attention import Sdpa
 from braze.runtime.contraction import Contraction
 from braze.runtime.convolution import Conv

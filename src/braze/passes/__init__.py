@@ -1,8 +1,8 @@
 """Rewrites from graph to graph. They run in the order `simplify`, `lighten_loops`, `expand`, `precision`."""
 
-from braze.passes.expand import expand
+from braze.passes.counted_loops import lighten_loops
+from braze.passes.expansion.expand import expand
 from braze.passes.precision import precision
-from braze.passes.simplify import simplify
-from braze.passes.trips import lighten_loops
+from braze.passes.simplification.simplify import simplify
 
 __all__ = ["expand", "lighten_loops", "precision", "simplify"]

@@ -9,8 +9,8 @@ from braze.ir import build, movement, ops
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.types import BF16, F16
 from braze.passes.library_products import allows_tf32, dimensions
-from braze.passes.matching import as_view
 from braze.passes.matrices import strided_layout
+from braze.passes.patterns import as_view
 from braze.runtime.target import Target
 
 _GAIN_US_PER_BYTE = 5e-9

@@ -15,7 +15,7 @@ from braze.ir import build, ops
 from braze.ir.functions import CASTS, COMPARISONS, Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, once_for_each, rebuild, trace
 from braze.ir.types import F32, TensorType, is_float, is_narrow_float
-from braze.passes.matching import function_of, is_broadcast, number
+from braze.passes.patterns import function_of, is_broadcast, number
 
 _CHEAP = 8
 """The most instructions that are spent again to recompute a value with several uses."""

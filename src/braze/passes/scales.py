@@ -13,7 +13,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value
 from braze.ir.indexing import identity_position
 from braze.ir.types import F32, F64, Shape
-from braze.passes.matching import function_of, keep_axes, number, varying_axes
+from braze.passes.patterns import function_of, keep_axes, number, varying_axes
 
 _LARGEST_ALPHA = 2.0**32
 

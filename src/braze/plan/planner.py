@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Sequence
 
+from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.custom import Emitted
 from braze.ir.graph import Graph, Node, once_for_each
-from braze.plan.gpu_model import GpuModel
-from braze.plan.host_model import HostModel
-from braze.plan.merging import merge_regions
-from braze.plan.ordering import order_steps
-from braze.plan.partials import split_off_partials
-from braze.plan.prologues import absorb_prologues
-from braze.plan.records import gather_records
-from braze.plan.region import Region
-from braze.plan.rows.ops import RowOp
-from braze.plan.rows.step import RowStep
-from braze.plan.scheduling import CostModel
-from braze.plan.second_trips import SecondTrip, pays_to_double, two_trips
-from braze.plan.staging import find_stages, storage
+from braze.passes.rows.ops import RowOp
+from braze.plan.fusion.merge import merge_regions
+from braze.plan.fusion.partials import split_off_partials
+from braze.plan.fusion.partition import find_stages, storage
+from braze.plan.fusion.region import Region
+from braze.plan.kernels.batches import gather_records
+from braze.plan.kernels.persistent import plan_team
+from braze.plan.kernels.prologues import absorb_prologues
+from braze.plan.kernels.rows import RowStep
+from braze.plan.kernels.scopes import ranked_teams
+from braze.plan.memory.double_buffers import SecondTrip, pays_to_double, two_trips
+from braze.plan.memory.order import order_steps
+from braze.plan.schedules.gpu import GpuModel
+from braze.plan.schedules.host import HostModel
+from braze.plan.schedules.scheduler import CostModel
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs
-from braze.plan.teams.choice import ranked_teams
-from braze.plan.teams.step import plan_team
-from braze.plan.tuning import Tuning
 from braze.runtime.target import Target
 
 

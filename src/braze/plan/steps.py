@@ -11,10 +11,10 @@ from graphlib import TopologicalSorter
 from braze.ir.custom import Emitted
 from braze.ir.graph import Graph, Node, Value
 from braze.passes.library import LibraryOp
-from braze.plan.dependencies import Dependencies
-from braze.plan.region import Region
-from braze.plan.schedule import Schedule
-from braze.plan.staging import storage
+from braze.plan.fusion.dependencies import Dependencies
+from braze.plan.fusion.partition import storage
+from braze.plan.fusion.region import Region
+from braze.plan.schedules.schedule import Schedule
 
 
 @dataclass(eq=False)

@@ -4,19 +4,19 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from braze.codegen.building import each_element, kernel_prototype, usual_items
 from braze.codegen.interface import Emitter, KernelEmitter, nth
 from braze.codegen.machines.base import Prototype, WorkItem
 from braze.codegen.names import Names, sanitised
 from braze.codegen.thread_maps import Piece, ThreadMap, default_thread_map, dimensions
 from braze.codegen.thunks import FusionEmitter
+from braze.codegen.user_kernels import each_element, kernel_prototype, usual_items
 from braze.compiler.ahead_of_time import compile_program
-from braze.compiler.emission import Array, Composite, Context
+from braze.compiler.emitter_context import Array, Composite, Context
 from braze.compiler.targets import resolve_target
 from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
 from braze.native.builder import Value, constant
-from braze.plan.buffers import placed_steps
+from braze.plan.memory.buffers import placed_steps
 from braze.runtime.kernel import WorkDimensions
 from braze.runtime.registry import EMITTERS, EmitterEntry
 from braze.runtime.target import Target

@@ -103,9 +103,9 @@ def from_builder(
 
     `items` defaults to 128 on a GPU. On `host` a group is one item.
     """
-    from braze.codegen.building import build_kernel, kernel_prototype, usual_items
     from braze.codegen.names import sanitised
-    from braze.compiler.emission import kernel_cache
+    from braze.codegen.user_kernels import build_kernel, kernel_prototype, usual_items
+    from braze.compiler.emitter_context import kernel_cache
 
     machine, arguments = resolve_target(target), [Argument(False)] * reads + [Argument(True)] * writes
     work = WorkDimensions.of(cluster, usual_items(machine) if items is None else items, cluster)

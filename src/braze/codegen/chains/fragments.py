@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from braze.codegen.layout import Layout
-from braze.codegen.rows.kernel import RowKernel
+from braze.codegen.stages.layout import Layout
+from braze.codegen.stages.leaf import RowKernel
 from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
@@ -21,8 +21,8 @@ from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, I32, DType
 from braze.plan.chains.ops import QUAD
-from braze.plan.recompute import INLINABLE
-from braze.plan.stage import Access, operand_accesses
+from braze.plan.fusion.recompute import INLINABLE
+from braze.plan.fusion.stage import Access, operand_accesses
 from braze.runtime.target import WARP
 
 _PADDING = 2  # vectors after each line in scratch, which put the four that a quad reads in different banks

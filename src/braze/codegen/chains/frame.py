@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from braze.codegen.chains.fragments import Run, Staged
-from braze.codegen.rows.kernel import RowKernel
+from braze.codegen.stages.leaf import RowKernel
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Tile
 from braze.ir.expr import Expr, delinearise
@@ -15,7 +15,7 @@ from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32
 from braze.plan.chains.ops import BLOCK_ROWS, QUAD, ChainPass
-from braze.plan.rows.step import RowStep
+from braze.plan.kernels.rows import RowStep
 from braze.runtime.target import WARP
 
 

@@ -12,9 +12,9 @@ from braze.ir import ops
 from braze.ir.expr import ZERO, Expr, const, minimum
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
-from braze.passes.matching import reachable
+from braze.passes.patterns import reachable
 from braze.plan.chains.ops import QUAD, ChainPass, depth_vectors, vector_lanes
-from braze.plan.rows.step import RowStep
+from braze.plan.kernels.rows import RowStep
 
 
 class ChainKernel(ChainFrame):

@@ -8,9 +8,9 @@ import numpy as np
 from braze.codegen.generic.recipe import INDEX_OPS, Recipe, Reduction, Separated
 from braze.codegen.names import suggested_name
 from braze.codegen.tile import ir
+from braze.codegen.tile.barriers import share_memory
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
-from braze.codegen.tile.sharing import share_memory
 from braze.ir.expr import ZERO, Expr, Var
 from braze.ir.functions import Fn
 from braze.ir.sizes import ceil_div, ceil_power_of_two

@@ -22,7 +22,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Parameter, Value
 from braze.ir.interning import memoised
 from braze.ir.types import DType, dtype_name
-from braze.plan.schedule import Scope
+from braze.plan.schedules.schedule import Scope
 
 GROUP, ITEM, UNROLLED, LANE, COUNTER, SYMBOL = "group", "item", "u", "v", "c", "n"
 """A variable's name starts with its level."""

@@ -13,7 +13,7 @@ from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.sizes import round_up
 from braze.ir.types import DType, Shape, TensorType, row_major_strides
 from braze.passes.library import LibraryOp
-from braze.passes.matching import as_view
+from braze.passes.patterns import as_view
 from braze.runtime.attention import Part, Sdpa
 from braze.runtime.strided import VECTOR_BYTES, Strided
 

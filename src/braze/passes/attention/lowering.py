@@ -10,8 +10,8 @@ from braze.ir.graph import Graph, Node, Op, Value, rewrite
 from braze.ir.types import BF16, F16, F32, TensorType
 from braze.passes.attention.calls import dense_place, joint_places, library_call, place_for_users
 from braze.passes.attention.guards import Guard, silenced
-from braze.passes.branching import unless_any
-from braze.passes.replacing import contains
+from braze.passes.fallback import unless_any
+from braze.passes.replacement import contains
 from braze.runtime.target import Target
 
 _GRADIENTS = ("d_query", "d_key", "d_value")

@@ -16,7 +16,7 @@ from functools import cache
 from braze.ir.functions import COMMUTATIVE, Fn
 from braze.ir.graph import Graph, Parameter, Value
 from braze.ir.types import BOOL, DType, is_float
-from braze.passes.matching import function_of, number
+from braze.passes.patterns import function_of, number
 from braze.passes.polynomials import Coefficient, Monomial, Polynomial, constant, plus, power, symbols, times
 
 _MOST_STEPS = 20_000

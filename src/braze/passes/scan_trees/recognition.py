@@ -8,7 +8,7 @@ from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.movement import spread
 from braze.passes.scan_trees.associativity import is_associative
-from braze.passes.scan_trees.guessing import guesses
+from braze.passes.scan_trees.guess import guesses
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
 
 _MOST_GUESSES = 8

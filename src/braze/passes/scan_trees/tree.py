@@ -7,7 +7,7 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.types import BOOL
-from braze.passes.matching import as_view, function_of
+from braze.passes.patterns import as_view, function_of
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 

@@ -16,7 +16,7 @@ from braze.ir.indexing import IndexMap, axes, axis_variables, identity_position
 from braze.ir.types import BF16, F16, F32, Shape
 from braze.passes.library_products import allows_tf32
 from braze.passes.products import WIDEST_CHAINED, goes_to_library
-from braze.plan.staging import is_call
+from braze.plan.fusion.partition import is_call
 from braze.runtime.target import Target
 
 FEWEST_COLUMNS = 64

@@ -7,7 +7,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value
 from braze.ir.indexing import IndexMap, axes
 from braze.ir.types import F32
-from braze.passes.matching import function_of
+from braze.passes.patterns import function_of
 from braze.plan.chains.finding import End
 from braze.plan.chains.ops import Stored
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
+from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
 from braze.passes.library_products import claim_product
-from braze.passes.matching import as_view
+from braze.passes.patterns import as_view
 from braze.passes.products import goes_to_library, loop_bodies
-from braze.passes.replacing import contains
+from braze.passes.replacement import contains
 from braze.plan.chains.finding import Chain, End, find_chain
 from braze.plan.chains.model import best_tiling, stored_time
 from braze.plan.chains.passes import Pass, Totals
 from braze.plan.chains.scalars import ChainMap
 from braze.plan.chains.softmax import find_softmax
-from braze.plan.recompute import INLINABLE
-from braze.plan.tuning import Tuning
+from braze.plan.fusion.recompute import INLINABLE
 from braze.runtime.target import Target
 
 _MOST_ADVANCED = 1024

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from braze.cost.tuning import Tuning
 from braze.ir.sizes import ceil_div, floor_power_of_two, round_up
 from braze.ir.types import DType, Shape
 from braze.plan.chains.ops import BLOCK_ROWS, QUAD, RESULT_LANES, Tiling, depth_vectors, padded_width, vector_lanes
-from braze.plan.tuning import Tuning
 from braze.runtime.target import CORE_REGISTERS, WARP, Target
 
 _CYCLES_PER_US = 1750

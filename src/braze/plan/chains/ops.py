@@ -8,7 +8,7 @@ from braze.ir.graph import Graph
 from braze.ir.ops import Results, Types
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F32, DType, TensorType
-from braze.plan.rows.ops import RowOp
+from braze.passes.rows.ops import RowOp
 from braze.runtime.target import WARP
 
 BLOCK_ROWS = 16

@@ -13,7 +13,7 @@ from braze.ir.functions import COMPARISONS, Fn
 from braze.ir.graph import Graph, Parameter, Value, trace
 from braze.ir.indexing import IndexMap
 from braze.ir.types import F32, TensorType, is_float, is_integer
-from braze.passes.matching import reachable
+from braze.passes.patterns import reachable
 from braze.passes.precision import precision
 from braze.plan.chains.finding import Chain, End, Side
 from braze.plan.chains.softmax import Softmax

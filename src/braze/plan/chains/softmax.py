@@ -13,7 +13,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.types import BF16, F16, F32
-from braze.passes.matching import as_view, function_of, number, varying_axes
+from braze.passes.patterns import as_view, function_of, number, varying_axes
 from braze.plan.chains.finding import Chain, End, Side
 from braze.plan.chains.ops import PIVOT_SLACK
 

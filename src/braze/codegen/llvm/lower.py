@@ -1,0 +1,230 @@
+"""Lowers tile IR to LLVM IR, the same way for every machine."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from braze.codegen import elementwise
+from braze.codegen.llvm.accesses import Accesses
+from braze.codegen.llvm.host_accesses import HostAccesses
+from braze.codegen.llvm.indices import Indices, Point, index_bits
+from braze.codegen.llvm.mma import lower_mma
+from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_lane, lane_of, points, register
+from braze.codegen.machines.base import Machine, Prototype, WorkItem
+from braze.codegen.tile import ir
+from braze.codegen.tile.ir import Instruction, TileKernel
+from braze.ir import ops
+from braze.ir.functions import Fn
+from braze.native.builder import Module, Value, Variable, lanes
+from braze.plan.schedules.schedule import Scope
+from braze.runtime.target import Target
+
+
+def lower(kernel: TileKernel, name: str, machine: Machine, module: Module) -> Prototype:
+    prototype = Prototype(
+        name,
+        kernel.written,
+        len(kernel.symbols),
+        kernel.items,
+        kernel.scratch_bytes,
+        cluster=kernel.cluster,
+        resident=kernel.resident,
+        copies=kernel.copies,
+        whole_lines=kernel.whole_lines,
+        cooperative=kernel.barrier_buffer is not None,
+    )
+    with machine.kernel(module, prototype) as item:
+        _Lowering(kernel, item, machine.target).run(kernel.body)
+    return prototype
+
+
+class _Lowering:
+    def __init__(self, kernel: TileKernel, item: WorkItem, target: Target) -> None:
+        self.item, self.function, self.barrier_buffer = item, item.function, kernel.barrier_buffer
+        self.registers = Registers(self.function, target)
+        self.get = self.registers.get
+        self.indices = Indices(self.function, index_bits(kernel.body), self.registers.numbered)
+        self.accesses = (Accesses if target.is_gpu else HostAccesses)(item, self.registers, self.indices)
+        self.variables: dict[tuple[int, ...], Variable] = {}
+        names = [ir.GROUP, ir.ITEM, *(symbol.name for symbol in kernel.symbols)]
+        for name, value in zip(names, [item.group, item.item, *item.scalars], strict=True):
+            self.indices.bind(name, value)
+
+    def run(self, body: Sequence[Instruction]) -> None:
+        for instruction in body:
+            op, results = instruction.op, instruction.results
+            if effect := _EFFECTS.get(type(op)):
+                effect(self, op, instruction)
+                continue
+            for point in points(results[0].dims):
+                for result, value in zip(results, _VALUES[type(op)](self, op, instruction, point)):
+                    self.registers.set(result, point, value)
+
+    def literal(self, op: ir.Literal, instruction: Instruction, point: Point) -> list[Value]:
+        return [elementwise.literal(op.number)]
+
+    def index(self, op: ir.Index, instruction: Instruction, point: Point) -> list[Value]:
+        value = self.indices.value(op.value.at(point), point)
+        type = elementwise.register_type(instruction.results[0].dtype)
+        return [self.function.cast("sext" if type == "i64" else "trunc", value, type)]
+
+    def test(self, op: ir.Test, instruction: Instruction, point: Point) -> list[Value]:
+        excess = op.excess.at(point)
+        if excess.high <= 0 or excess.low > 0:
+            return [TRUE if excess.high <= 0 else FALSE]
+        return [self.function.compare("sle", self.indices.value(excess - excess.constant, point), -excess.constant)]
+
+    def apply(self, op: ops.Elementwise, instruction: Instruction, point: Point) -> list[Value]:
+        operands = instruction.operands
+        return [self.registers.apply(op, [self.get(operand, point) for operand in operands], operands[-1].dtype)]
+
+    def combine(self, op: ir.Combine, instruction: Instruction, point: Point) -> list[Value]:
+        operands = [self.get(operand, point) for operand in instruction.operands]
+        return self.registers.combine(op.combiner, [result.dtype for result in instruction.results], operands)
+
+    def fold(self, op: ir.Fold, instruction: Instruction, point: Point) -> list[Value]:
+        function, dtypes = self.function, [result.dtype for result in instruction.results]
+
+        def tree(rows: list[list[Value]]) -> list[Value]:
+            while len(rows) > 1:
+                pairs = [self.registers.combine(op.combiner, dtypes, a + b) for a, b in zip(rows[::2], rows[1::2])]
+                rows = pairs + rows[2 * len(pairs) :]
+            return rows[0]
+
+        values = tree([[self.get(tile, at) for tile in instruction.operands] for at in points(op.dims, point)])
+        if lane := lane_of(op.dims):
+            count = lane.extent
+            while count > 2 and not self.registers.target.is_gpu:  # vector arithmetic takes half of the lanes at once
+                whole, count = [function.splat(value, count) for value in values], count // 2
+                values = tree([[function.shuffle(v, v, range(i, i + count)) for v in whole] for i in (0, count)])
+            values = tree([[function.extract(value, index) for value in values] for index in range(count)])
+        for mask in op.masks:
+            values = self.registers.combine(
+                op.combiner, dtypes, values + [self._shuffled(value, mask) for value in values]
+            )
+        return values
+
+    def shuffle(self, op: ir.Shuffle, instruction: Instruction, point: Point) -> list[Value]:
+        return [self._shuffled(self.get(instruction.operands[0], point), op.mask)]
+
+    def ballot(self, op: ir.Ballot, instruction: Instruction, point: Point) -> list[Value]:
+        return [self.item.ballot(self.get(instruction.operands[0], point))]
+
+    def pick(self, op: ir.Pick, instruction: Instruction, point: Point) -> list[Value]:
+        return [self.get(instruction.operands[0], {**point, op.dim: op.index})]
+
+    def stack(self, op: ir.Stack, instruction: Instruction, point: Point) -> list[Value]:
+        if ir.is_lane(op.dim):
+            return [self.function.pack([self.get(operand, point) for operand in instruction.operands])]
+        return [self.get(instruction.operands[point[op.dim]], point)]
+
+    def _shuffled(self, value: Value, mask: int) -> Value:
+        function = self.function
+        if lanes(value.type) > 1:
+            return function.pack([self._shuffled(function.extract(value, i), mask) for i in range(lanes(value.type))])
+        if value.type in ("i64", "double"):
+            halves = self._shuffled(function.emit("<2 x i32>", f"bitcast {value} to <2 x i32>"), mask)
+            return function.emit(value.type, f"bitcast {halves} to {value.type}")
+        widen, narrow = ("bitcast", "bitcast") if value.type == "float" else ("zext", "trunc")
+        return function.cast(narrow, self.item.shuffle_xor(function.cast(widen, value, "i32"), mask), value.type)
+
+    def load(self, op: ir.Load, instruction: Instruction, point: Point) -> list[Value]:
+        return [self.accesses.load(op, instruction.results[0], point)]
+
+    def store(self, op: ir.Store, instruction: Instruction) -> None:
+        self.accesses.store(op, instruction.operands)
+
+    def contract(self, op: ir.Contract, instruction: Instruction, point: Point) -> list[Value]:
+        left, right, initial = instruction.operands
+        lane, fma = lane_of(op.dims), ops.Elementwise(Fn.FMA, initial.dtype)
+        terms = [each for at in points(op.dims, point) for each in each_lane(at, lane)]
+        # An item with few totals splits each into several chains, or it would wait on every addition.
+        chains = max(1, min(4 // math.prod(dim.extent for dim in instruction.results[0].dims), len(terms) // 4))
+        totals = [self.get(initial, point), *[elementwise.literal(np.zeros((), fma.dtype))] * (chains - 1)]
+        for index, at in enumerate(terms):
+            operands = [self.get(left, at), self.get(right, at), totals[index % chains]]
+            totals[index % chains] = self.registers.apply(fma, operands, fma.dtype)
+        add = ops.Elementwise(Fn.ADD, fma.dtype)
+        return [reduce(lambda a, b: self.registers.apply(add, [a, b], add.dtype), totals)]
+
+    def mma(self, op: ir.Mma, instruction: Instruction) -> None:
+        lower_mma(op, instruction, self.item, self.registers)
+
+    def declare(self, op: ir.Declare, instruction: Instruction) -> None:
+        (initial,), (declared,) = instruction.operands, instruction.results
+        lane = lane_of(declared.dims)
+        for point in points(declared.dims):
+            value = self.function.splat(self.get(initial, point), lane.extent if lane else 1)
+            self.variables[register(declared, point)] = self.function.variable(value)
+
+    def read(self, op: ir.Read, instruction: Instruction, point: Point) -> list[Value]:
+        return [self.variables[register(instruction.operands[0], point)].get()]
+
+    def assign(self, op: ir.Assign, instruction: Instruction) -> None:
+        declared, value = instruction.operands
+        for point in points(declared.dims):
+            variable = self.variables[register(declared, point)]
+            variable.set(self.function.splat(self.get(value, point), lanes(variable.type)))
+
+    def loop(self, op: ir.For, instruction: Instruction) -> None:
+        count = self.indices.value(op.count, {})
+        with self.indices.scope(), self.function.loop(0, count) as counter:
+            self.indices.bind(op.counter.name, counter)
+            self.run(instruction.body)
+
+    def branch(self, op: ir.If, instruction: Instruction) -> None:
+        with self.indices.scope(), self.function.when(self.get(instruction.operands[0], {})):
+            self.run(instruction.body)
+
+    def repeat(self, op: ir.While, instruction: Instruction) -> None:
+        body = instruction.body
+        test = next(index for index, inner in enumerate(body) if isinstance(inner.op, ir.Proceed))
+
+        def condition() -> Value:
+            self.run(body[:test])
+            return self.get(body[test].operands[0], {})
+
+        with self.indices.scope(), self.function.while_(condition):
+            self.run(body[test + 1 :])
+
+    def step(self, op: ir.Step, instruction: Instruction) -> None:
+        self.run(instruction.body)
+
+    def barrier(self, op: ir.Barrier, instruction: Instruction) -> None:
+        item = self.item
+        if op.scope is Scope.GRID:
+            assert self.barrier_buffer is not None
+            item.grid_barrier(item.buffers[self.barrier_buffer])
+        else:
+            {Scope.WARP: item.warp_barrier, Scope.GROUP: item.barrier, Scope.CLUSTER: item.cluster_barrier}[op.scope]()
+
+
+_VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]] = {
+    ir.Literal: _Lowering.literal,
+    ir.Index: _Lowering.index,
+    ir.Test: _Lowering.test,
+    ir.Load: _Lowering.load,
+    ir.Read: _Lowering.read,
+    ir.Combine: _Lowering.combine,
+    ir.Fold: _Lowering.fold,
+    ir.Shuffle: _Lowering.shuffle,
+    ir.Ballot: _Lowering.ballot,
+    ir.Pick: _Lowering.pick,
+    ir.Stack: _Lowering.stack,
+    ir.Contract: _Lowering.contract,
+    ops.Elementwise: _Lowering.apply,
+}
+_EFFECTS: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
+    ir.Store: _Lowering.store,
+    ir.Mma: _Lowering.mma,
+    ir.Declare: _Lowering.declare,
+    ir.Assign: _Lowering.assign,
+    ir.For: _Lowering.loop,
+    ir.If: _Lowering.branch,
+    ir.While: _Lowering.repeat,
+    ir.Step: _Lowering.step,
+    ir.Barrier: _Lowering.barrier,
+}

@@ -1,1 +1,0 @@
-"""The kernels that scan, sort and merge tiles of rows."""

@@ -1,0 +1,1 @@
+"""Emits the tile IR for the leaves of a kernel."""

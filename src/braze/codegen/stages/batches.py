@@ -1,0 +1,92 @@
+"""Emits a kernel of records. A group reads and writes them in memory's order, and deals them out through scratch."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from braze.codegen.stages.elemental import Place
+from braze.codegen.stages.layout import Grid
+from braze.codegen.stages.region import RegionEmitter
+from braze.codegen.tile import ir
+from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.builder import TileBuilder
+from braze.codegen.tile.ir import Memory, TileKernel
+from braze.ir.expr import Atom, Expr, Minimum, const, minimum, var
+from braze.ir.factors import fresh_axis
+from braze.ir.graph import Value
+from braze.ir.sizes import ceil_div
+from braze.plan.fusion.stage import size_of
+from braze.plan.kernels.batches import RecordStep, record_values
+from braze.plan.schedules.schedule import Schedule, Split
+from braze.plan.schedules.scheduler import partition_axes
+from braze.plan.steps import KernelStep
+from braze.runtime.target import Target
+
+
+class _Dealing:
+    """The two layouts of one array's records: neighbouring items hold neighbouring vectors, or each whole records."""
+
+    def __init__(self, builder: TileBuilder, step: RecordStep, value: Value, group: Expr, item: Expr, target: Target):
+        size = step.share(value)
+        lanes = math.gcd(size, value.type.size, target.vector_bytes // value.dtype.itemsize)
+        self.vectors = vectors = size // lanes
+        turn, lane = builder.variable(ir.UNROLLED, vectors).expr, builder.variable(ir.LANE, lanes).expr
+        vector, last = turn * step.items + item, value.type.size // lanes - 1
+        in_array = group * step.items * vectors + vector
+        self.in_memory, self.excess = minimum(in_array, const(last)) * lanes + lane, in_array - last
+        self.in_record = turn * lanes + lane
+        pitch = vectors | 1  # spreads the records over the banks
+        self.as_stored = (vector // vectors * pitch + vector % vectors) * lanes + lane
+        self.as_held = item * pitch * lanes + self.in_record
+
+
+def _in_registers(last: Expr, size: int, position: Expr) -> Expr:
+    """A record past the `last` still has registers of its own, so that their numbers are constants."""
+
+    def unclamped(atom: Atom) -> Expr | None:
+        return atom.left if isinstance(atom, Minimum) and atom.right == last else None
+
+    return position.map_atoms(unclamped) % size
+
+
+def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: Target) -> tuple[TileKernel, int]:
+    """The kernel, and the number of its groups."""
+    builder, groups = TileBuilder(), ceil_div(step.batch.extent, step.items * step.per_item)
+    group, item = var(ir.GROUP, groups), var(ir.ITEM, step.items)
+    in_memory = {value: Memory(value.dtype, "buffer", number) for value, number in buffers.items()}
+    places = {value: Place(memory) for value, memory in in_memory.items()}
+    records, last = record_values(step.regions, step.batch), const(step.batch.high)
+    for number, value in enumerate(records):
+        size = step.share(value)
+        memory = Memory(value.dtype, "private", number, size=size * value.dtype.itemsize)
+        places[value] = Place(memory, partial(_in_registers, last, size))
+    dealings = {value: _Dealing(builder, step, value, group, item, target) for value in records if value in buffers}
+    always = builder.mask([])
+
+    loaded = {v: builder.load(in_memory[v], dealings[v].in_memory) for v in step.reads if v in records}
+    for value, tile in loaded.items():
+        dealing = dealings[value]
+        held = builder.exchange([tile], always, dealing.as_stored, dealing.as_held) if dealing.vectors > 1 else [tile]
+        builder.store(ir.Store((places[value].memory,), dealing.in_record), held, always)
+    needed = {*step.stored, *(load.value for region in step.regions for load in region.loads)}
+    # Records past the end need no mask: they take the last one's number, and are never stored.
+    holder = fresh_axis(groups * step.items)
+    record = minimum(holder.expr * step.per_item + fresh_axis(step.per_item).expr, last)
+    for region in (region.substitute({step.batch: record}) for region in step.regions):
+        outer, inner = (
+            Split(axes, unroll=size_of(axes))
+            for part in partition_axes(region, region.inner_axes)
+            for axes in [tuple(axis for axis in part if axis != holder)]
+        )
+        schedule = Schedule((Split((holder,), items=step.items), outer), inner)
+        one = KernelStep(region, schedule, [value for value in region.producers if value in needed])
+        with builder.step():
+            RegionEmitter(builder, one, Grid(builder, schedule, group, item), places, target).emit()
+    for value in step.stored:
+        dealing = dealings[value]
+        tile = builder.load(places[value].memory, dealing.in_record)
+        tiles = builder.exchange([tile], always, dealing.as_held, dealing.as_stored) if dealing.vectors > 1 else [tile]
+        builder.store(ir.Store((in_memory[value],), dealing.in_memory), tiles, builder.mask([dealing.excess]))
+
+    flags = ir.written_buffers(buffers, step.stored)
+    return share_memory(TileKernel(builder.body, flags, (), step.items)), groups

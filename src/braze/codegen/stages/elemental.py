@@ -1,0 +1,91 @@
+"""Computes the elements of a region's values, in one layout, from loads and inlined operations."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from braze.codegen.stages.layout import Layout
+from braze.codegen.tile.builder import TileBuilder
+from braze.codegen.tile.ir import Memory, Tile
+from braze.ir import ops
+from braze.ir.expr import Atom, Expr, Lookup, Var
+from braze.ir.graph import Value
+from braze.plan.fusion.stage import Access, operand_accesses
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value lies, as one item sees it."""
+
+    memory: Memory
+    locate: Callable[[Expr], Expr] = lambda position: position
+    excesses: tuple[Expr, ...] = ()
+    """Items for which one of these is positive must not write there."""
+
+    @property
+    def is_private(self) -> bool:
+        return self.memory.space == "private"
+
+
+class Elemental:
+    def __init__(
+        self,
+        builder: TileBuilder,
+        layout: Layout,
+        loaded: Mapping[Value, Place],
+        reduced: Mapping[Value, Tile],
+        special_load: Callable[[Access], Tile | None] = lambda access: None,
+    ) -> None:
+        """`reduced` holds the results of the region's own reductions, which are read only where they were made."""
+        self.builder, self.layout = builder, layout
+        self._loaded, self._reduced, self._special_load = loaded, reduced, special_load
+        self._tiles: dict[Access, Tile] = {}
+        self._named: dict[str, Value] = {}
+
+    def is_loaded(self, value: Value) -> bool:
+        return value in self._loaded
+
+    def tile(self, wanted: Access) -> Tile:
+        pending = [wanted]
+        while pending:  # a chain may be longer than Python's stack
+            access = pending[-1]
+            if access not in self._tiles:
+                value = access.value
+                leaf = value in self._loaded or value in self._reduced
+                operands = [] if leaf else operand_accesses(*access)
+                if missing := [operand for operand in operands if operand not in self._tiles]:
+                    pending += reversed(missing)
+                    continue
+                self._tiles[access] = self._build(access, [self._tiles[operand] for operand in operands])
+                self._named[repr(value)] = value
+            pending.pop()
+        return self._tiles[wanted]
+
+    def locate(self, position: Expr) -> Expr:
+        """A position over the region's axes, in terms of the machine's variables."""
+
+        def replacement(atom: Atom) -> Expr | None:
+            if isinstance(atom, Lookup):
+                return self.builder.lookup(self.tile(Access(self._named[atom.source], atom.position)), atom.extent)
+            return self.layout.coordinates[atom] if isinstance(atom, Var) else None
+
+        return position.map_atoms(replacement)
+
+    def _build(self, access: Access, operands: list[Tile]) -> Tile:
+        (value, position), builder = access, self.builder
+        if value in self._reduced:
+            return self._reduced[value]
+        if value in self._loaded:
+            place = self._loaded[value]
+            return self._special_load(access) or builder.load(place.memory, place.locate(self.locate(position)))
+        match op := value.op:
+            case ops.Elementwise():
+                return builder.apply(op, *operands)
+            case ops.Iota():
+                return builder.index(self.locate(op.map.at(position)), op.dtype)
+            case ops.Constant():
+                return builder.literal(op.array.reshape(()))
+            case ops.Undefined():
+                return builder.literal(np.zeros((), value.dtype))
+        return operands[-1]  # a view or a gather only chooses the position

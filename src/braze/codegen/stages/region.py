@@ -1,0 +1,261 @@
+"""Turns a scheduled region into tile IR. One emitter serves every kind of region."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import reduce
+from operator import methodcaller, or_
+
+from braze.codegen.stages.accumulator import Accumulator
+from braze.codegen.stages.bins import private_bins
+from braze.codegen.stages.collectives import Owners, Reducing, reduce_across_groups, reduce_across_items
+from braze.codegen.stages.elemental import Elemental, Place
+from braze.codegen.stages.layout import Grid, Layout, generic_groups, owner_layout, skewed, transposed_layouts
+from braze.codegen.tile import ir
+from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.builder import TileBuilder
+from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
+from braze.ir import ops
+from braze.ir.expr import ZERO, Expr, const, var
+from braze.ir.graph import Value
+from braze.ir.sizes import round_up
+from braze.plan.fusion.partials import part_count
+from braze.plan.fusion.stage import Access, Stage
+from braze.plan.fusion.strides import is_transposed_load
+from braze.plan.schedules.schedule import Scope
+from braze.plan.schedules.scheduler import colliding_axes
+from braze.plan.steps import KernelStep
+from braze.runtime.target import WARP, Target
+
+
+def emit_kernel(step: KernelStep, buffers: Mapping[Value, int], target: Target) -> tuple[TileKernel, tuple[int, ...]]:
+    """The kernel, and the values of its symbols. `buffers` numbers the memory of each value that it loads or stores."""
+    assert step.schedule
+    builder, schedule = TileBuilder(), step.schedule
+    may_be_generic = target.is_gpu and not step.region.crossing and step.sliced_by is None
+    generic = generic_groups(builder, schedule) if may_be_generic else None
+    groups, symbols = (generic[0], dict([generic[1]])) if generic else (schedule.groups, {})
+    last_vector = next((symbol.expr for symbol in symbols), None)
+    grid = Grid(builder, schedule, var(ir.GROUP, groups), var(ir.ITEM, schedule.items), last_vector)
+    places = {value: Place(Memory(value.dtype, "buffer", number)) for value, number in buffers.items()}
+    if step.prologue:
+        scratch_bytes = _emit_with_prologue(builder, step, grid, places, target)
+    else:
+        with private_bins(builder, step, grid, places) as scratch_bytes:
+            RegionEmitter(builder, step, grid, places, target).emit()
+    flags = ir.written_buffers(buffers, step.stored)
+    kernel = TileKernel(
+        builder.body, flags, tuple(symbols), schedule.items, scratch_bytes, schedule.cluster, resident=schedule.resident
+    )
+    return share_memory(replace(kernel, whole_lines=schedule.whole_lines)), tuple(symbols.values())
+
+
+def _emit_with_prologue(
+    builder: TileBuilder, step: KernelStep, grid: Grid, places: dict[Value, Place], target: Target
+) -> int:
+    """Returns the scratch that the prologue's results take. Items that it has no use for repeat others' work."""
+    prologue, end = step.prologue, 0
+    assert prologue and prologue.schedule
+    surplus = grid.item // prologue.schedule.items
+    for value in prologue.stored:
+        elements = value.type.size // prologue.schedule.groups
+        memory = Memory(value.dtype, "scratch", 0, end, round_up(elements * value.dtype.itemsize, 16), Scope.GROUP)
+        places[value], end = Place(memory, methodcaller("__mod__", elements), (surplus,)), end + memory.size
+    group = ZERO if step.sliced_by is None else grid.outer[step.sliced_by].group
+    emitters = [
+        RegionEmitter(builder, prologue, Grid(builder, prologue.schedule, group, grid.item), places, target),
+        RegionEmitter(builder, step, grid, places, target),
+    ]
+    for emitter in emitters:
+        emitter.start_loads()
+    for emitter in emitters:
+        with builder.step():
+            emitter.emit()
+    return end
+
+
+class RegionEmitter:
+    def __init__(
+        self, builder: TileBuilder, step: KernelStep, grid: Grid, places: Mapping[Value, Place], target: Target
+    ) -> None:
+        assert step.schedule
+        self.builder, self.grid, self.target = builder, grid, target
+        self.region, self.schedule = step.region, step.schedule
+        self.loaded = {load.value: places[load.value] for load in step.region.loads}
+        self.stored = {value: places[value] for value in step.stored}
+        self.reduced: dict[Value, Tile] = {}
+        self.stretches = grid.inner.stretches
+
+    def _elemental(self, layout: Layout) -> Elemental:
+        return Elemental(self.builder, layout, self.loaded, self.reduced)
+
+    def _accumulator(self, stage: Stage, outside: Layout) -> Accumulator:
+        return Accumulator(stage, self.region, self.grid, self._elemental(outside), keeps_lanes=not self.target.is_gpu)
+
+    def _is_private(self, stages: Sequence[Stage]) -> bool:
+        return any(self.stored[out].is_private for stage in stages for out in stage.outputs if out in self.stored)
+
+    def start_loads(self) -> None:
+        """Issue the first turn's loads from buffers, so that they arrive during whatever is emitted before the rest."""
+        (_, turns), *later = self.stretches
+        schedule = self.schedule
+        if turns.terms or schedule.transposition or schedule.inner.skew or any(s.loop > 1 for s in schedule.outer):
+            return
+        if turns.constant > 1:
+            self.stretches = [(0, const(1)), (1, turns - 1), *later]
+        elemental = self._elemental(
+            reduce(or_, (digits.layout(ZERO) for digits in (*self.grid.outer, self.grid.inner)))
+        )
+        for load in self.region.loads:
+            varies = not load.position.variables.isdisjoint(self.region.inner_axes)
+            if varies and load.position.is_affine and self.loaded[load.value].memory.space == "buffer":
+                elemental.tile(load)
+
+    def emit(self) -> None:
+        region, grid = self.region, self.grid
+        full: list[Stage] = []
+        rows: list[Stage] = []
+        scalars: list[Stage] = []
+        for stage in region.stages:
+            if any(output in self.stored for output in stage.outputs) and stage not in region.crossing:
+                by_row = stage.is_reduction or (region.reductions and stage.axes == region.axes - region.inner_axes)
+                (rows if by_row else full if stage.axes == region.axes else scalars).append(stage)
+
+        crossing = [self._accumulator(stage, Layout()) for stage in region.crossing]
+        if self.schedule.transposition:
+            self._store(full, self._transposing_elemental())
+        else:
+            with ExitStack() as loops:
+                counters = [loops.enter_context(self.builder.loop(digits.turns)) for digits in grid.outer]
+                self._emit_tile(counters, full, rows, crossing)
+        for whole in (False, True):
+            accumulators = [accumulator for accumulator in crossing if (grid.inner in accumulator.splits) == whole]
+            self._finish(accumulators)
+            layout, repeat = (Layout(), grid.item) if whole else (grid.inner.layout(ZERO), grid.outer[-1].item)
+            self._store_once([accumulator.stage for accumulator in accumulators], layout, repeat, grid.outer_group)
+        self._store_once(scalars, Layout(), grid.group + grid.item)
+
+    def _transposing_elemental(self) -> Elemental:
+        (layout, target), (other_layout, source) = transposed_layouts(self.builder, self.grid, self.schedule)
+        across, within_tile = self._elemental(other_layout), self.builder.mask(other_layout.excesses[-1:])
+        other, minor = (split.axes[0] for split in self.schedule.outer[1:])
+
+        def transposed_load(access: Access) -> Tile | None:
+            if not is_transposed_load(access, minor, other):
+                return None
+            return self.builder.exchange([across.tile(access)], within_tile, source, target)[0]
+
+        return Elemental(self.builder, layout, self.loaded, self.reduced, transposed_load)
+
+    def _emit_tile(
+        self, counters: list[Expr], full: list[Stage], rows: list[Stage], crossing: list[Accumulator]
+    ) -> None:
+        """One tile of the outer axes, with a pass over the inner axes for each phase.
+
+        If they need no loop, later phases find the work of earlier ones in registers.
+        """
+        region, grid = self.region, self.grid
+        outer = Layout()
+        for digits, counter in zip(grid.outer, counters):
+            outer |= digits.layout(counter)
+        owned, owners = self._owners(counters, rows) or (outer, None)
+        if owners:
+            self._load_early([stage for stage in region.stages if stage.axes != region.axes], self._elemental(owned))
+
+        resident: dict[bool, Elemental] = {}
+        for phase in range(region.passes):
+            stages = [s for s in region.reductions if region.phases[s] == phase and s not in region.crossing]
+            accumulators = [self._accumulator(stage, outer) for stage in stages]
+            for along, is_leftover in self._traverse(outer, accumulators):
+                elemental = resident.get(is_leftover) or self._elemental(outer | along)
+                if grid.inner.split.loop == 1 < region.passes and not phase:
+                    resident[is_leftover] = elemental
+                    self._load_early(region.stages, elemental)
+                for accumulator in accumulators:
+                    accumulator.add(elemental, along)
+                if phase == region.passes - 1:
+                    for accumulator in crossing:
+                        accumulator.add(elemental, elemental.layout)
+                    self._store(full, elemental)
+            self._finish(accumulators, owners)
+        self._store_once(rows, owned, ZERO if owners else grid.inner.item, grid.inner.group)
+
+    def _traverse(self, outer: Layout, accumulators: Sequence[Accumulator]) -> Iterator[tuple[Layout, bool]]:
+        """Yields each layout of the inner axes from inside its loop, and whether it is that of left-over elements."""
+        inner = self.grid.inner
+        for first, turns in self.stretches:
+            with self.builder.loop(turns) as counter:
+                along = inner.layout(counter + first)
+                yield skewed(inner, outer, along) if inner.split.skew else along, False
+                for accumulator in accumulators:
+                    accumulator.end_turn(counter)
+        if inner.split.skew:
+            yield skewed(inner, outer, None), True
+
+    def _load_early(self, stages: Sequence[Stage], elemental: Elemental) -> None:
+        """Start the loads that are needed only after a barrier, so that they arrive meanwhile."""
+        outer_axes = self.region.axes - self.region.inner_axes
+        for read in (read for stage in stages for read in stage.reads):
+            if read.value in self.loaded and read.position.is_affine and read.position.variables & outer_axes:
+                elemental.tile(read)
+
+    def _owners(self, counters: list[Expr], rows: list[Stage]) -> tuple[Layout, Owners] | None:
+        """Results that meet in scratch, and go no further than the rows' stages, are spread one to an item."""
+        inner = self.grid.inner
+        several = math.prod(split.registers for split in self.schedule.outer) > 1
+        meets = inner.split.items > 1 and inner.split.items * inner.item_stride > WARP
+        if not (several and meets) or self.region.passes > 1 or self.region.crossing or self._is_private(rows):
+            return None
+        layout, result, own = owner_layout(self.builder, self.grid, counters, self.schedule.items)
+        return layout, Owners(result, own, self.grid.item // self.schedule.items)
+
+    def _finish(self, accumulators: Sequence[Accumulator], owners: Owners | None = None) -> None:
+        """Complete reductions over the same splits, as far as one group can."""
+        if accumulators:
+            spread = [digits for digits in accumulators[0].splits if digits.split.items > 1]
+            stride = min((digits.item_stride for digits in spread), default=1)
+            count = math.prod(digits.split.items for digits in spread)
+            in_item = [accumulator.in_item() for accumulator in accumulators]
+            results = reduce_across_items(self.builder, self.grid.item, stride, count, in_item, owners)
+            if self.schedule.cluster > 1:
+                in_group = [Reducing(each.combiner, tiles) for each, tiles in zip(in_item, results)]
+                results = reduce_across_groups(self.builder, self.grid.inner.group, self.grid.item, in_group)
+            for accumulator, tiles in zip(accumulators, results):
+                self.reduced.update(zip(accumulator.stage.outputs, tiles))
+
+    def _store_once(self, stages: Sequence[Stage], layout: Layout, repeat: Expr, part: Expr = ZERO) -> None:
+        """Of the items that hold the same elements, the one whose `repeat` is zero stores them."""
+        if self._is_private(stages):
+            self._store(stages, self._elemental(layout), part, repeat)
+        elif stages:
+            with self.builder.when(repeat):
+                self._store(stages, self._elemental(layout), part)
+
+    def _store(self, stages: Sequence[Stage], elemental: Elemental, part: Expr = ZERO, repeat: Expr = ZERO) -> None:
+        """Groups that differ only in `part` have the same elements, or different parts of a reduction.
+
+        Everything is computed before anything is stored, since a result may take the memory of an input.
+        """
+        stores = []
+        for stage in stages:
+            op, count = stage.node.op, len(stage.outputs)
+            if stage.is_reduction:
+                tiles = [self.reduced[output] for output in stage.outputs]
+            else:
+                tiles = [elemental.tile(Access(source, stage.point)) for source in stage.sources]
+            position, duplicate = elemental.locate(stage.destination), part
+            if stage.is_reduction and (parts := part_count(stage, self.region, self.schedule)) > 1:
+                position, duplicate = position + part * (stage.outputs[0].type.size // parts), ZERO
+            kept = [(self.stored[output], tile) for output, tile in zip(stage.outputs, tiles) if output in self.stored]
+            combiner = Combiner.of(op.combiner) if isinstance(op, ops.Scatter) and op.combiner else None
+            collides = bool(combiner and colliding_axes(stage)) and not self.schedule.ordered
+            atomic: ir.Atomicity = "unless zero" if collides and stage.ignores_zeros else collides
+            for together in [kept] if combiner else ([pair] for pair in kept):
+                place = together[0][0]
+                others = () if place.is_private else (duplicate, repeat, *place.excesses)
+                mask = self.builder.mask(elemental.layout.excesses + others, *tiles[count : count + 1])
+                store = ir.Store(tuple(place.memory for place, _ in together), place.locate(position), combiner, atomic)
+                stores.append((store, [tile for _, tile in together], mask))
+        for store, values, mask in stores:
+            self.builder.store(store, values, mask)

@@ -1,0 +1,75 @@
+"""Combines the runs of sorted updates. An item walks along one chunk of them, for a few columns."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from braze.codegen.stages.layout import Layout
+from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.tile import ir
+from braze.codegen.tile.ir import Combiner, Tile
+from braze.ir import build, ops
+from braze.ir.expr import Expr, const, minimum
+from braze.ir.functions import Fn
+from braze.ir.graph import Value
+from braze.ir.indexing import axis_variables
+from braze.ir.sizes import ceil_div
+from braze.ir.types import BOOL
+from braze.passes.rows.ops import CombineRuns
+from braze.plan.kernels.rows import RowStep
+
+_ITEMS, _IN_FLIGHT = 128, 8
+
+
+class RunKernel(RowKernel):
+    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: CombineRuns) -> None:
+        updates, self.keys, _ = step.node.operands
+        count, width = updates.shape
+        chunks, vectors = ceil_div(count, op.chunk), width // op.lanes
+        super().__init__(step, buffers, ceil_div(chunks * vectors, _ITEMS), _ITEMS)
+        builder, number, self.op = self.builder, self.group * _ITEMS + self.item, op
+        lane = builder.variable(ir.LANE, op.lanes).expr
+        self.chunk, self.column = minimum(number // vectors, const(chunks - 1)), number % vectors * op.lanes + lane
+        register = builder.variable(ir.UNROLLED, min(op.chunk & -op.chunk, _IN_FLIGHT)).expr
+        held, first = register.high + 1, self.chunk * op.chunk
+        (self.total,), (self.continues,) = self.declare([updates.dtype], lane.variables), self.declare([BOOL], ())
+
+        with builder.when(number - (chunks * vectors - 1)):
+            self.first_key = self._key(first)
+            with builder.loop(const(ceil_div(min(op.chunk, count), held))) as turn:
+                step_number = turn * held + register
+                row = minimum(first + step_number, const(count - 1))
+                layout = Layout(dict(zip(axis_variables(updates.shape), (row, self.column))))
+                key, following = self._key(first + step_number), self._key(first + step_number + 1)
+                goes_on = builder.mask([step_number + 2 - op.chunk], self._apply(Fn.EQ, key, following))
+                for element in self.unstack([*self.elements([updates], layout), key, goes_on], register):
+                    self._take(*element)
+
+    def _apply(self, fn: Fn, *operands: Tile) -> Tile:
+        return self.builder.apply(ops.Elementwise(fn, fn.result_type(operands[-1].dtype)), *operands)
+
+    def _nowhere(self) -> Tile:
+        return self.builder.literal(np.asarray(self.op.places, self.keys.dtype))
+
+    def _key(self, row: Expr) -> Tile:
+        (axis,) = axis_variables(self.keys.shape)
+        keys = self.elements([self.keys], Layout({axis: minimum(row, const(axis.high))}))
+        return self.builder.select(self.builder.mask([row - axis.high]), keys, [self._nowhere()])[0]
+
+    def _take(self, update: Tile, key: Tile, goes_on: Tile) -> None:
+        builder, op, (base, *heads) = self.builder, self.op, self.step.writes
+        total = update
+        if op.fn:
+            combined = self._apply(op.fn, builder.read(self.total), update)
+            total = self._apply(Fn.SELECT, builder.read(self.continues), combined, update)
+            self.assign([self.total, self.continues], [total, goes_on])
+        with builder.branch(self._apply(Fn.NOT, goes_on), uniform=False):
+            is_own = self._apply(Fn.NE, key, self._nowhere())
+            for head in heads:
+                store = ir.Store((self.memory(head),), self.chunk * head.shape[1] + self.column)
+                builder.store(store, [total], self._apply(Fn.EQ, key, self.first_key))
+                is_own = builder.mask([], is_own, self._apply(Fn.NE, key, self.first_key))
+            offset = op.offset.substitute(dict.fromkeys(op.offset.variables, self.column))
+            combiner = Combiner.of(build.combiner(op.fn, base.dtype)) if op.fn else None
+            store = ir.Store((self.memory(base),), builder.lookup(key, op.places) * op.unit + offset, combiner)
+            builder.store(store, [self.converted(total, base.dtype)], is_own)

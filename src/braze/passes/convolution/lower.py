@@ -1,0 +1,129 @@
+"""Decides how each convolution runs: as a matrix product, in a library, or as a multiply and a sum."""
+
+import math
+from dataclasses import replace
+
+from braze.ir import build, movement, ops
+from braze.ir.convolution import Convolution, Sweep
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Value, make
+from braze.ir.indexing import axes, axis_variables
+from braze.ir.types import F64, is_float
+from braze.passes.convolution.library_calls import library_convolution, swap_ends
+from braze.passes.convolution.patches import product_of_patches
+from braze.passes.convolution.sums import as_sums, find_meetings, sum_type
+from braze.passes.fallback import unless_any
+from braze.passes.patterns import as_view
+from braze.passes.replacement import replace_ops
+from braze.runtime.convolution import Unknown
+from braze.runtime.target import Target
+
+_SMALL = {True: 1 << 22, False: 1 << 19}
+"""Multiplications below which a generated kernel is as good as a library, on a GPU and on `host`."""
+_LARGE = 1 << 24
+"""From so many, a generated kernel is worth the longer code of strips."""
+_FEW_CHANNEL_PAIRS = 16
+"""A group with fewer, as in a depthwise convolution, gives a matrix unit nothing to reuse."""
+_MOST_SHARES = 16
+"""For each result. With more, a spaced image gets its zeros instead, which takes less memory."""
+
+
+def lower_convolutions(graph: Graph, target: Target, *, generate: bool | None = None) -> Graph:
+    """`generate` forces every convolution into kernels, or every one that can go there into the library."""
+    return replace_ops(graph, Convolution, lambda op, image, kernel: [_lowered(op, image, kernel, target, generate)])
+
+
+def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, generate: bool | None) -> Value:
+    taps, space = kernel.shape[2:-1], image.shape[1:-2]
+    pointwise = all(count == 1 and sweep == Sweep(n) for sweep, count, n in zip(op.sweeps, taps, space))
+    if pointwise or (taps == space and all(sweep == Sweep(1) for sweep in op.sweeps)):
+        return _as_product(op, image, kernel)
+    unknown = _unknown(op, image, kernel)
+    spaced = any(sweep.spacing > 1 for sweep in op.sweeps)
+    channel_pairs = kernel.shape[1] * image.shape[0 if unknown == "filter" else -1]
+    work = image.shape[0] * kernel.type.size * math.prod(sweep.positions / sweep.spacing for sweep in op.sweeps)
+    pays = channel_pairs >= _FEW_CHANNEL_PAIRS and work > _SMALL[target.is_gpu]
+    wanted = pays if generate is None else not generate
+    if unknown == "filter" and spaced and all(sweep.dilation == 1 for sweep in op.sweeps):
+        exact = not is_float(image.dtype) or all(map(_stays_on_kernel, op.sweeps, space, taps))
+        if exact or wanted:
+            exchanged = _with_operands_exchanged(op, image, kernel, target, generate)
+            return exchanged if exact else _without_stray_nans(op, image, kernel, exchanged)
+    if not (wanted and is_float(image.dtype)):
+        return as_sums(op, image, kernel, in_strips=target.is_gpu and work >= _LARGE)
+    if not target.is_gpu:
+        shares = spaced and math.prod(taps) <= _MOST_SHARES * math.prod(sweep.spacing for sweep in op.sweeps)
+        return _sum_of_shares(op, image, kernel) if shares else product_of_patches(op, image, kernel, unknown)
+    # cuDNN's frontend scales every result by a float32 one, which its float64 engines misread.
+    fits = len(op.sweeps) <= 3 and image.dtype != F64
+    found = library_convolution(op, image, kernel, unknown, work, target) if fits else None
+    return found or as_sums(op, image, kernel)
+
+
+def _unknown(op: Convolution, image: Value, kernel: Value) -> Unknown:
+    """Which part of an ordinary convolution this most resembles. Any answer is right; the best one is fast."""
+    taps, positions = math.prod(kernel.shape[2:-1]), math.prod(sweep.positions for sweep in op.sweeps)
+    position, variables = as_view(image)[1], axis_variables(image.shape)
+    batch_is_minor, features_are_minor = (position.stride(variables[axis]) == 1 for axis in (0, -1))
+    if (taps > positions and not features_are_minor) or (4 * taps > positions and batch_is_minor):
+        return "filter"
+    backwards = any(stride < 0 for _, stride in as_view(kernel)[1].terms)
+    if all(sweep.stride == 1 for sweep in op.sweeps) and (backwards or any(s.spacing > 1 for s in op.sweeps)):
+        return "image"
+    return "output"
+
+
+def _as_product(op: Convolution, image: Value, kernel: Value) -> Value:
+    """For a window of one element, or one of the whole image."""
+    (result,) = op.result_types([image.type, kernel.type])
+    space = range(1, len(op.sweeps) + 1)
+    rows, summed = ([0], [*space]) if kernel.shape[2:-1] == image.shape[1:-2] else ([0, *space], [])
+    left = movement.group_axes(image, [len(space) + 1], rows, [*summed, len(space) + 2])
+    right = movement.group_axes(kernel, [0], range(2, len(kernel.shape)), [1])
+    (product,) = make(ops.Dot(op.dtype, op.precision), left, right)
+    return movement.reshape(movement.transpose(product, (1, 0, 2)), result.shape)
+
+
+def _stays_on_kernel(sweep: Sweep, extent: int, taps: int) -> bool:
+    """Whether each element meets a tap at every position."""
+    first, last = sweep.low - (sweep.positions - 1) * sweep.stride, sweep.low + (extent - 1) * sweep.spacing
+    return first >= 0 and last < taps
+
+
+def _without_stray_nans(op: Convolution, image: Value, kernel: Value, exchanged: Value) -> Value:
+    """Zeros in place of taps spread an element that is not finite to windows that do not cover it."""
+    is_nan = build.apply(Fn.NE, exchanged, exchanged)
+    return unless_any(is_nan, [exchanged], lambda *given: [as_sums(op, *given)], [image, kernel])[0]
+
+
+def _with_operands_exchanged(
+    op: Convolution, image: Value, kernel: Value, target: Target, generate: bool | None
+) -> Value:
+    """Slide the image over the kernel instead, so that its spacing is only a dilation."""
+    space = range(1, len(op.sweeps) + 1)
+    sweeps = tuple(Sweep(s.positions, s.stride, s.spacing, (s.positions - 1) * s.stride - s.low) for s in op.sweeps)
+    new_image = movement.transpose(kernel, [1, *(axis + 1 for axis in space), 0, len(space) + 2])
+    new_kernel = movement.transpose(image, [len(space) + 1, 0, *space, len(space) + 2])
+    exchanged = _lowered(replace(op, sweeps=sweeps), new_image, new_kernel, target, generate)
+    return movement.reverse(swap_ends(exchanged), space)
+
+
+def _sum_of_shares(op: Convolution, image: Value, kernel: Value) -> Value:
+    """For a spaced image: one product of each element with every tap, and then each result gathers its own."""
+    rank, (groups, outputs, *taps, _) = len(image.shape), kernel.shape
+    left = movement.group_axes(image, [rank - 2], range(rank - 2), [rank - 1])
+    right = movement.group_axes(kernel, [0], [rank - 1], [*range(2, rank - 1), 1])
+    (shares,) = make(ops.Dot(sum_type(op), op.precision), left, right)
+    shares = movement.reshape(shares, (groups, *image.shape[:-2], *taps, outputs))
+
+    shape, meetings = find_meetings(op, image, kernel)
+    batch, *_, group, output = axes(shape)[:rank]
+    places, chosen, excesses = [], [], []
+    for (place, gap, tap), count, extent in zip(meetings, taps, image.shape[1:]):
+        places.append(place // gap % extent)
+        chosen.append(tap % count)
+        excesses += [0 - place, place - (extent - 1) * gap, place % gap, tap - (count - 1)]
+    terms = movement.view(shares, shape, [group, batch, *places, *chosen, output])
+    for excess in (excess for excess in excesses if excess.high > 0):
+        terms = build.select(build.apply(Fn.LE, build.iota(shape, excess), 0), terms, 0)
+    return build.convert(build.reduce(Fn.ADD, terms, range(rank, len(shape))), op.dtype)

@@ -1,0 +1,1 @@
+"""Rewrites a graph into the few operations that kernels can run."""

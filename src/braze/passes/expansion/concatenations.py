@@ -1,0 +1,109 @@
+"""Concatenations that need not be stored: each element finds its piece, by its position or by a selection."""
+
+import itertools
+import math
+
+import numpy as np
+
+from braze.ir import build, movement, ops
+from braze.ir.expr import ZERO, Expr, const, minimum
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Node, Value
+from braze.ir.indexing import axes, axis_variables
+from braze.passes.patterns import as_view, is_broadcast
+
+_SMALL, _MOST_SMALL_PIECES = 1 << 16, 8
+_THIN_WIDTH, _FEW_PIECES = 2, 4
+_LONGEST_PADDED = 1 << 20
+"""Each index along a padded axis is checked."""
+_CACHED_BYTES = 1 << 20
+"""What is read again within this distance comes from a cache."""
+
+
+def _axis(node: Node) -> int:
+    assert isinstance(node.op, ops.Concatenate)
+    return node.op.axis
+
+
+def _widest(node: Node) -> int:
+    return max(range(len(node.operands)), key=lambda index: node.operands[index].type.size)
+
+
+def _clamped(index: Expr, last: int) -> Expr:
+    return minimum(minimum(index * -1, ZERO) * -1, const(last))
+
+
+def _mirrored(index: Expr, last: int, gap: int) -> Expr:
+    """With a gap of one, the elements at the ends repeat."""
+    before, after = _clamped(0 - index - gap, last), _clamped(index - last - gap, last)
+    return _clamped(_clamped(index, last) + before - after, last)
+
+
+def padding_index(node: Node) -> Expr | None:
+    """If the other pieces extend the widest by its own elements, as `jnp.pad` can: where each element lies in it."""
+    axis, widest = _axis(node), _widest(node)
+    source, origin = as_view(middle := node.operands[widest])
+    along = axis_variables(middle.shape)[axis]
+    if not (step := origin.stride(along)) or node.results[0].shape[axis] > _LONGEST_PADDED:
+        return None
+    distances = []
+    for piece in node.operands:
+        (base, position), own = as_view(piece), axis_variables(piece.shape)[axis]
+        distance = position - (origin - along.expr * step)
+        if base is not source or not distance.variables <= {own}:
+            return None
+        distances.append((distance, own))
+    wanted = np.concatenate([np.broadcast_to(d.evaluate({v: np.arange(v.extent)}), v.extent) for d, v in distances])
+    whole, last = axis_variables(node.results[0].shape)[axis], along.high
+    index = whole.expr - sum(piece.shape[axis] for piece in node.operands[:widest])
+    for found in (_clamped(index, last), index % (last + 1), _mirrored(index, last, 0), _mirrored(index, last, 1)):
+        if np.all(found.evaluate({whole: np.arange(whole.extent)}) * step == wanted):
+            return found
+    return None
+
+
+def as_padding(node: Node, index: Expr) -> Value:
+    coordinates = axes(shape := node.results[0].shape)
+    coordinates[_axis(node)] = index
+    return movement.view(node.operands[_widest(node)], shape, coordinates)
+
+
+def _fuses_into_users(value: Value, graph: Graph) -> bool:
+    """Whether only generated kernels read it, and those once an element."""
+    reached = [value]
+    for each in reached:
+        for user in graph.users[each]:
+            if user and isinstance(user.op, ops.View) and not is_broadcast(user.results[0]):
+                reached += user.results
+            elif not (user and isinstance(user.op, ops.Elementwise | ops.Reduce)):
+                return False
+    return True
+
+
+def is_cheap_to_select(node: Node, graph: Graph) -> bool:
+    """A selection reads every piece for each element. Storing the whole would pass over it three times."""
+    result, pieces, axis = node.results[0], node.operands, _axis(node)
+    if result.type.size <= _SMALL:
+        return len(pieces) <= _MOST_SMALL_PIECES
+    if len(pieces) > _FEW_PIECES:
+        return False
+    if axis == len(result.shape) - 1 and all(piece.shape[-1] <= _THIN_WIDTH for piece in pieces):
+        return True
+    uncached = sum(math.prod(piece.shape[axis:]) * piece.dtype.itemsize > _CACHED_BYTES for piece in pieces)
+    return uncached <= 2 and _fuses_into_users(result, graph)
+
+
+def select_piece(node: Node) -> Value:
+    shape, axis = node.results[0].shape, _axis(node)
+    along = axes(shape)[axis]
+
+    def spread(piece: Value, offset: int) -> Value:
+        coordinates = axes(shape)
+        coordinates[axis] = (along - offset) % piece.shape[axis]
+        return movement.view(piece, shape, coordinates)
+
+    result = spread(node.operands[0], 0)
+    offsets = itertools.accumulate(piece.shape[axis] for piece in node.operands)
+    for piece, offset in zip(node.operands[1:], offsets):
+        result = build.select(build.apply(Fn.LE, offset, build.iota(shape, along)), spread(piece, offset), result)
+    return result

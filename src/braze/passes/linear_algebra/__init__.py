@@ -1,0 +1,1 @@
+"""Factorisations, solves and Fourier transforms: as ordinary operations, or as library calls."""

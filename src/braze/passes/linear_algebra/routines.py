@@ -1,0 +1,91 @@
+"""Decides how linear algebra and Fourier transforms run: as ordinary operations, or in a library."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from braze.frontend.items import stack, unstack
+from braze.frontend.matrices import load_all
+from braze.ir import build, movement
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
+from braze.ir.indexing import axes
+from braze.ir.linalg import Fft, Linalg, Routine
+from braze.passes.library import LibraryOp
+from braze.passes.linear_algebra import small_matrices
+from braze.passes.replacement import contains
+from braze.runtime.target import Target
+
+_SMALL, _SMALL_IN_BATCH = 16, 32
+_LARGE_BATCH = 32
+_SMALL_REFLECTIONS = 128
+"""cuSOLVER reflects one matrix a call, so a batch is generated up to a larger size."""
+_LU_ROWS_PER_MEMBER, _LARGEST_LU = 16, 512
+"""Likewise for LU."""
+
+_GENERATED: dict[str, Callable[..., small_matrices.Results]] = {
+    "potrf": small_matrices.potrf,
+    "trsm": small_matrices.trsm,
+    "getrf": small_matrices.getrf,
+    "permutation": small_matrices.permutation,
+    "geqrf": small_matrices.geqrf,
+    "orgqr": small_matrices.orgqr,
+    "ormqr": small_matrices.ormqr,
+}
+
+
+def lower_routines(graph: Graph, target: Target) -> Graph:
+    """What this builds is meant to be simplified."""
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if isinstance(op, Linalg) and _is_generated(op, target):
+            return _generate(op, operands)
+        if isinstance(op, Fft) and op.kind == "IRFFT" and target.is_gpu:
+            return _library_call(replace(op, spoils_input=True), [_hermitian(op, *operands)])[:1]
+        return _library_call(op, operands) if isinstance(op, Linalg | Fft) else build.remake(op, operands)
+
+    return rewrite(graph, lambda _: rule) if contains(graph, Routine) else graph
+
+
+def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value]:
+    return make(LibraryOp(op, op.result_types([operand.type for operand in operands])), *operands)
+
+
+def _is_generated(op: Linalg, target: Target) -> bool:
+    if op.routine == "permutation":
+        return True
+    most = _SMALL
+    is_written_out = op.routine == "trsm" and small_matrices.has_many_sides(op)
+    if target.is_gpu and op.count >= _LARGE_BATCH and not is_written_out:
+        most = _SMALL_REFLECTIONS if op.reflectors else _SMALL_IN_BATCH
+    if target.is_gpu and op.routine == "getrf":
+        most = min(max(most, _LU_ROWS_PER_MEMBER * op.count), _LARGEST_LU)
+    size = op.order if op.routine in ("trsm", "ormqr") else max(op.rows, op.columns)
+    return op.routine in _GENERATED and size <= most
+
+
+def _generate(op: Linalg, operands: Sequence[Value]) -> list[Value]:
+    """The results that are left out are those that the frontend ignores."""
+    found = _GENERATED[op.routine](op, **load_all(op.operands, operands))
+    types = op.result_types([operand.type for operand in operands])
+    return [found[name].stored() if name in found else build.undefined(type) for name, type in zip(op.results, types)]
+
+
+def _hermitian(op: Fft, spectrum: Value) -> Value:
+    """The spectrum of a real signal that has the same inverse transform.
+
+    The planes at the first and the middle frequency of the last axis are their own mirror images. An inverse
+    transform ignores whatever breaks that symmetry, but cuFFT's result is then undefined.
+    """
+    real, imag = unstack(spectrum)
+    shape, first = real.shape, len(op.batch)
+    *point, frequency = axes(shape)
+    on_plane = build.apply(Fn.EQ, build.iota(shape, frequency * 2 % op.lengths[-1]), 0)
+    mirror = [*point[:first], *((at * -1 + n) % n for at, n in zip(point[first:], op.lengths)), frequency]
+
+    def mean(part: Value, fn: Fn) -> Value:
+        halves = (build.apply(Fn.MUL, each, 0.5) for each in (part, movement.view(part, shape, mirror)))
+        return build.select(on_plane, build.apply(fn, *halves), part)
+
+    if len(op.lengths) == 1:
+        return stack([real, build.select(on_plane, 0, imag)], len(shape))
+    return stack([mean(real, Fn.ADD), mean(imag, Fn.SUB)], len(shape))

@@ -1,0 +1,1 @@
+"""Rewrites scans, sorts and sorted scatters into operations on tiles of rows."""

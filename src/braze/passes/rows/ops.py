@@ -1,0 +1,153 @@
+"""The operations whose kernels work on a tile of a row at a time. Each computes its operands as it reads them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from braze.ir.expr import Expr
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Op
+from braze.ir.ops import Results, Types
+from braze.ir.sizes import ceil_div
+from braze.ir.types import I32, DType, TensorType
+from braze.plan.schedules.schedule import Schedule
+
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS
+
+
+@dataclass(frozen=True)
+class RowOp(Op):
+    """A root of a stage that joins no region."""
+
+    updated: ClassVar[dict[int, int]] = {}
+    """For each operand that it changes in place, the result that this becomes."""
+
+
+@dataclass(frozen=True)
+class ScanOp(RowOp):
+    """Works along the middle one of three axes, which is the schedule's inner split."""
+
+    combiner: Graph
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class TileTotals(ScanOp):
+    """Combines each tile's elements in order. The total of a tile that passes the end of the row means nothing."""
+
+    def result_types(self, operands: Types) -> Results:
+        before, _, after = operands[0].shape
+        return tuple(TensorType((before, self.schedule.inner.tiles, after), type.dtype) for type in operands)
+
+
+@dataclass(frozen=True)
+class ScanTiles(ScanOp):
+    """Inclusive prefixes. If groups share a row, the prefixes of its `TileTotals` follow as operands."""
+
+    returned: tuple[tuple[int, DType], ...]
+    """For each result, its operand and its type, which may be narrower than the combiner's."""
+
+    def result_types(self, operands: Types) -> Results:
+        return tuple(TensorType(operands[0].shape, dtype) for _, dtype in self.returned)
+
+
+@dataclass(frozen=True)
+class StagedOp(RowOp):
+    """Works along the rows of matrices."""
+
+    items: int
+    """For each tile: a power of two."""
+    held: int
+    """The elements for each item."""
+
+    @property
+    def tile(self) -> int:
+        return self.items * self.held
+
+    def tiles(self, length: int) -> int:
+        return ceil_div(length, self.tile)
+
+
+@dataclass(frozen=True)
+class SortOp(StagedOp):
+    """Is stable. An item holds neighbouring elements: an odd number, so that items start in different banks."""
+
+    less: Graph
+    """Takes the leading operands, which are the keys, of one element and then of the other."""
+
+
+@dataclass(frozen=True)
+class SortTiles(SortOp):
+    """Sorts each tile of each row."""
+
+    rows: int
+    """For each group."""
+    returned: tuple[int, ...]
+    """The operands that have a result."""
+
+    def result_types(self, operands: Types) -> Results:
+        return tuple(operands[index] for index in self.returned)
+
+
+@dataclass(frozen=True)
+class MergeRuns(SortOp):
+    """Merges neighbouring sorted runs in pairs."""
+
+    run: int
+    """The length of a run, in tiles."""
+
+    def result_types(self, operands: Types) -> Results:
+        return tuple(operands)
+
+
+@dataclass(frozen=True)
+class RadixOp(StagedOp):
+    """Looks at one digit of the unsigned integers that are its first operand."""
+
+    shift: int
+
+
+@dataclass(frozen=True)
+class CountDigits(RadixOp):
+    """For each row, digit and tile."""
+
+    def result_types(self, operands: Types) -> Results:
+        rows, length = operands[0].shape
+        return (TensorType((rows, DIGITS, self.tiles(length)), I32),)
+
+
+@dataclass(frozen=True)
+class Distribute(RadixOp):
+    """For operands words, starts, totals, *moved: moves the elements, in order, to where their digits belong.
+
+    Of what `CountDigits` counted, `starts` has the sums over earlier tiles, and `totals` those of all tiles.
+    """
+
+    def result_types(self, operands: Types) -> Results:
+        return tuple(operands[3:])
+
+
+@dataclass(frozen=True)
+class CombineRuns(RowOp):
+    """For operands updates [count, width], their sorted keys, and a base: updates the base by each run of equal keys.
+
+    The updates are cut into chunks. If there are several, the run that opens each may have begun in an earlier one.
+    Its total is then left out of the base, and is a row of a second result instead.
+    """
+
+    fn: Fn | None
+    """None keeps the last."""
+    chunk: int
+    lanes: int
+    places: int
+    """The key of the updates that are masked. All others are less."""
+    unit: int
+    offset: Expr
+    """An update goes to `unit` times its key, plus this function of its column."""
+
+    updated: ClassVar[dict[int, int]] = {2: 0}
+
+    def result_types(self, operands: Types) -> Results:
+        updates, _, base = operands
+        chunks = ceil_div(updates.shape[0], self.chunk)
+        return (base, TensorType((chunks, updates.shape[1]), updates.dtype)) if chunks > 1 else (base,)

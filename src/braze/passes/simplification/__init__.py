@@ -1,0 +1,1 @@
+"""Local rules that make a graph smaller or cheaper without changing any result."""

@@ -1,0 +1,1 @@
+"""Cuts a graph into stages, and merges the stages into regions."""

@@ -1,0 +1,62 @@
+"""How the accesses of a region move through memory along each of its axes."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from braze.ir.expr import Expr, Lookup, Var
+from braze.plan.fusion.stage import Access, size_of
+
+_SCATTERED = 1 << 20
+
+
+def usual_stride(position: Expr, axis: Var) -> int:
+    """The distance that most steps along `axis` move `position`."""
+    if (exact := position.stride(axis)) is not None:
+        return abs(exact)
+    lookups = [atom for atom in position.atoms() if isinstance(atom, Lookup)]
+    if any(axis in lookup.variables for lookup in lookups):
+        return _SCATTERED
+    elsewhere = dict.fromkeys([*position.variables, *lookups], 0)
+    at = [position.evaluate({**elsewhere, axis: index}) for index in range(min(axis.extent, 4))]
+    steps = sorted(abs(int(after - before)) for before, after in itertools.pairwise(at))
+    return steps[len(steps) // 2]
+
+
+def is_transposed_load(load: Access, minor: Var, other: Var) -> bool:
+    return load.position.is_affine and abs(load.position.coefficient(other)) == 1 < abs(
+        load.position.coefficient(minor)
+    )
+
+
+def traffic(access: Access) -> int:
+    """The bytes that an access touches."""
+    return min(size_of(access.position.variables), access.value.type.size) * access.value.dtype.itemsize
+
+
+def axis_order(axes: Iterable[Var], loads: Sequence[Access], stores: Sequence[Access]) -> list[Var]:
+    """From major to minor. The minor axis is the one along which the least traffic jumps."""
+    ordered = sorted(axes, key=lambda axis: axis.key)
+    if len(ordered) < 2:
+        return ordered
+    weighted = [
+        (position, weight * size_of(position.variables) * value.dtype.itemsize)
+        for accesses, weight in ((loads, 1.0), (stores, 1.5))
+        for value, position in accesses
+    ]
+    strides = {
+        axis: [(usual_stride(position, axis), weight) for position, weight in weighted if axis in position.variables]
+        for axis in ordered
+    }
+
+    def mean_log_stride(axis: Var) -> float:
+        total = sum(weight for _, weight in strides[axis])
+        return sum(weight * math.log2(stride or 1) for stride, weight in strides[axis]) / total if total else math.inf
+
+    def jumping(axis: Var) -> tuple[bool, float]:
+        dense = sum(weight for stride, weight in strides[axis] if stride == 1)
+        return not dense, sum(weight for stride, weight in strides[axis] if stride > 1) - dense / 64
+
+    ordered.sort(key=mean_log_stride, reverse=True)
+    minor = min(reversed(ordered), key=jumping)
+    return [axis for axis in ordered if axis != minor] + [minor]

@@ -1,1 +1,0 @@
-"""The rules by which `GpuModel` schedules each kind of region."""

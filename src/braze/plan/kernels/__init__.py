@@ -1,0 +1,1 @@
+"""Puts scheduled regions together as kernels, and decides where their values live."""

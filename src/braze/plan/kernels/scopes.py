@@ -1,0 +1,178 @@
+"""Chooses the scope at which a loop runs, from a rough estimate of one trip's cycles at each."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from braze.cost.tuning import Tuning
+from braze.ir import ops
+from braze.ir.graph import Graph, Node, make, trace
+from braze.ir.sizes import ceil_div, ceil_power_of_two
+from braze.ir.types import I32, TensorType
+from braze.passes.rows.ops import RowOp
+from braze.passes.unbatch import AllReduce, EachSlice, Sliced, slicings
+from braze.plan.fusion.partition import find_stages, is_call
+from braze.plan.fusion.stage import size_of
+from braze.plan.fusion.strides import traffic
+from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
+from braze.plan.schedules.schedule import Scope
+from braze.plan.schedules.scheduler import colliding_axes
+from braze.plan.schedules.team import team_tuning
+from braze.runtime.target import WARP, Target
+
+_USUAL_TRIPS = 8
+_MOST_CODE = 60_000
+_MOST_SPREAD_COST = 300
+# Cycles, from measurements on Hopper.
+_LAUNCH = 2600
+_CONDITIONAL = 9000
+_STEP = {Scope.ITEM: 0, Scope.WARP: 60, Scope.GROUP: 160, Scope.CLUSTER: 1500, Scope.GRID: 3300}
+_DEVICE_BYTES, _CORE_BYTES = 2400, 40  # a cycle
+
+
+@dataclass(frozen=True)
+class _Work:
+    """A stage, and how often it runs in one trip."""
+
+    runs: float
+    domain: int
+    reduced: int
+    cost: int
+    bytes: int
+    private: bool
+    serial: int
+
+
+@dataclass
+class _Profile:
+    work: list[_Work]
+    conditionals: float = 0
+    collectives: float = 0
+    diverges: bool = False
+
+
+def _profile(graph: Graph, tuning: Tuning, runs: float, profile: _Profile) -> _Profile:
+    staging = find_stages(graph, tuning)
+    for stage in staging.stages:
+        touched = sum(map(traffic, stage.reads + stage.writes))
+        reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
+        private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
+        profile.work.append(
+            _Work(runs, size_of(stage.axes), reduced, stage.cost + len(stage.reads), touched, private, serial)
+        )
+    for node in staging.calls:
+        _profile_call(node.op, tuning, runs, profile)
+    return profile
+
+
+def _profile_call(op: object, tuning: Tuning, runs: float, profile: _Profile) -> None:
+    if isinstance(op, ops.While):
+        runs *= op.trip_count or _USUAL_TRIPS
+        profile.conditionals += runs * (op.trip_count is None)
+        profile.diverges |= isinstance(op, EachSlice)
+        for graph in [op.body] if op.trip_count else op.graphs:
+            _profile(graph, tuning, runs, profile)
+    elif isinstance(op, ops.Case):
+        profile.conditionals += runs
+        for branch in op.branches:
+            _profile(branch, tuning, runs / len(op.branches), profile)
+    profile.collectives += runs * isinstance(op, AllReduce)
+
+
+def _graph_cycles(profile: _Profile, target: Target) -> float:
+    bulk = sum(w.runs * max(w.bytes / _DEVICE_BYTES, w.domain * w.cost / (100 * target.cores)) for w in profile.work)
+    launches = sum(w.runs * (0.25 if w.domain == 1 else 0.5) for w in profile.work)  # stages merge, and overlap
+    return bulk + launches * _LAUNCH + profile.conditionals * _CONDITIONAL
+
+
+def _team_cycles(profile: _Profile, team: Team, target: Target) -> float:
+    latency = issued = streamed = 0.0
+    workers = team.items * team.groups
+    for work in profile.work:
+        if team.items == 1 or (work.private and (work.reduced == 1 or work.domain <= 2 * PRIVATE_ELEMENTS)):
+            own, busy = work.domain * work.cost * (1 if work.domain <= 64 else 2), team.items
+            latency += work.runs * 2 * own
+        else:
+            own = max(ceil_div(work.domain, workers), work.serial) * (work.cost + 1) + 8
+            busy = min(team.items, max(work.domain, WARP))
+            shuffles = math.log2(min(work.reduced, max(1, workers * work.reduced // work.domain)))
+            meets = 0.7 if work.domain > PRIVATE_ELEMENTS or team.groups == 1 else 0
+            latency += work.runs * (
+                1.5 * own + meets * (_STEP[team.scope] + team.items / 2 * (team.groups == 1)) + 26 * shuffles
+            )
+        issued += work.runs * own * busy / WARP
+        if team.groups > 1 or work.bytes > target.max_scratch_bytes // 2:
+            streamed += work.runs * work.bytes / team.groups
+    per_core = ceil_div(team.kernel_groups, target.cores) * team.per_group
+    waves = max(1.0, per_core * team.items / 1024)
+    latency *= 1.25 if team.groups == 1 and team.items > 256 else 1  # it has few registers to hide latency with
+    latency += profile.collectives * (2 * _STEP[Scope.GROUP] + _STEP[team.meeting])
+    busy_cycles = max(
+        per_core * issued / 3.2, per_core * streamed / _CORE_BYTES, streamed * team.groups / _DEVICE_BYTES
+    )
+    return max(latency * waves, busy_cycles) + 0.3 * min(latency * waves, busy_cycles)
+
+
+def _teams(slices: int, profile: _Profile, target: Target) -> Iterator[Team]:
+    for items in (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
+        if 1 < items < WARP and (profile.diverges or slices < target.cores):
+            continue
+        threads = slices * items
+        spread = min(128, ceil_power_of_two(ceil_div(threads, target.cores)))
+        if not profile.collectives:
+            yield Team(slices, items, max(items, WARP, spread) if items <= WARP else items)
+            continue
+        for meeting, most in ((Scope.GROUP, 1), (Scope.CLUSTER, target.cluster_groups), (Scope.GRID, target.cores)):
+            group_items = max(items, WARP, ceil_power_of_two(ceil_div(threads, min(most, target.cores))))
+            if group_items <= (512 if items <= WARP else items) and (meeting != Scope.CLUSTER or most > 1):
+                team = Team(slices, items, group_items, 1, meeting)
+                if (team.kernel_groups == 1) == (meeting == Scope.GROUP):
+                    yield team
+    if slices == 1 and target.cores > 1:
+        for items in (256, 512, 1024):
+            yield Team(1, items, items, target.cores, Scope.GRID)
+            if target.cluster_groups > 1:
+                yield Team(1, items, items, min(target.cluster_groups, target.cores), Scope.CLUSTER)
+
+
+def _pays_to_spread(profile: _Profile) -> bool:
+    """A grid barrier saves little over a launch, so it must end a loop on the device, or replace no better kernels."""
+    is_short_map = all(work.reduced == 1 for work in profile.work)
+    return bool(profile.conditionals) or (is_short_map and sum(work.cost for work in profile.work) <= _MOST_SPREAD_COST)
+
+
+def _can_run_in_kernel(graph: Graph) -> bool:
+    for node in graph.nodes:
+        op = node.op
+        if is_call(node):
+            if not isinstance(op, ops.While | ops.Case | ops.Barrier) or not all(map(_can_run_in_kernel, op.graphs)):
+                return False
+        elif isinstance(op, RowOp) or (isinstance(op, ops.Scatter) and len(node.results) > 1):
+            return False
+    return True
+
+
+def _whole(node: Node) -> Sliced:
+    types = [operand.type for operand in node.operands] + [TensorType((), I32)]
+    return Sliced(1, trace(types, lambda *operands: make(node.op, *operands[:-1])), (None,) * len(node.results))
+
+
+def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
+    """The ways to run a loop in one kernel that should beat a kernel a step, the best first."""
+    assert isinstance(node.op, ops.While)
+    if tuning.loop_scope == "graph" or not tuning.fuse or not all(map(_can_run_in_kernel, node.op.graphs)):
+        return []
+    options: list[tuple[float, Sliced, Team]] = []
+    limit = math.inf
+    for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands])[:2]]:
+        profile = _profile(sliced.graph, team_tuning(tuning, WARP), 1, _Profile([]))
+        if sliced.count == 1 and not tuning.loop_scope:
+            limit = _graph_cycles(profile, target)
+        for team in _teams(sliced.count, profile, target):
+            code = sum(work.cost * min(work.domain, 16 if team.items == 1 else 2) for work in profile.work)
+            wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_items in (None, team.items)
+            wanted &= code <= _MOST_CODE and (team.groups == 1 or bool(tuning.loop_scope) or _pays_to_spread(profile))
+            if wanted and (cycles := _team_cycles(profile, team, target)) < limit:
+                options.append((cycles, sliced, team))
+    options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))
+    return [(sliced, team) for _, sliced, team in options]

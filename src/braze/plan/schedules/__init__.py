@@ -1,0 +1,1 @@
+"""Spreads the axes of a region over blocks, threads, loops and vectors."""

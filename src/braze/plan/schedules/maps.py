@@ -1,0 +1,157 @@
+"""Schedules for regions that reduce nothing: maps, transposes and scatters."""
+
+import math
+
+from braze.ir import build
+from braze.ir.expr import Var
+from braze.ir.functions import Fn
+from braze.ir.graph import Value
+from braze.ir.sizes import ceil_power_of_two, floor_power_of_two
+from braze.ir.types import BF16, F16, F32
+from braze.plan.fusion.stage import Stage, size_of
+from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
+from braze.plan.schedules.measures import Fitting, shared_out
+from braze.plan.schedules.schedule import Schedule, Split, Transposition
+from braze.plan.schedules.scheduler import colliding_axes, dividing_lanes
+from braze.plan.schedules.search import LINE_BYTES
+from braze.runtime.target import WARP
+
+_LONGEST_HELD = 8
+
+
+class Maps(Fitting):
+    def schedule(self) -> Schedule:
+        return self._transposing_map() or self._map()
+
+    def _map(self) -> Schedule:
+        region = self.region
+        axes = tuple(region.ordered_axes)
+        spare = floor_power_of_two(2 * region.size // self.busy_items)
+        elements = min(self.tuning.map_elements, self.most_elements, spare)
+        if colliding := [stage for stage in region.stages if colliding_axes(stage) and stage.node.op.graphs]:
+            return self._atomic_map(colliding, elements)
+        if holding := self._holding_map():
+            return holding
+        lanes = self.lanes(axes, elements)
+        if self._walks_records():
+            elements, lanes = elements // lanes, 1
+        if spare >= 4 * elements and (reusing := self._reusing_map(lanes)):
+            return reusing
+        streams = len(self.bulk_accesses)
+        unroll = 1 if lanes * self.element_bytes >= self.target.vector_bytes and streams > 2 else elements // lanes
+        if streams <= 2 and spare >= 4 * elements and lanes * self.element_bytes < 4:
+            affordable = self.most_elements // lanes
+            unroll = max(unroll, min(self.loads_in_flight(unroll, lanes * self.element_bytes), affordable))
+        items = self.tuning.map_items if spare > 1 else min(self.tuning.map_items, 128) if axes else 1
+        return Schedule((Split(axes, unroll=unroll, items=items, lanes=lanes),))
+
+    def _walks_records(self) -> bool:
+        """Whether most accesses take one field of neighbouring records. Lanes would spread a warp over more lines."""
+        if self.region.size < self.tuning.smallest_tiled_domain or not self.region.axes:
+            return False
+        minor = self.region.ordered_axes[-1]
+        steps = [usual_stride(position, minor) * value.dtype.itemsize for value, position in self.bulk_accesses]
+        return 3 * sum(self.target.vector_bytes < step < LINE_BYTES for step in steps) > len(steps)
+
+    def _atomic_map(self, scatters: list[Stage], elements: int) -> Schedule:
+        """Atomics coalesce only across items. An item takes neighbouring updates, which often share a place."""
+        *major, minor = axes = tuple(self.region.ordered_axes)
+        if bins := self._worth_binning(scatters):
+            lanes = self.lanes(axes, elements) if minor in colliding_axes(scatters[0]) else 1
+            split = Split(axes, unroll=min(elements, 4 * lanes) // lanes, items=1024, lanes=lanes)
+            per_core = 2 if 2 * sum(value.type.nbytes for value in bins) < self.target.max_scratch_bytes else 1
+            return Schedule((shared_out(split, per_core * self.target.cores),), bins=bins)
+        if minor in colliding_axes(scatters[0]) or not major:
+            return Schedule((Split(axes, items=self.tuning.map_items, lanes=dividing_lanes(axes, min(elements, 4))),))
+        lanes = self.lanes((minor,), self.tuning.atomic_lanes) if self._adds_vectors(scatters) else 1
+        along = Split((minor,), items=min(ceil_power_of_two(minor.extent // lanes), WARP), lanes=lanes)
+        run = (
+            min(elements, floor_power_of_two(major[0].extent))
+            if len(major) == 1
+            else dividing_lanes(tuple(major), elements)
+        )
+        return Schedule((Split(tuple(major), items=self.tuning.map_items // along.items, lanes=run),), along, True)
+
+    def _adds_vectors(self, scatters: list[Stage]) -> bool:
+        return self.target.has_vector_atomics and all(
+            build.combiner_function(stage.node.op.graphs[0]) is Fn.ADD and stage.outputs[0].dtype in (F16, BF16, F32)
+            for stage in scatters
+        )
+
+    def _worth_binning(self, scatters: list[Stage]) -> tuple[Value, ...]:
+        """Results so small that every group has many updates for each of their elements."""
+        bins = tuple(stage.outputs[0] for stage in scatters)
+        simple = all(build.combiner_function(stage.node.op.graphs[0]) for stage in scatters)
+        hot = (
+            sum(value.type.size for value in bins) * self.target.cores * self.tuning.updates_per_bin <= self.region.size
+        )
+        fit = sum(value.type.nbytes + 16 for value in bins) <= self.target.max_scratch_bytes
+        return bins if simple and hot and fit and all(value.dtype.itemsize >= 4 for value in bins) else ()
+
+    def _reusing_map(self, lanes: int) -> Schedule | None:
+        """Give each item several rows of the same columns, if much of what it would load is the same in all."""
+        *outer, minor = self.region.ordered_axes
+        by_column = sum(load.value.dtype.itemsize for load in self.region.loads if load.position.variables == {minor})
+        unroll = min(self.tuning.reuse_unroll, self.most_elements // lanes)
+        if not outer or unroll < 2 or by_column < sum(access.value.dtype.itemsize for access in self.bulk_accesses):
+            return None
+        vectors = minor.extent // lanes
+        along = Split((minor,), items=min(vectors & -vectors, self.tuning.map_items), lanes=lanes)
+        if along.items < min(vectors, 8):
+            return None
+        return Schedule((Split(tuple(outer), unroll=unroll, items=self.tuning.map_items // along.items),), along, True)
+
+    def _holding_map(self) -> Schedule | None:
+        """An item takes all of a short axis, if otherwise distant groups would each use part of the same memory."""
+        axes = self.region.ordered_axes
+        if self.region.size < self.tuning.smallest_held_domain or len(axes) < 2:
+            return None
+        for short in (axis for axis in axes if axis.extent <= min(_LONGEST_HELD, 2 * self.most_elements)):
+            rest = tuple(axis for axis in axes if axis != short)
+            positions = [access.position for access in self.bulk_accesses if short in access.position.variables]
+            transposes = all(any(position.stride(axis) == 1 for position in positions) for axis in (short, rest[-1]))
+            transposes &= rest[-1].extent >= WARP or short not in axes[-2:]
+            rereads = short == axes[0] and any(position.stride(short) is None for position in positions)
+            if transposes or (rereads and size_of(rest) >= self.tuning.smallest_held_domain):
+                lanes = 1 if transposes else self.lanes(rest, min(self.most_elements, 16) // short.extent)
+                along = Split(rest, items=self.tuning.map_items, lanes=lanes)
+                return Schedule((Split((short,), unroll=short.extent),), along, inner_is_minor=True)
+        return None
+
+    def _stored_minor(self) -> Var:
+        """Only loads go through a tile, so its rows lie along the stores, even if those are the lesser traffic."""
+        axes, loads = self.region.ordered_axes, self.region.loads
+        stores = [access.position for access in self.bulk_accesses if access not in loads]
+        dense = (axis for axis in reversed(axes) if all(abs(position.stride(axis) or 0) == 1 for position in stores))
+        found = next(dense, axes[-1])
+        return found if found.extent >= WARP else axes[-1]
+
+    def _transposing_map(self) -> Schedule | None:
+        region = self.region
+        if region.size < self.tuning.smallest_tiled_domain or len(region.axes) < 2:
+            return None
+        minor = self._stored_minor()
+        others = [axis for axis in region.ordered_axes if axis != minor]
+        loads = [load for load in region.loads if load in self.bulk_accesses]
+        gains = {axis: sum(traffic(load) for load in loads if is_transposed_load(load, minor, axis)) for axis in others}
+        other = max(others, key=gains.__getitem__)
+        if not gains[other] or minor.extent * other.extent < 512:
+            return None
+        items = 256
+        lanes = [self.lanes((axis,), min(4, self.most_elements)) for axis in (minor, other)]
+        # A short side is taken whole, and the long side grows until the tile divides among the items.
+        short, long = sorted((minor, other), key=lambda axis: axis.extent)
+        sides = {short: short.extent if (short.extent <= 64 and short.extent % 8 == 0) or short.extent < 16 else 32}
+        sides[long] = max(32, items * max(lanes) // math.gcd(sides[short], items * max(lanes)))
+        if sides[short] * sides[long] < 2048 and long.extent > 2 * sides[long]:
+            sides[long] *= 2
+        if self.element_bytes < 4 and sides[short] * sides[long] <= 2048 and self.most_elements >= 16:
+            grown = short if short.extent >= 8 * sides[short] else long  # narrow elements fill sectors only in numbers
+            sides[grown] *= 2 if grown.extent > 2 * sides[grown] else 1
+        if long.extent <= 64 and any(axis.extent % side for axis, side in sides.items()):  # tiles would be mostly empty
+            sides = {axis: axis.extent for axis in sides}
+        if sides[short] * sides[long] * self.element_bytes > 32 * 1024:
+            return None
+        rest = Split(tuple(axis for axis in others if axis != other))
+        tile = (Split((axis,), unroll=sides[axis]) for axis in (other, minor))
+        return Schedule((rest, *tile), transposition=Transposition(items, *lanes))

@@ -1,0 +1,51 @@
+"""The measures of a region on a GPU that all its rules use."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from braze.cost.tuning import Tuning
+from braze.ir.sizes import ceil_div, floor_power_of_two
+from braze.plan.fusion.region import Region
+from braze.plan.fusion.stage import Access
+from braze.plan.fusion.strides import traffic
+from braze.plan.schedules.schedule import Split
+from braze.plan.schedules.scheduler import Axes, dividing_lanes
+from braze.runtime.target import Target
+
+
+def shared_out(split: Split, groups: int) -> Split:
+    return replace(split, loop=ceil_div(split.tiles, max(groups, 1)))
+
+
+class Fitting:
+    def __init__(self, region: Region, target: Target, tuning: Tuning) -> None:
+        self.region, self.target, self.tuning = region, target, tuning
+
+    @cached_property
+    def bulk_accesses(self) -> list[Access]:
+        """Those that make up the kernel's traffic, unlike a row's mean or a column's bias."""
+        accesses = self.region.loads + [write for stage in self.region.stages for write in stage.writes]
+        most = max(map(traffic, accesses))
+        return [access for access in accesses if 16 * traffic(access) >= most]
+
+    @cached_property
+    def element_bytes(self) -> int:
+        return max(access.value.dtype.itemsize for access in self.bulk_accesses)
+
+    @cached_property
+    def busy_items(self) -> int:
+        """A small reduction takes fewer, since it runs beside others and each item adds to its exchange."""
+        is_small = self.region.reductions and self.region.size < self.tuning.smallest_blocked_domain
+        return self.target.cores * max(1, self.tuning.busy_items // (4 if is_small else 1))
+
+    @cached_property
+    def most_elements(self) -> int:
+        """For one item, within the budget for code."""
+        return floor_power_of_two(self.tuning.code_budget // self.region.cost)
+
+    def loads_in_flight(self, usual: int, load_bytes: int) -> int:
+        """For one item. Narrow loads must be more, or memory's latency is what limits a kernel."""
+        return max(usual, min(self.tuning.bytes_in_flight // load_bytes, 16))
+
+    def lanes(self, axes: Axes, most: int) -> int:
+        return dividing_lanes(axes, min(most, self.target.vector_bytes // self.element_bytes))

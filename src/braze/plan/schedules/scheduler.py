@@ -1,0 +1,103 @@
+"""What the cost models of all targets share, and the questions that the planner asks of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Set
+
+from braze.cost.tuning import Tuning
+from braze.ir import build, ops
+from braze.ir.expr import Var
+from braze.ir.factors import distinguishing_axes
+from braze.ir.functions import Fn
+from braze.ir.graph import Node
+from braze.ir.sizes import floor_power_of_two
+from braze.ir.types import is_float
+from braze.plan.fusion.keys import Schedules
+from braze.plan.fusion.partials import is_partial
+from braze.plan.fusion.region import Region
+from braze.plan.fusion.stage import Stage
+from braze.plan.fusion.strides import traffic
+from braze.plan.schedules.schedule import Schedule
+from braze.runtime.target import Target
+
+Axes = tuple[Var, ...]
+
+
+def colliding_axes(stage: Stage) -> frozenset[Var]:
+    """The axes along which two updates of a scatter may go to one element."""
+    if isinstance(stage.node.op, ops.Scatter) and not stage.node.op.unique:
+        return stage.axes - distinguishing_axes(stage.destination)
+    return frozenset()
+
+
+def is_exact(scatter: Node) -> bool:
+    """Whether its result is the same in whatever order the updates come."""
+    assert isinstance(scatter.op, ops.Scatter)
+    fn = build.combiner_function(scatter.op.combiner)
+    return fn in (Fn.MAX, Fn.MIN) or (fn is not None and not is_float(scatter.results[0].dtype))
+
+
+def partition_axes(region: Region, inner: Set[Var]) -> tuple[Axes, Axes]:
+    """The outer and the inner axes, each from major to minor."""
+    ordered = region.ordered_axes
+    return tuple(axis for axis in ordered if axis not in inner), tuple(axis for axis in ordered if axis in inner)
+
+
+def dividing_lanes(axes: Axes, most: int) -> int:
+    """The widest vector, up to `most`, that divides the minor axis."""
+    return min(floor_power_of_two(most), axes[-1].extent & -axes[-1].extent) if axes else 1
+
+
+def bytes_read(region: Region) -> int:
+    return sum(map(traffic, region.loads))
+
+
+class CostModel(ABC):
+    def __init__(self, target: Target, tuning: Tuning) -> None:
+        self.target, self.tuning = target, tuning
+        self.schedules = Schedules(self.schedule)
+
+    @abstractmethod
+    def schedule(self, region: Region) -> Schedule:
+        """For a coalesced region."""
+
+    @abstractmethod
+    def is_ordered(self, stage: Stage) -> bool:
+        """Whether it is a scatter whose colliding updates are applied one after another."""
+
+    @abstractmethod
+    def wants_split(self, region: Region) -> bool:
+        """Whether the outer axes give so little parallelism that a second kernel should finish the reductions."""
+
+    @abstractmethod
+    def can_cross(self, region: Region) -> bool:
+        """Whether reductions across the outer axes are worth keeping beside the others."""
+
+    def needs_split(self, region: Region) -> bool:
+        return self.wants_split(region) and not any(is_partial(stage.sources[0]) for stage in region.reductions)
+
+    def splits(self, region: Region) -> bool:
+        uses_results = any(producer.is_reduction for producer, _, _ in region.edges)
+        return not uses_results and not region.crossing and self.needs_split(region)
+
+    def objection_to_merging(self, merged: Region, parts: tuple[Region, Region]) -> str | None:
+        tuning = self.tuning
+        buffers = len({load.value for load in merged.loads}) + len(merged.producers)
+        if len(merged.stages) > tuning.max_stages or merged.cost > tuning.max_cost or buffers > tuning.max_buffers:
+            return "the kernel would have too much code, or too many buffers"
+        if any(map(self.is_ordered, merged.stages)):
+            return "a scatter must apply its updates in order"
+        if merged.crossing and not self.can_cross(merged):
+            return "reducing both rows and columns in one kernel does not pay at this shape"
+        if merged.size <= tuning.small_domain:
+            return None
+        repeated = {producer for producer, consumer, _ in merged.edges if consumer.axes and not producer.axes}
+        if sum(stage.cost for stage in repeated if not stage.is_reduction) > 2 * tuning.repeat_cost:
+            return "every work item would repeat costly scalar work"
+        if not merged.reductions:
+            return None
+        if any(producer.is_reduction for producer, _, _ in merged.edges) and self.needs_split(merged):
+            return "a reduction has too few rows to fill the device, so it is split over groups"
+        # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
+        if merged.wasted_traffic > sum(part.wasted_traffic for part in parts) + bytes_read(merged) // 8:
+            return "they walk memory in different orders"
+        return None

@@ -109,7 +109,7 @@ def test_the_first_extreme_or_nan_wins(gpu, cores, blocks, warps):
     shift = np.zeros((len(x), len(y)), F32)
     shift[0], shift[1], shift[2, [70, 71, 72, 140]], shift[3, -1], shift[4, 40:] = np.inf, -np.inf, *[np.nan] * 3
     x[5], x[6, 0] = 0, np.nan
-    knobs = {"chain_blocks": (blocks,), "chain_warps": (warps,), "chain_item_bytes": (32,)}
+    knobs = {"chain_blocks": (blocks,), "chain_warps": (warps,), "chain_thread_bytes": (32,)}
     knobs["launch_us"] = 0.0 if cores > 1 else 1e3
     (op,) = passes(extremes, (x, y, shift), replace(H100, cores=cores), replace(FORCED, **knobs))
     assert all(end.in_order for end in op.consumers.ends)
@@ -183,7 +183,7 @@ def test_online_softmax_keeps_the_error_rule(gpu, consume, dtype, cores):
     knobs = {
         "chain_warps": (1,),
         "chain_blocks": (1,),
-        "chain_item_bytes": (64,),
+        "chain_thread_bytes": (64,),
         "launch_us": 0.0 if cores > 1 else 1e3,
     }
     online = run_forced(gpu, function, arguments, cores=cores, **knobs)
@@ -208,7 +208,7 @@ def test_online_softmax_averages_the_largest_values(gpu, consume, dtype, cores):
     bias[1, 100:], bias[2] = 3, -6e4
     v = (np.random.default_rng(2).uniform(0.5, 0.9, (200, 5)) * float(jnp.finfo(dtype).max)).astype(dtype)
     arguments = *normal(dtype, (16, 8), (8, 200)), bias, v
-    knobs = {"chain_warps": (1,), "chain_item_bytes": (64,), "launch_us": 0.0 if cores > 1 else 1e3}
+    knobs = {"chain_warps": (1,), "chain_thread_bytes": (64,), "launch_us": 0.0 if cores > 1 else 1e3}
     (got,) = run_forced(gpu, function, arguments, cores=cores, **knobs)
     assert error(got, in_float64(function, arguments)[0]) < (1e-3 if dtype == F32 else 8e-3)
 
@@ -220,7 +220,7 @@ def test_a_gated_softmax_in_float16_does_not_overflow(gpu, dtype):
 
     x, w, v = normal(F16, (16, 8), (8, 200), (200, 5))
     arguments = x, w, F16.type(3) * (np.arange(200) >= 100), np.linspace(3e4, 6e4, 200).astype(F16), v
-    (got,) = run_forced(gpu, function, arguments, 2, chain_warps=(1,), chain_item_bytes=(64,), launch_us=1e3)
+    (got,) = run_forced(gpu, function, arguments, 2, chain_warps=(1,), chain_thread_bytes=(64,), launch_us=1e3)
     assert error(got, in_float64(function, arguments)[0]) < 4e-3
 
 

@@ -9,7 +9,7 @@ from compiled_functions import compiled, error, in_float64, run
 from braze.cost.tuning import Tuning
 
 # Small clusters, so that `sim` is quick.
-EAGER = Tuning(cluster_us=-1.0, cluster_items=32, cluster_registers=16)
+EAGER = Tuning(cluster_us=-1.0, cluster_threads=32, cluster_registers=16)
 
 CLUSTERED = {
     "softmax": (jax.nn.softmax, [(3, 2501)]),
@@ -68,5 +68,5 @@ def test_rows_are_scattered_as_vectors(gpu, dtype, width, is_sorted):
     def function(rows, segments):
         return jax.ops.segment_sum(rows, segments, 500)
 
-    executable = compiled(function, arguments, gpu.target, tuning=Tuning(busy_items=1))
+    executable = compiled(function, arguments, gpu.target, tuning=Tuning(busy_threads=1))
     np.testing.assert_array_equal(run(executable, gpu, arguments)[0], in_float64(function, arguments)[0])

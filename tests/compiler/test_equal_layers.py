@@ -8,7 +8,7 @@ import pytest
 from braze.codegen import thunks
 from braze.compiler import compile_source, pipeline
 from braze.plan.fusion import keys
-from braze.plan.schedules.gpu import GpuModel
+from braze.plan.schedules.gpu import GpuScheduler
 from braze.runtime.kernel import LoaderSpec
 from braze.runtime.target import H100
 
@@ -62,8 +62,10 @@ def test_more_equal_layers_emit_nothing_more(emissions):
 
 
 def test_more_equal_reductions_are_not_scheduled_again(emissions, monkeypatch):
-    reductions, schedule = [], GpuModel.schedule
-    monkeypatch.setattr(GpuModel, "schedule", lambda *both: reductions.extend(both[1].reductions) or schedule(*both))
+    reductions, schedule = [], GpuScheduler.schedule
+    monkeypatch.setattr(
+        GpuScheduler, "schedule", lambda *both: reductions.extend(both[1].reductions) or schedule(*both)
+    )
     compiled(4)
     assert len(reductions) == 3
 

@@ -167,7 +167,7 @@ def test_records_of_two_widths_share_scratch(device, monkeypatch):
         return ((x.sum(1) + y.sum(1))[:, None] * z).astype(jnp.bfloat16)
 
     arguments = [sample(shape, np.int32).astype(np.float32) for shape in ((33, 3), (33, 19), (24,))]
-    options = Options(tuning=Tuning(fewest_records=0, record_items=32))
+    options = Options(tuning=Tuning(fewest_records=0, record_threads=32))
     compile_for = partial(compile_source, lowered(function, *arguments), options=options)
     (got,) = call(device.load(compile_for(device.target)), device, arguments)
     assert_close(got, function(*arguments), exact=True)

@@ -52,7 +52,7 @@ def branching(x, trips):
     return jax.lax.fori_loop(0, trips[1] + 7, body, x)
 
 
-@pytest.mark.parametrize("scope", ["item", "warp", "group", "cluster", "grid"])
+@pytest.mark.parametrize("scope", ["thread", "warp", "block", "cluster", "grid"])
 @pytest.mark.parametrize("function", [zero_trips, swapped, rotated, uneven, lockstep, branching])
 def test_a_loop_at_each_scope(gpu, function, scope):
     target = replace(gpu.target, cores=5) if gpu.target.device == "sim" else gpu.target

@@ -95,7 +95,7 @@ def test_a_long_sum_does_not_drift(device, shape, axis, squares):
         return (x * x if squares else x).sum(axis)
 
     x, target = np.full(shape, 0.1, F32), replace(device.target, cores=1)
-    executable = compiled(total, [x], target, tuning=Tuning(busy_items=1, code_budget=1))
+    executable = compiled(total, [x], target, tuning=Tuning(busy_threads=1, code_budget=1))
     (got,) = run(replace(executable, target=device.target), device, [x])
     np.testing.assert_allclose(got, total(x.astype(F64)), rtol=1e-5)
 

@@ -43,7 +43,7 @@ def test_scans_combine_in_order(gpu, shape, axis, items, kernels):
     rng = np.random.default_rng(0)
     arrays = [rng.integers(2**32, size=shape, dtype=U32) | 1 for _ in range(2)]
     scan = ops.Scan(axis, trace([TensorType((), U32)] * 4, compose))
-    assert check_exactly(gpu, traced(lambda *both: make(scan, *both), arrays), arrays, row_items=items) == kernels
+    assert check_exactly(gpu, traced(lambda *both: make(scan, *both), arrays), arrays, row_threads=items) == kernels
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_only_the_results_that_are_used_are_stored(gpu):
     arrays = [np.arange(start, start + 2604, dtype=U32) | 1 for start in (3, 8)]
     scan = ops.Scan(0, trace([TensorType((), U32)] * 4, compose))
     graph = traced(lambda *both: make(scan, *both)[1:], arrays)
-    assert check_exactly(gpu, graph, arrays, row_items=64) == BY_TOTALS
+    assert check_exactly(gpu, graph, arrays, row_threads=64) == BY_TOTALS
     assert compile_module(module_of(graph), gpu.target, Options()).arena_bytes == 0
 
 

@@ -13,7 +13,7 @@ from braze.ir.graph import make, trace
 from braze.ir.types import I32, TensorType
 from braze.runtime.row_sort import RowSort
 
-SELECTING = {"longest_sorted_row": 64, "row_items": 32}
+SELECTING = {"longest_sorted_row": 64, "row_threads": 32}
 
 
 def tied(shape, dtype=np.float32, seed=0):
@@ -44,19 +44,19 @@ def check(device, function, *arrays, **tuning):
     ],
 )
 def test_argsort_is_stable(gpu, shape, axis, items, merges):
-    kernels = check(gpu, lambda x: jnp.argsort(x, axis), tied(shape), row_items=items)
+    kernels = check(gpu, lambda x: jnp.argsort(x, axis), tied(shape), row_threads=items)
     assert kernels[0] == "sorttiles"
     assert ("mergeruns" in kernels) == merges
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64, ml_dtypes.bfloat16, np.float64])
 def test_sorts_every_type(gpu, dtype):
-    assert "mergeruns" in check(gpu, jnp.sort, tied((2, 1200), dtype), row_items=32)
+    assert "mergeruns" in check(gpu, jnp.sort, tied((2, 1200), dtype), row_threads=32)
 
 
 def test_several_keys_and_several_values(gpu):
     arrays = [tied((2, 900), dtype, seed) for seed, dtype in enumerate([np.int8, np.float32, np.int16, np.float64])]
-    assert "mergeruns" in check(gpu, lambda *all: jax.lax.sort(all, num_keys=2), *arrays, row_items=32)
+    assert "mergeruns" in check(gpu, lambda *all: jax.lax.sort(all, num_keys=2), *arrays, row_threads=32)
 
 
 def by(less, arrays):
@@ -67,7 +67,7 @@ def by(less, arrays):
 def test_a_comparator_that_has_no_key(gpu):
     arrays = [tied((1500,), np.int32)]
     graph = by(lambda left, right: build.apply(Fn.LT, build.apply(Fn.SUB, right, left), 0), arrays)
-    assert "mergeruns" in check_exactly(gpu, graph, arrays, row_items=32)
+    assert "mergeruns" in check_exactly(gpu, graph, arrays, row_threads=32)
 
 
 def test_a_costly_operand_is_computed_as_it_is_read(gpu):

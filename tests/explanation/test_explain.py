@@ -84,7 +84,7 @@ def test_steps_that_share_no_kernel_are_named(function, kind):
 
 
 def test_the_planner_s_own_refusal_is_shown(monkeypatch):
-    monkeypatch.setattr("braze.plan.schedules.scheduler.CostModel.objection_to_merging", lambda *_: "it is Tuesday")
+    monkeypatch.setattr("braze.plan.schedules.scheduler.Scheduler.objection_to_merging", lambda *_: "it is Tuesday")
     steps = braze.explain(softmax, shaped(64, 4096), target="sim").steps
     assert len(steps) > 1 and "it is Tuesday" in reasons(steps[0])
 

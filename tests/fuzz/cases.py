@@ -153,10 +153,10 @@ def _features(step, placed):
     return {
         "reduction": region.reductions,
         "several passes": region.passes > 1,
-        "crossing reduction": region.crossing,
+        "crossing reduction": region.column_reductions,
         "partial results": any(map(is_partial, step.stored)),
         "cluster": schedule.clustered,
-        "skewed row": schedule.inner.skew,
+        "skewed row": schedule.inner.peel,
         "tiled transpose": schedule.transposition,
         "scatter": any(isinstance(stage.node.op, ops.Scatter) for stage in region.stages),
         "ordered scatter": schedule.ordered,

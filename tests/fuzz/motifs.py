@@ -200,7 +200,7 @@ OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS
 FAVOURED_BY = {
     records: {"fewest_records": [0], "generate_products": [True]},
     twins: {"fewest_twins": [2]},
-    rows_and_columns: {"smallest_crossed_domain": [0], "longest_crossed_row": [8192], "max_stages": [48]},
+    rows_and_columns: {"smallest_column_reduced_domain": [0], "longest_column_reduced_row": [8192], "max_stages": [48]},
     histogram: {"most_ordered_updates": [0], "deterministic": [False, True]},
     chain: {"chain_advantage": [0.0], "generate_products": [None]},
     layer: {"generate_products": [False]},

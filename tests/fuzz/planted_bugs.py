@@ -37,7 +37,7 @@ BUGS = {
         lambda self, elemental, masks: _add(self, elemental, layout.Layout(masks.coordinates)),
     ),
     "no barrier separates writes and reads of scratch": mock.patch.object(
-        barriers, "_scope_between", lambda *_: Scope.ITEM
+        barriers, "_scope_between", lambda *_: Scope.THREAD
     ),
     "a temporary's memory is reused too early": mock.patch.object(
         arena, "_free_after", lambda buffer, _: buffer.last - 2

@@ -21,7 +21,7 @@ ON_A_GPU = {
     *(f"product with {work}" for work in ("bias", "relu", "float8")),
     *(f"chain: {end}" for end in ("Reduction", "SecondProduct", "Stored")),
     *(f"rows: {op}" for op in ("ScanTiles", "TileTotals", "SortTiles", "MergeRuns", "Distribute", "CombineRuns")),
-    *(f"loop in one kernel: {scope}" for scope in ("item", "warp", "group", "cluster", "grid")),
+    *(f"loop in one kernel: {scope}" for scope in ("thread", "warp", "block", "cluster", "grid")),
     *("between kernels: while", "between kernels: case"),
 }
 ON_HOST = {"library: Contraction", "library: RowSort", "several passes", "ordered scatter"}

@@ -12,11 +12,10 @@ from braze.ir.types import BF16, F32, I32
 from braze.ir.verify import verify
 from braze.passes import simplify
 from braze.passes.counted_loops import lighten_loops
+from braze.passes.counted_loops.sums import wider_types
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.products import lower_products
-from braze.passes.trips import lighten_loops
-from braze.passes.trips.sums import wider_types
 from braze.runtime.target import H100
 
 TRIPS = 5

@@ -19,7 +19,7 @@ from braze.ir.graph import Module
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment
-from braze.plan.planner import cost_model, make_plan
+from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import dependencies_of
 from braze.runtime.target import H100
@@ -27,7 +27,9 @@ from braze.runtime.thunks import CopyThunk, sequences
 
 
 def planned(function, arguments, target=H100, **tuning):
-    return make_plan(optimise(imported(function, arguments), target, Options()), cost_model(target, Tuning(**tuning)))
+    return make_plan(
+        optimise(imported(function, arguments), target, Options()), scheduler_for(target, Tuning(**tuning))
+    )
 
 
 def kernels_of(function, arguments, target=H100, **tuning):
@@ -43,7 +45,7 @@ def kernels_of(function, arguments, target=H100, **tuning):
 
 def run_as_if_large(function, arguments, device):
     """Each item takes several elements, as it does when there are more than enough for every multiprocessor."""
-    executable = compiled(function, arguments, replace(device.target, cores=2), tuning=Tuning(busy_items=1))
+    executable = compiled(function, arguments, replace(device.target, cores=2), tuning=Tuning(busy_threads=1))
     return run(replace(executable, target=device.target), device, arguments)
 
 
@@ -94,7 +96,7 @@ def test_warps_that_loop_alone_wait_for_their_shared_invariant_beforehand():
 
     kernel = kernels_of(jax.vmap(grow, (0, None)), [shaped(1001, 32), shaped(32, 32)], loop_scope="warp")[-1]
     (loop,) = (instruction for instruction in kernel.body if isinstance(instruction.op, ir.While))
-    whole_group = ir.Barrier(Scope.GROUP)
+    whole_group = ir.Barrier(Scope.BLOCK)
     assert whole_group in [instruction.op for instruction in kernel.body]
     assert whole_group not in [instruction.op for instruction in ir.walk(loop.body)]
 

@@ -14,18 +14,19 @@ from braze.ir import ops
 from braze.ir.graph import Module
 from braze.passes import lighten_loops, simplify
 from braze.passes.memory_budget import MemoryBudget
-from braze.plan.buffers import Assignment, Copy, placed_steps
-from braze.plan.planner import cost_model, make_plan
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.buffers import Assignment, Copy, placed_steps
+from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.steps import KernelStep
 from braze.runtime.target import H100
 
-AS_IF_LARGE = Tuning(smallest_streamed_value=0, least_spanned_bytes=0, small_domain=0, smallest_crossed_domain=0)
+AS_IF_LARGE = Tuning(smallest_streamed_value=0, least_spanned_bytes=0, small_domain=0, smallest_column_reduced_domain=0)
 
 
 def assigned(function, shapes, **tuning):
     graph = optimise(imported(function, [shaped(*shape) for shape in shapes]), H100, Options())
     types = [tuple(value.type for value in values) for values in (graph.parameters, graph.results)]
-    return Assignment(Module("idiom", graph, *types), make_plan(graph, cost_model(H100, Tuning(**tuning))))
+    return Assignment(Module("idiom", graph, *types), make_plan(graph, scheduler_for(H100, Tuning(**tuning))))
 
 
 def check(device, function, shapes, tuning=AS_IF_LARGE):
@@ -139,7 +140,7 @@ def test_a_trip_copies_no_large_carry(name):
     assert not any(isinstance(action, Copy) and action.source.size > 4 for action in loop.bodies[0])
 
 
-@pytest.mark.parametrize("scope", ["graph", "group", "grid"])
+@pytest.mark.parametrize("scope", ["graph", "block", "grid"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_results_of_loops(device, name, scope):
     function, count = LOOPS[name]
@@ -189,7 +190,7 @@ def test_a_light_loop_loads_several_trips_before_it_stores():
 
 @pytest.mark.parametrize("trips", [4, 16, 21])
 def test_results_of_a_light_loop(device, trips):
-    check(device, discounted, [(trips, 45)] * 2, Tuning(loop_scope="item"))
+    check(device, discounted, [(trips, 45)] * 2, Tuning(loop_scope="thread"))
 
 
 def test_a_product_does_not_normalise_an_element_for_each_use():
@@ -197,12 +198,12 @@ def test_a_product_does_not_normalise_an_element_for_each_use():
     assert max((placed.step.region for placed in steps), key=lambda region: region.size).cost <= 2
 
 
-def test_a_map_over_fields_of_records_has_no_lanes():
+def test_a_map_over_fields_of_records_has_no_vectors():
     def streamed(f):
         return jnp.stack([jnp.roll(f[:, field], field) for field in range(9)], 1)
 
     (placed,) = assigned(streamed, [(1 << 20, 9)]).actions
-    assert placed.step.schedule.outer[0].lanes == 1
+    assert placed.step.schedule.outer[0].width == 1
 
 
 def capped_softmax_gradient(x, cotangent):
@@ -264,7 +265,7 @@ def test_a_loop_with_no_count_copies_its_carries_only_as_it_ends():
         assert not any(isinstance(action, Copy) and action.source.size > 4 for action in trip)
 
 
-@pytest.mark.parametrize("scope", ["graph", "group", "grid"])
+@pytest.mark.parametrize("scope", ["graph", "block", "grid"])
 @pytest.mark.parametrize("trips", [0, 1, 4, 5])
 def test_results_of_two_trips_a_turn(device, scope, trips):
     def function(cache, zero):

@@ -18,7 +18,7 @@ from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment, Copy
-from braze.plan.planner import cost_model, make_plan
+from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.target import H100
 
@@ -28,7 +28,7 @@ class Planned:
         arguments = [jax.ShapeDtypeStruct(s, dtype) if isinstance(s, tuple) else s for s in shapes]
         graph = optimise(imported(function, arguments), H100, Options())
         types = [tuple(value.type for value in values) for values in (graph.parameters, graph.results)]
-        plan = make_plan(graph, cost_model(H100, Tuning(**tuning)), aliases)
+        plan = make_plan(graph, scheduler_for(H100, Tuning(**tuning)), aliases)
         assignment = Assignment(Module("planned", graph, *types, aliases), plan)
         pack_constants(assignment.constants, 1000)
         self.arena_bytes = pack_arena(assignment.temporaries, 1001)
@@ -70,7 +70,7 @@ def test_the_gradient_of_a_normalisation_reads_its_input_once():
         return jax.vjp(normalise, x, gain)[1](cotangent)
 
     main, finish = Planned(gradient, (8192, 1000), (1000,), (8192, 1000)).steps
-    assert main.region.crossing and max(value.type.size for value in finish.reads) < 8192 * 1000 // 8
+    assert main.region.column_reductions and max(value.type.size for value in finish.reads) < 8192 * 1000 // 8
 
 
 def test_a_small_normalisation_runs_inside_the_products_after_it():
@@ -84,7 +84,7 @@ def test_a_small_normalisation_runs_inside_the_products_after_it():
 
 def test_short_ragged_rows_go_through_a_small_matrix_as_records():
     planned = Planned(jnp.matmul, (200_003, 27), (27, 19))
-    assert [step.per_item for step in planned.steps if isinstance(step, RecordStep)] == [2]
+    assert [step.per_thread for step in planned.steps if isinstance(step, RecordStep)] == [2]
     assert (len(planned.kernels), planned.copies, planned.arena_bytes) == (1, [], 0)
 
 
@@ -102,7 +102,7 @@ def test_pairwise_distances_are_never_stored():
 
 def test_a_long_sum_is_split_over_the_device():
     first, _ = Planned(jnp.sum, (10_000_019,)).steps
-    assert first.schedule.groups >= H100.cores
+    assert first.schedule.blocks >= H100.cores
 
 
 def test_a_donated_array_is_updated_in_place():
@@ -132,7 +132,7 @@ def test_indices_are_wide_only_if_they_must_be(rows, bits):
 
 def test_a_transpose_goes_through_scratch_with_one_barrier():
     (kernel,) = Planned(jnp.transpose, (1001, 777)).kernels
-    assert kernel.scratch_bytes and barriers(kernel) == [Scope.GROUP]
+    assert kernel.shared_bytes and barriers(kernel) == [Scope.BLOCK]
 
 
 def test_a_histogram_counts_in_scratch():
@@ -147,9 +147,9 @@ def halve(x):
 @pytest.mark.parametrize(
     ("function", "shape", "scope", "slices"),
     [
-        (jax.vmap(halve), (10_000, 2), Scope.ITEM, 10_000),
+        (jax.vmap(halve), (10_000, 2), Scope.THREAD, 10_000),
         (halve, (30,), Scope.WARP, 1),
-        (jax.vmap(halve), (100, 8000), Scope.GROUP, 100),
+        (jax.vmap(halve), (100, 8000), Scope.BLOCK, 100),
         (lambda x: jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x.T / 2, x), (700, 700), Scope.GRID, 1),
     ],
 )

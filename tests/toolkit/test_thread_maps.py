@@ -24,7 +24,7 @@ from braze.passes.rows.ops import CombineRuns, Distribute
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment, placed_steps
-from braze.plan.planner import cost_model, make_plan
+from braze.plan.planner import make_plan, scheduler_for
 from braze.runtime.target import H100
 from braze.toolkit import emitters
 from braze.toolkit.specs import WorkDimensions
@@ -36,7 +36,7 @@ TARGETS = pytest.mark.parametrize("target", [H100, host_target()], ids=["sm_90",
 def fusions_of(module, target, options=None):
     """As `emitters.fusions`, without the time that machine code takes."""
     options = options or Options()
-    plan = make_plan(optimise(module.graph, target, options), cost_model(target, options.tuning), module.aliases)
+    plan = make_plan(optimise(module.graph, target, options), scheduler_for(target, options.tuning), module.aliases)
     assignment, context = Assignment(module, plan), ThunkEmitter(target)
     pack_constants(assignment.constants, 1000), pack_arena(assignment.temporaries, 1001)
     found = map(context.emitter_for, placed_steps(assignment.actions))

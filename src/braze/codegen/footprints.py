@@ -33,9 +33,9 @@ class Footprints:
 
     def __init__(self, kernel: TileKernel, work: WorkDimensions, scalars: Sequence[int]) -> None:
         self._work = work
-        item, _, _, group, _, _ = dimensions(work)
+        thread, _, _, block, _, _ = dimensions(work)
         self._given = {symbol.name: const(scalar) for symbol, scalar in zip(kernel.symbols, scalars, strict=True)}
-        self._given |= {ir.ITEM: item.expr, ir.GROUP: group.expr}
+        self._given |= {ir.THREAD: thread.expr, ir.BLOCK: block.expr}
         self._code: list[Instruction] = []
         self._enclosing: list[tuple[Instruction, ...]] = []
         self._makers: defaultdict[int, list[int]] = defaultdict(list)
@@ -68,7 +68,7 @@ class Footprints:
         ]
 
     def _needed_by(self, stores: list[int]) -> set[int]:
-        """Through registers, and through the memory in which items meet."""
+        """Through registers, and through the memory in which threads meet."""
         on_chip = [
             (number, memory)
             for number, instruction in enumerate(self._code)
@@ -130,6 +130,6 @@ class Footprints:
         return excesses
 
     def _at_launch(self, expr: Expr) -> Expr:
-        """A kernel serves many launches, so its own variables for the group and the symbols range over all of them."""
+        """A kernel serves many launches, so its own variables for the block and the symbols range over all of them."""
         values: dict[Var, Expr] = {each: self._given[each.name] for each in expr.variables if each.name in self._given}
         return expr.substitute(values)

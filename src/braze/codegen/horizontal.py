@@ -12,7 +12,7 @@ from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.memory.buffers import Action, Placed
 from braze.plan.steps import KernelStep
 
-_MOST_GROUPS = 1 << 16  # of one twin. A larger kernel gains nothing
+_MOST_BLOCKS = 1 << 16  # of one twin. A larger kernel gains nothing
 
 
 def join_twins(actions: Sequence[Action], fewest: int) -> list[Action]:
@@ -62,7 +62,7 @@ def _joined(run: list[Placed], fewest: int) -> list[Placed]:
     families: dict[tuple[int, Hashable], list[Placed]] = defaultdict(list)
     for index, (placed, key) in enumerate(zip(run, keys)):
         step = _kernel(placed)
-        may_join = counts[key] >= fewest and step.schedule and step.schedule.groups <= _MOST_GROUPS
+        may_join = counts[key] >= fewest and step.schedule and step.schedule.blocks <= _MOST_BLOCKS
         families[key[0], structure_of(step, placed.parameter_numbers()) if may_join else index].append(placed)
     if all(len(family) < fewest for family in families.values()):
         return run

@@ -74,11 +74,11 @@ class KernelEmitter(Emitter[Context]):
 
     @abstractmethod
     def thread_to_output(self, root: int) -> ThreadMap | None:
-        """The elements of a root that each item writes. None if that depends on data, or is not known."""
+        """The elements of a root that each thread writes. None if that depends on data, or is not known."""
 
     @abstractmethod
     def thread_to_input(self, root: int, operand: int) -> ThreadMap | None:
-        """The elements of an operand that each item reads for a root. None if that depends on data, or is not known."""
+        """The elements of an operand that each thread reads for a root. None if data decides, or it is not known."""
 
 
 def nth(items: Sequence[T], index: int, what: str) -> T:

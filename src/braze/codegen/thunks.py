@@ -98,7 +98,7 @@ def _rough_length(placed: Placed) -> tuple[int, int]:
 class _Generated(NamedTuple):
     kernel: TileKernel
     scalars: tuple[int, ...]
-    groups: int
+    blocks: int
     words: Sequence[str]
     """For its name."""
 
@@ -106,7 +106,7 @@ class _Generated(NamedTuple):
 def _region(step: KernelStep, buffers: Mapping[Value, int], target: Target) -> _Generated:
     assert step.schedule
     words = ["transpose"] if step.schedule.transposition else list(map(stage_word, step.region.stages))
-    return _Generated(*emit_kernel(step, buffers, target), step.schedule.groups, words)
+    return _Generated(*emit_kernel(step, buffers, target), step.schedule.blocks, words)
 
 
 def _rows(step: RowStep, buffers: Mapping[Value, int], target: Target) -> _Generated:
@@ -114,13 +114,13 @@ def _rows(step: RowStep, buffers: Mapping[Value, int], target: Target) -> _Gener
 
 
 def _records(step: RecordStep, buffers: Mapping[Value, int], target: Target) -> _Generated:
-    kernel, groups = emit_record_kernel(step, buffers, target)
-    return _Generated(kernel, (), groups, ["records", *(stage_word(s) for r in step.regions for s in r.stages)])
+    kernel, blocks = emit_record_kernel(step, buffers, target)
+    return _Generated(kernel, (), blocks, ["records", *(stage_word(s) for r in step.regions for s in r.stages)])
 
 
 def _loop(step: TeamStep, buffers: Mapping[Value, int], target: Target) -> _Generated:
     words = ["loop", step.team.scope.name.lower()]
-    return _Generated(emit_team_kernel(step, buffers), (), step.team.kernel_groups, words)
+    return _Generated(emit_team_kernel(step, buffers), (), step.team.kernel_blocks, words)
 
 
 _GENERATORS: dict[type, Callable[[Any, Mapping[Value, int], Target], _Generated]] = {
@@ -137,14 +137,14 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
 
     def __init__(self, placed: Placed, context: ThunkEmitter) -> None:
         self.placed, self._buffers = placed, placed.parameter_numbers()
-        self.kernel, self._scalars, self._groups, words = context.generated(placed, self._buffers)
+        self.kernel, self._scalars, self._blocks, words = context.generated(placed, self._buffers)
         if placed.twins:
-            self.kernel = replace(self.kernel, copies=ir.Copies(1 + len(placed.twins), self._groups))
+            self.kernel = replace(self.kernel, copies=ir.Copies(1 + len(placed.twins), self._blocks))
         self._number = context.number(self.kernel, lambda: context.names.unique(suggested_name(self.kernel, words)))
         self.name = context.kernels[self._number][0]
 
     def launch_dimensions(self) -> WorkDimensions:
-        return WorkDimensions((self._groups, 1, 1), (self.kernel.items, 1, 1), (self.kernel.cluster, 1, 1))
+        return WorkDimensions((self._blocks, 1, 1), (self.kernel.threads, 1, 1), (self.kernel.cluster, 1, 1))
 
     def emit(self, context: ThunkEmitter) -> Sequence[Thunk]:
         kernel, step, private = self.kernel, self.placed.step, self.placed.private
@@ -160,11 +160,11 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
         ]
         spec = KernelSpec(
             self.name,
-            replace(self.launch_dimensions(), groups=(self._groups * len(members), 1, 1)),
+            WorkDimensions.of(self._blocks * len(members), kernel.threads, kernel.cluster),
             (*buffers, private.slice) if private else tuple(buffers),
             frozenset(index for index, written in enumerate(kernel.written * len(members)) if not written),
             self._scalars,
-            kernel.scratch_bytes,
+            kernel.shared_bytes,
             cooperative=kernel.barrier_buffer is not None,
             unbounded=isinstance(step, TeamStep) and _is_unbounded(step.node.op),
         )
@@ -184,7 +184,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
 
     @cached_property
     def _footprints(self) -> Footprints | None:
-        """A loop has none: each trip reads what the last one wrote."""
+        """A loop has none: each iteration reads what the last one wrote."""
         from braze.codegen.footprints import Footprints
 
         is_loop = isinstance(self.placed.step, TeamStep)

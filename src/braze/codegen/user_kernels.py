@@ -25,25 +25,25 @@ def usual_items(target: Target) -> int:
 
 
 def kernel_prototype(
-    name: str, arguments: Sequence[Argument], scalars: int, work: WorkDimensions, scratch_bytes: int, cooperative: bool
+    name: str, arguments: Sequence[Argument], scalars: int, work: WorkDimensions, shared_bytes: int, cooperative: bool
 ) -> Prototype:
     work = WorkDimensions.of(work.groups, work.items, work.cluster)
     if any(extents[1:] != (1, 1) for extents in (work.groups, work.items, work.cluster)):
         raise InvalidProgramError(f"The builder numbers groups and items along x alone, but {name} has {work}")
     written = tuple(argument.written for argument in arguments)
-    items, cluster = work.item_count, work.cluster[0]
-    return Prototype(name, written, scalars, items, scratch_bytes, cluster, cooperative, facts=tuple(arguments))
+    threads, cluster = work.item_count, work.cluster[0]
+    return Prototype(name, written, scalars, threads, shared_bytes, cluster, cooperative, facts=tuple(arguments))
 
 
 def build_kernel(
     prototype: Prototype, body: Callable[..., object], scalar_types: Sequence[str], target: Target, cache: KernelCache
 ) -> LoaderSpec:
-    """`body(item, *buffers, *scalars)` emits the code of one item. The cache knows it by its LLVM IR."""
+    """`body(item, *buffers, *scalars)` emits the code of one thread. The cache knows it by its LLVM IR."""
     if unknown := [type for type in scalar_types if type not in _SCALAR_BYTES]:
         raise InvalidProgramError(f"The type of a scalar is one of {', '.join(_SCALAR_BYTES)}, not {unknown[0]!r}")
     cluster = (prototype.cluster, 1, 1)
-    work = WorkDimensions(cluster, (prototype.items, 1, 1), cluster)
-    check_dimensions(KernelSpec(prototype.name, work, (), frozenset(), (), prototype.scratch_bytes), target)
+    work = WorkDimensions(cluster, (prototype.threads, 1, 1), cluster)
+    check_dimensions(KernelSpec(prototype.name, work, (), frozenset(), (), prototype.shared_bytes), target)
 
     machine, module = machine_for(target), Module()
     with machine.kernel(module, prototype) as item:
@@ -64,7 +64,7 @@ def build_kernel(
         floats=frozenset(index for index, type in enumerate(scalar_types, buffers) if type[0] != "i"),
         items=work.items,
         cluster=cluster,
-        scratch_bytes=prototype.scratch_bytes,
+        scratch_bytes=prototype.shared_bytes,
         cooperative=prototype.cooperative,
         arguments=prototype.arguments,
     )
@@ -77,7 +77,7 @@ def _typed(item: WorkItem, word: Value, type: str) -> Value:
 
 
 def each_element(item: WorkItem, thread_map: ThreadMap) -> Iterator[Value]:
-    """Yields, from inside the loops and guards that they need, the flat positions that the map gives this item."""
+    """Yields, from inside the loops and guards that they need, the flat positions that the map gives this thread."""
     function, indices = item.function, Indices(item.function, 64, lambda *_: item.item)
     own, _, _, group, _, _ = dimensions(thread_map.work)
     indices.bind(own.name, item.item)

@@ -19,22 +19,22 @@ from braze.ir.counting import count_arithmetic
 from braze.ir.custom import Custom
 from braze.ir.graph import Graph, Module, Parameter
 from braze.passes.attention.lowering import lower_attention
-from braze.passes.convolutions import lower_convolutions
-from braze.passes.fills import separate_fills
-from braze.passes.linalg import lower_routines
+from braze.passes.convolution.lower import lower_convolutions
+from braze.passes.counted_loops.sums import wider_types
+from braze.passes.expansion.fills import separate_fills
+from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.memory_budget import MemoryBudget, within_memory_rule
 from braze.passes.products import lower_products
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
-from braze.passes.trips.sums import wider_types
 from braze.passes.variance import one_pass_variance
 from braze.plan.chains.lowering import lower_chains
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment
-from braze.plan.planner import cost_model, make_plan
-from braze.plan.schedules.scheduler import CostModel
-from braze.plan.schedules.spills import SparingModel
+from braze.plan.planner import make_plan, scheduler_for
+from braze.plan.schedules.scheduler import Scheduler
+from braze.plan.schedules.spills import SpillScheduler
 from braze.runtime.executable import Executable
 from braze.runtime.kernel import LoaderSpec
 from braze.runtime.target import Target
@@ -66,13 +66,13 @@ def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudge
     if _is_plain(graph):  # as most eager operations are, which cannot spare the time to ask every pass
         graph = passes.simplify(graph)
         if options.algorithm_rewrites:
-            graph = one_pass_variance(graph, budget, has_clusters=target.cluster_groups > 1)
+            graph = one_pass_variance(graph, budget, has_clusters=target.cluster_blocks > 1)
         return passes.precision(passes.expand(graph))
     graph = lower_routines(graph, target)
     graph = lower_convolutions(graph, target, generate=options.generate_products)
     graph = passes.simplify(graph, budget)
     if options.algorithm_rewrites:
-        graph = one_pass_variance(graph, budget, has_clusters=target.cluster_groups > 1)
+        graph = one_pass_variance(graph, budget, has_clusters=target.cluster_blocks > 1)
     graph = lower_attention(graph, target, generate=options.generate_products)
     graph = passes.lighten_loops(graph, budget, wider_types(target) if options.algorithm_rewrites else {})
     if options.generate_products is None:
@@ -100,7 +100,7 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     """Regions that spill registers get a second, smaller plan, which is cancelled unless it halves the spill."""
     if target.device == "cuda":
         prepare_to_assemble(target.architecture)
-    model = cost_model(target, options.tuning)
+    model = scheduler_for(target, options.tuning)
     planned = within_memory_rule(lambda budget: _plan(module, optimise(module.graph, target, options, budget), model))
     first = _generate(module, planned, cache)
     if not any(map(spills_much, first.executable.kernels)):
@@ -109,7 +109,7 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     if spills.crowded:
         limit = spills.bytes_in(spills.crowded) // 2
         with suppress(RegisterSpillError):
-            sparing = SparingModel(target, options.tuning, spills.crowded)
+            sparing = SpillScheduler(target, options.tuning, spills.crowded)
             second = _generate(module, _plan(module, planned.graph, sparing), spills, limit)
             remaining = Spills(second.assignment, second.emitter, second.executable.kernels, None)
             if remaining.bytes_in(spills.crowded) <= limit:
@@ -137,7 +137,7 @@ class _Planned:
         return interface + len(shell.constants) + shell.arena_bytes
 
 
-def _plan(module: Module, graph: Graph, model: CostModel) -> _Planned:
+def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     target, assignment = model.target, Assignment(module, make_plan(graph, model, module.aliases))
     shell = Executable(module.name, target, module.parameters, module.results, (), ())
     constants = pack_constants(assignment.constants, shell.constants_allocation)

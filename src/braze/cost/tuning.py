@@ -15,7 +15,7 @@ class Tuning:
     most_ordered_updates: int = 64
     """If more than these may then collide, a GPU sorts them by their places."""
     run_chunk: int = 32
-    """How many of the sorted updates one item combines."""
+    """How many of the sorted updates one thread combines."""
 
     recompute_cost: int = 56
     """A value this cheap is computed again by each stage that uses it, if that reads no more memory."""
@@ -36,73 +36,73 @@ class Tuning:
     max_buffers: int = 96
 
     code_budget: int = 640
-    """Unrolling stops when a work item's code reaches this cost."""
-    map_items: int = 256
+    """Unrolling stops when a thread's code reaches this cost."""
+    map_threads: int = 256
     map_elements: int = 8
-    """For each work item."""
+    """For each thread."""
     reuse_unroll: int = 4
-    """The rows that share what an item loads for their columns."""
+    """The rows that share what a thread loads for their columns."""
     registers: int = 96
-    """How many values an item may hold between the phases of a reduction."""
-    longest_crossed_row: int = 8192
+    """How many values a thread may hold between the phases of a reduction."""
+    longest_column_reduced_row: int = 8192
     """Rows up to this length can be summed down their columns in the kernel that reduces along them."""
-    smallest_crossed_domain: int = 1 << 18
-    shortest_skewed_row: int = 2048
+    smallest_column_reduced_domain: int = 1 << 18
+    shortest_peeled_row: int = 2048
     """From this length, a row that starts anywhere is still read in aligned vectors."""
     short_rows: int = 2
-    """How many an item holds at once."""
-    crossed_rows: int = 2
-    """The rows that an item of such a kernel holds at once, to keep loads in flight."""
-    crossing_items: int = 512
-    """The items of such a kernel that fit on one multiprocessor."""
-    resident_items: int = 512
+    """How many a thread holds at once."""
+    column_reduced_rows: int = 2
+    """The rows that a thread of such a kernel holds at once, to keep loads in flight."""
+    column_threads: int = 512
+    """The threads of such a kernel that fit on one multiprocessor."""
+    resident_threads: int = 512
     """The fewest that a kernel leaves registers for on a multiprocessor."""
-    busy_items: int = 1024
-    """The items that keep one multiprocessor busy."""
+    busy_threads: int = 1024
+    """The threads that keep one multiprocessor busy."""
     strip_bytes: int = 64
-    """The narrowest strip of columns that a group reads."""
+    """The narrowest strip of columns that a block reads."""
     column_unroll: int = 4
     bytes_in_flight: int = 32
-    """What an item that only streams memory should load at once."""
-    group_bytes_per_us: float = 50e3
-    """What one group can read alone."""
+    """What a thread that only streams memory should load at once."""
+    block_bytes_per_us: float = 50e3
+    """What one block can read alone."""
     device_bytes_per_us: float = 3e6
     launch_us: float = 2.0
     cluster_us: float = 1.0
     """What it costs to finish a reduction across a cluster."""
-    cluster_items: int = 256
-    """The fewest for each of its groups."""
+    cluster_threads: int = 256
+    """The fewest for each of its blocks."""
     cluster_registers: int = 40
-    """How many elements of a row an item of a cluster holds between its passes."""
+    """How many elements of a row a thread of a cluster holds between its passes."""
     heaviest_clustered_row: int = 80
-    """With more work for each word read, an item would hold so few that exchanges took most of the time."""
+    """With more work for each word read, a thread would hold so few that exchanges took most of the time."""
     cluster_fill: int = 2
-    """How many groups of clusters each multiprocessor should get, if they are only there to fill the device."""
+    """How many blocks of clusters each multiprocessor should get, if they are only there to fill the device."""
     smallest_blocked_domain: int = 1 << 19
     """Smaller products gain nothing from reuse in registers."""
-    atomic_lanes: int = 8
+    atomic_width: int = 8
     """The most neighbouring elements that one atomic instruction updates."""
     updates_per_bin: int = 4
-    """A group keeps a scatter's result in scratch if it has this many updates for each element."""
+    """A block keeps a scatter's result in shared memory if it has this many updates for each element."""
     smallest_held_domain: int = 1 << 20
-    """From this size, an item of a map may take all of a short axis."""
+    """From this size, a thread of a map may take all of a short axis."""
     smallest_tiled_domain: int = 1 << 14
     """Smaller transposes skip shared memory."""
     largest_prologue: int = 4096
-    """Each group of a kernel may compute this much of a reduction that it uses."""
+    """Each block of a kernel may compute this much of a reduction that it uses."""
     prologue_elements: int = 16
-    """For each of their items."""
+    """For each of their threads."""
     fewest_twins: int = 4
     """So many independent launches of one kernel become one."""
     fewest_records: int = 4096
-    """From this length, a batch of tiny products gives each of its records to one item."""
+    """From this length, a batch of tiny products gives each of its records to one thread."""
     smallest_ragged_domain: int = 1 << 20
     """From this size, reductions along short rows of odd lengths go by records too."""
-    record_items: int = 128
+    record_threads: int = 128
     record_registers: int = 200
     record_cost: int = 4000
-    row_items: int = 256
-    """For each group that scans or merges."""
+    row_threads: int = 256
+    """For each block that scans or merges."""
     longest_fused_scan: int = 8
     longest_sorted_row: int = 4096
     largest_sorted_rows: int = 1 << 20
@@ -118,15 +118,15 @@ class Tuning:
     chain_warps: tuple[int, ...] = (4, 8)
     chain_blocks: tuple[int, ...] = (4, 2, 1)
     """How many blocks of 16 rows a warp may keep in registers."""
-    chain_item_bytes: tuple[int, ...] = (128, 64, 32)
+    chain_thread_bytes: tuple[int, ...] = (128, 64, 32)
     """Of the next tile, which waits in registers."""
-    loop_scope: Literal["graph", "item", "warp", "group", "cluster", "grid"] | None = None
+    loop_scope: Literal["graph", "thread", "warp", "block", "cluster", "grid"] | None = None
     """Run loops at this scope wherever that is possible, rather than at the one that seems best."""
-    team_items: int | None = None
+    team_threads: int | None = None
     most_copied_carries: int = 1 << 21
-    """In bytes. A loop with no known count that would copy more on each trip makes two trips a turn."""
-    trips_read_ahead: int = 8
-    """An item that runs a light loop alone loads the inputs of so many trips together."""
+    """In bytes. A loop with no known count that would copy more on each iteration makes two iterations an iteration."""
+    prefetched_iterations: int = 8
+    """A thread that runs a light loop alone loads the inputs of so many iterations together."""
     task_cost: int = 1 << 17
     """The work that is worth a task of its own on `host`."""
     smallest_turned_domain: int = 512

@@ -29,6 +29,7 @@ from braze.runtime.thunks import KernelThunk, LibraryThunk, leaves
 _ENTRY = re.compile(
     r"^(?:\.visible )?\.entry (\w+)\(.*?(?=^\.(?:visible|entry|func|weak)\b|\Z)", re.MULTILINE | re.DOTALL
 )
+_SCOPE_NAMES = dict(zip(Scope, ("item", "warp", "group", "cluster", "grid"), strict=True))
 _CALL_NAMES: dict[type, Callable[[Any], str]] = {
     Contraction: lambda call: _product_name(*call.shape, call.depth),
     Conv: lambda call: "convolution" if call.unknown == "output" else f"convolution's {call.unknown} gradient",
@@ -87,7 +88,7 @@ class Describer:
             return
         instructions = list(ir.walk(kernel.body))
         scopes = [planned.team.scope] if isinstance(planned, TeamStep) else map(_scope, instructions)
-        step.scope, step.ir = repr(max(scopes, default=Scope.ITEM)), kernel.text
+        step.scope, step.ir = _SCOPE_NAMES[max(scopes, default=Scope.THREAD)], kernel.text
         copies = 1 + len(placed.twins)
         if isinstance(planned, KernelStep):
             step.bytes = copies * work.kernel_bytes(planned)
@@ -108,7 +109,7 @@ def _sources(nodes: list[Node]) -> list[str]:
 def _scope(instruction: ir.Instruction) -> Scope:
     if isinstance(instruction.op, ir.Barrier):
         return instruction.op.scope
-    return Scope.WARP if isinstance(instruction.op, ir.Shuffle | ir.Ballot | ir.Mma) else Scope.ITEM
+    return Scope.WARP if isinstance(instruction.op, ir.Shuffle | ir.Ballot | ir.Mma) else Scope.THREAD
 
 
 def _describe_control(step: Step, placed: Placed) -> None:

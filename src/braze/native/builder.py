@@ -41,25 +41,27 @@ def vector(element: str, count: int) -> str:
 
 
 @cache
-def lanes(type: str) -> int:
+def vector_width(type: str) -> int:
     return int(type[1 : type.index(" ")]) if type[0] == "<" else 1
 
 
 @cache
-def element(type: str) -> str:
+def element_type(type: str) -> str:
     return type[type.index("x") + 2 : -1] if type[0] == "<" else type
 
 
 @cache
 def mangled(type: str) -> str:
     """The suffix that names `type` in an overloaded intrinsic."""
-    scalar = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}.get(element(type), element(type))
-    return f"v{lanes(type)}{scalar}" if type[0] == "<" else scalar
+    scalar = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}.get(
+        element_type(type), element_type(type)
+    )
+    return f"v{vector_width(type)}{scalar}" if type[0] == "<" else scalar
 
 
 def constant(type: str, number: int | float) -> Value:
-    """`number` in every lane. A float type rounds it, and an integer type takes only a whole one."""
-    scalar = element(type)
+    """`number` in every vector element. A float type rounds it, and an integer type takes only a whole one."""
+    scalar = element_type(type)
     if scalar in _FLOATS:
         with np.errstate(over="ignore"):
             text = "0x" + struct.pack(">d", float(_FLOATS[scalar](float(number)))).hex().upper()
@@ -141,49 +143,49 @@ class Function:
 
     def _arithmetic(self, opcode: str, left: Operand, right: Operand) -> Value:
         left, right = _unify(left, right)
-        return self.binary(opcode if element(left.type)[0] == "i" else "f" + opcode, left, right)
+        return self.binary(opcode if element_type(left.type)[0] == "i" else "f" + opcode, left, right)
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
         """`icmp` for integers and pointers, `fcmp` for floats."""
         left, right = _unify(left, right)
-        opcode = "icmp" if element(left.type)[0] in "ip" else "fcmp"
-        return self.emit(vector("i1", lanes(left.type)), f"{opcode} {predicate} {left}, {right.ref}")
+        opcode = "icmp" if element_type(left.type)[0] in "ip" else "fcmp"
+        return self.emit(vector("i1", vector_width(left.type)), f"{opcode} {predicate} {left}, {right.ref}")
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         if_true, if_false = _unify(if_true, if_false)
         return self.emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
 
     def cast(self, opcode: str, value: Value, scalar: str) -> Value:
-        """Convert each lane to `scalar`; nothing is emitted if it has that type already."""
-        type = vector(scalar, lanes(value.type))
+        """Convert each vector element to `scalar`; nothing is emitted if it has that type already."""
+        type = vector(scalar, vector_width(value.type))
         return value if type == value.type else self.emit(type, f"{opcode} {value} to {type}")
 
-    def extract(self, value: Value, lane: int) -> Value:
-        """One lane of a vector; a scalar stands for all lanes."""
-        if lanes(value.type) == 1:
+    def extract(self, value: Value, element: int) -> Value:
+        """One element of a vector; a scalar stands for all elements."""
+        if vector_width(value.type) == 1:
             return value
-        return self.emit(element(value.type), f"extractelement {value}, i32 {lane}")
+        return self.emit(element_type(value.type), f"extractelement {value}, i32 {element}")
 
     def pack(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
             return scalars[0]
         packed = Value(vector(scalars[0].type, len(scalars)), "poison")
-        for lane, scalar in enumerate(scalars):
-            packed = self.emit(packed.type, f"insertelement {packed}, {scalar}, i32 {lane}")
+        for element, scalar in enumerate(scalars):
+            packed = self.emit(packed.type, f"insertelement {packed}, {scalar}, i32 {element}")
         return packed
 
     def splat(self, value: Value, count: int) -> Value:
-        """`value` as `count` lanes, unless it has them already."""
-        if lanes(value.type) == count:
+        """`value` as `count` vector elements, unless it has them already."""
+        if vector_width(value.type) == count:
             return value
         type = vector(value.type, count)
         first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
         return self.emit(type, f"shufflevector {first}, {type} poison, <{count} x i32> zeroinitializer")
 
     def shuffle(self, first: Value, second: Value, chosen: Sequence[int]) -> Value:
-        """Lanes of two vectors of one type; those of the second are numbered after those of the first."""
-        numbers = f"<{len(chosen)} x i32> <{', '.join(f'i32 {lane}' for lane in chosen)}>"
-        return self.emit(vector(element(first.type), len(chosen)), f"shufflevector {first}, {second}, {numbers}")
+        """Elements of two vectors of one type; those of the second are numbered after those of the first."""
+        numbers = f"<{len(chosen)} x i32> <{', '.join(f'i32 {element}' for element in chosen)}>"
+        return self.emit(vector(element_type(first.type), len(chosen)), f"shufflevector {first}, {second}, {numbers}")
 
     def offset(self, base: Value, index: Value | int, stride: str = "i8") -> Value:
         """The address `index` elements of type `stride` past `base`."""
@@ -201,10 +203,10 @@ class Function:
         return self.call(name, otherwise.type, address, constant("i32", 1), mask, otherwise)
 
     def masked_store(self, value: Value, address: Value, mask: Value) -> None:
-        if element(value.type)[0] == "i":
-            # If LLVM 22 finds that a mask has one lane, it stores a truncated integer there at its former width.
+        if element_type(value.type)[0] == "i":
+            # If LLVM 22 finds that a mask has one element, it stores a truncated integer there at its former width.
             one = self.emit("i32", 'call i32 asm "", "=r,0"(i32 1) nounwind willreturn memory(none)')
-            mask = self.binary("and", mask, self.splat(self.compare("ne", one, 0), lanes(mask.type)))
+            mask = self.binary("and", mask, self.splat(self.compare("ne", one, 0), vector_width(mask.type)))
         self.call(f"llvm.masked.store.{mangled(value.type)}.p0", "void", value, address, constant("i32", 1), mask)
 
     def load_word(self, base: Value, index: Value | int, type: str = "i64") -> Value:
@@ -232,7 +234,9 @@ class Function:
         return slot
 
     def variable(self, initial: Value) -> Variable:
-        variable = Variable(self, initial.type, self.stack(initial.type, align=128 if lanes(initial.type) > 1 else 8))
+        variable = Variable(
+            self, initial.type, self.stack(initial.type, align=128 if vector_width(initial.type) > 1 else 8)
+        )
         variable.set(initial)
         return variable
 

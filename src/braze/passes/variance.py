@@ -23,9 +23,9 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rule, Value, rewrite
 from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.types import F32, F64, Shape, TensorType, is_float
-from braze.passes.branching import unless_any
-from braze.passes.matching import function_of, keep_axes, number
+from braze.passes.fallback import unless_any
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.patterns import function_of, keep_axes, number
 
 _LONGEST_ROW_ON_CHIP, _LONGEST_COLUMN_ON_CHIP = 1 << 14, 1 << 11
 _LONGEST_CLUSTERED_ROW, _FEWEST_CLUSTERED_ROWS = 1 << 16, 128

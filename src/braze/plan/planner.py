@@ -16,35 +16,35 @@ from braze.plan.kernels.persistent import plan_team
 from braze.plan.kernels.prologues import absorb_prologues
 from braze.plan.kernels.rows import RowStep
 from braze.plan.kernels.scopes import ranked_teams
-from braze.plan.memory.double_buffers import SecondTrip, pays_to_double, two_trips
+from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, unroll_by_two
 from braze.plan.memory.order import order_steps
-from braze.plan.schedules.gpu import GpuModel
-from braze.plan.schedules.host import HostModel
-from braze.plan.schedules.scheduler import CostModel
+from braze.plan.schedules.gpu import GpuScheduler
+from braze.plan.schedules.host import HostScheduler
+from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs
 from braze.runtime.target import Target
 
 
-def cost_model(target: Target, tuning: Tuning) -> CostModel:
-    return (GpuModel if target.is_gpu else HostModel)(target, tuning)
+def scheduler_for(target: Target, tuning: Tuning) -> Scheduler:
+    return (GpuScheduler if target.is_gpu else HostScheduler)(target, tuning)
 
 
-def make_plan(graph: Graph, model: CostModel, aliases: Sequence[tuple[int, int]] = ()) -> Plan:
+def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, int]] = ()) -> Plan:
     """`aliases` pairs each result that is to replace a parameter in memory with that parameter."""
-    staging = find_stages(graph, model.tuning)
+    staging = find_stages(graph, scheduler.tuning)
     steps: list[Step] = [
         RowStep(stage.node, replaced=op.updated, stage=stage)
         if isinstance(op := stage.node.op, RowOp)
         else KernelStep(Region([stage]))
         for stage in staging.stages
     ]
-    inner_plan = once_for_each(lambda inner, *aliases: make_plan(inner, model, aliases))
-    steps = _merged(steps + [_call(node, model, inner_plan) for node in staging.calls], model)
+    inner_plan = once_for_each(lambda inner, *aliases: make_plan(inner, scheduler, aliases))
+    steps = _merged(steps + [_call(node, scheduler, inner_plan) for node in staging.calls], scheduler)
     results = [storage(result) for result in graph.results]
-    is_whole_gpu = isinstance(model, GpuModel) and model.tuning.fuse
+    is_whole_gpu = isinstance(scheduler, GpuScheduler) and scheduler.tuning.fuse
     if is_whole_gpu:
-        steps = gather_records(steps, set(results), model.tuning)
-    steps = _scheduled(steps, model)
+        steps = gather_records(steps, set(results), scheduler.tuning)
+    steps = _scheduled(steps, scheduler)
 
     needed = {*results, *(value for step in steps for value in inputs(step))}
     for step in steps:
@@ -52,24 +52,24 @@ def make_plan(graph: Graph, model: CostModel, aliases: Sequence[tuple[int, int]]
             updated = {new for _, new in step.updates}
             step.stored = [value for value in step.writes if value in needed or value in updated]
     if is_whole_gpu:
-        steps = absorb_prologues(steps, set(results), model)
+        steps = absorb_prologues(steps, set(results), scheduler)
     replacements = [(graph.parameters[parameter], results[result]) for result, parameter in aliases]
     return Plan(graph, order_steps(steps, {*results, *graph.parameters}, replacements))
 
 
-def _call(node: Node, model: CostModel, inner_plan: Callable[..., Plan]) -> CallStep:
+def _call(node: Node, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> CallStep:
     """`inner_plan` takes a graph, and then its aliases."""
     if isinstance(node.op, ops.While):
-        options = ranked_teams(node, model.target, model.tuning) if isinstance(model, GpuModel) else []
+        options = ranked_teams(node, scheduler.target, scheduler.tuning) if isinstance(scheduler, GpuScheduler) else []
         for sliced, team in options[:3]:
-            if step := plan_team(node, sliced, team, model, make_plan):
+            if step := plan_team(node, sliced, team, scheduler, make_plan):
                 return step
         carries = [(index, index) for index in range(len(node.results))]
         counted = node.op.trip_count is not None
         conditions = [] if counted else [inner_plan(node.op.condition)]
         body = inner_plan(node.op.body, *carries)
-        if pays_to_double(node.op, body, model.tuning):
-            body = inner_plan(two_trips(node.op), *carries)
+        if pays_to_double(node.op, body, scheduler.tuning):
+            body = inner_plan(unroll_by_two(node.op), *carries)
         return CallStep(node, [*conditions, body], _replaced(node))
     if isinstance(node.op, ops.Case):
         replaced = _replaced(node)
@@ -85,7 +85,7 @@ def _replaced(node: Node) -> dict[int, int]:
     if not isinstance(node.op, ops.Case):
         return {index: index for index in range(len(node.results)) if isinstance(node.op, ops.While | ops.Scatter)}
     found: dict[int, int] = {}
-    for branch in node.op.branches[isinstance(node.op, SecondTrip) :]:
+    for branch in node.op.branches[isinstance(node.op, SecondIteration) :]:
         origins = {parameter: index for index, parameter in enumerate(branch.parameters, 1)}
         for inner in branch.nodes:
             for old, new in _replaced(inner).items():
@@ -96,18 +96,18 @@ def _replaced(node: Node) -> dict[int, int]:
     return found
 
 
-def _merged(steps: list[Step], model: CostModel) -> list[Step]:
-    return merge_regions(steps, model) if model.tuning.fuse and len(steps) > 1 else steps
+def _merged(steps: list[Step], scheduler: Scheduler) -> list[Step]:
+    return merge_regions(steps, scheduler) if scheduler.tuning.fuse and len(steps) > 1 else steps
 
 
-def _scheduled(steps: list[Step], model: CostModel) -> list[Step]:
+def _scheduled(steps: list[Step], scheduler: Scheduler) -> list[Step]:
     """The stages that finish split reductions get a round of merging of their own."""
     while True:
         unsplit, finishers = [], []
         for step in steps:
             if isinstance(step, KernelStep) and not step.schedule:
                 coalesced = step.region.coalesced()
-                schedule = model.schedules[coalesced]
+                schedule = scheduler.schedules[coalesced]
                 region, more = split_off_partials(coalesced, schedule)
                 if more:
                     step.region, step.schedule = region, schedule
@@ -118,4 +118,4 @@ def _scheduled(steps: list[Step], model: CostModel) -> list[Step]:
             for step, region, schedule in unsplit:
                 step.region, step.schedule = region, schedule
             return steps
-        steps = _merged([*steps, *map(KernelStep, finishers)], model)
+        steps = _merged([*steps, *map(KernelStep, finishers)], scheduler)

@@ -27,9 +27,9 @@ class KernelStep:
     refusals: dict[KernelStep, str] = field(default_factory=dict, repr=False)
     """Why it was not merged with each of these, which may have merged with others since."""
     prologue: KernelStep | None = None
-    """A step that each group runs first, into its own scratch."""
+    """A step that each block runs first, into its own shared memory."""
     sliced_by: int | None = None
-    """The outer split whose digit tells a group which of the prologue's groups it is, if that has several."""
+    """The outer split whose digit tells a block which of the prologue's blocks it is, if that has several."""
 
     @property
     def serial(self) -> int:

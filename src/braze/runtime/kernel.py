@@ -15,7 +15,7 @@ Extents = int | Sequence[int]
 
 ALIGNMENT = 256
 """Every allocation, and every slice that a kernel receives, starts at a multiple of this."""
-MAX_CLUSTER_GROUPS = 8
+MAX_CLUSTER_BLOCKS = 8
 """What every GPU that has clusters allows."""
 
 

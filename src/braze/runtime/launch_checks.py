@@ -38,7 +38,7 @@ def _dimension_problem(work: WorkDimensions, scratch_bytes: int, cooperative: bo
         return f"groups of {work.items} items, but each extent must be from 1 to {MAX_ITEMS}"
     if min(work.cluster) < 1 or any(groups % size for groups, size in zip(work.groups, work.cluster)):
         return f"clusters of {work.cluster}, which do not divide its {work.groups} groups"
-    if math.prod(work.cluster) > (most := target.cluster_groups):
+    if math.prod(work.cluster) > (most := target.cluster_blocks):
         return f"clusters of {work.cluster} groups, but the limit on {target.architecture} is {most} in all"
     if not 0 <= scratch_bytes <= target.max_scratch_bytes:
         return f"{scratch_bytes} bytes of scratch, but the limit is {target.max_scratch_bytes}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from braze.runtime.kernel import MAX_CLUSTER_GROUPS
+from braze.runtime.kernel import MAX_CLUSTER_BLOCKS
 
 WARP = 32
 """The work items of a GPU that run in lockstep."""
@@ -37,9 +37,9 @@ class Target:
         return int(self.architecture.removeprefix("sm_")) if self.is_gpu else 0
 
     @property
-    def cluster_groups(self) -> int:
+    def cluster_blocks(self) -> int:
         """The most groups in a cluster."""
-        return MAX_CLUSTER_GROUPS if self.capability >= 90 else 1
+        return MAX_CLUSTER_BLOCKS if self.capability >= 90 else 1
 
     @property
     def has_bfloat16_and_tf32(self) -> bool:

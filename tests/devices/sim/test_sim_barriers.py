@@ -96,11 +96,11 @@ def one_group_overruns_scratch(item, f, y):
 
 
 BUGS = {
-    a_group_skips_the_grid_barrier: "In groups 0-1, 3, items 0-63 wait at grid barrier 1. In groups 2, .* have ended",
-    groups_wait_at_two_cluster_barriers: "0, 2, .* at cluster barrier 1. In groups 1, 3, .* at cluster barrier 2",
-    half_a_warp_waits: "items 0-31, 48-63 have ended; items 32-47 wait at warp barrier 1",
+    a_group_skips_the_grid_barrier: "In blocks 0-1, 3, threads 0-63 wait at grid barrier 1. In blocks 2, .* have ended",
+    groups_wait_at_two_cluster_barriers: "0, 2, .* at cluster barrier 1. In blocks 1, 3, .* at cluster barrier 2",
+    half_a_warp_waits: "threads 0-31, 48-63 have ended; threads 32-47 wait at warp barrier 1",
     overwrites_the_counter: "counter was not zeroed, or has been overwritten",
-    one_group_overruns_scratch: "of group 3 writes 4 bytes at offset 4 of scratch, out of bounds",
+    one_group_overruns_scratch: "of block 3 writes 4 bytes at offset 4 of shared memory, out of bounds",
 }
 
 
@@ -120,7 +120,7 @@ def test_a_poisoned_counter_is_caught(sim):
     ("change", "message"),
     [
         ({"cooperative": False}, "is cooperative, but its launch is not"),
-        ({"work": WorkDimensions((134, 1, 1), cluster=(2, 1, 1))}, "134 groups, but only 132"),
+        ({"work": WorkDimensions((134, 1, 1), cluster=(2, 1, 1))}, "134 blocks, but only 132"),
         ({"work": WorkDimensions((4, 1, 1))}, "made for clusters of 2, but is given 1"),
         ({"work": WorkDimensions((3, 1, 1), cluster=(2, 1, 1))}, "has clusters of"),
         ({"work": WorkDimensions((16, 1, 1), cluster=(16, 1, 1))}, "has clusters of"),

@@ -193,24 +193,24 @@ def shuffles_in_half_a_warp(item, f, x, y):
 
 
 BUGS = {
-    reads_past_the_end: "item 63 of group 0 reads 4 bytes at offset 256 of buffer 0, out of bounds of its 256 bytes",
-    reads_before_the_start: "item 0 of group 0 reads 4 bytes at offset -4 of buffer 0, out of bounds",
+    reads_past_the_end: "thread 63 of block 0 reads 4 bytes at offset 256 of buffer 0, out of bounds of its 256 bytes",
+    reads_before_the_start: "thread 0 of block 0 reads 4 bytes at offset -4 of buffer 0, out of bounds",
     writes_half_a_vector_outside: "writes 16 bytes at offset 248 of buffer 1, out of bounds",
     goes_around_the_work_item: f"at offset {2**40} of buffer 0, out of bounds",
     reads_wildly: "far from any buffer",
-    overruns_scratch: "item 63 of group 0 writes 4 bytes at offset 252 of scratch, out of bounds",
+    overruns_scratch: "thread 63 of block 0 writes 4 bytes at offset 252 of shared memory, out of bounds",
     claims_too_much_alignment: "offset 8 of buffer 0, which is not aligned to the 16 bytes",
     writes_an_input: "writes 4 bytes at offset 12 of buffer 0, which is invariant",
     adds_outside: "writes 4 bytes at offset 256 of buffer 1, out of bounds",
     swaps_unaligned: "not aligned to the 4 bytes",
-    overruns_a_private_array: "item 63 .* at offset 252 of a private array, out of bounds of its 252 bytes",
+    overruns_a_private_array: "thread 63 .* at offset 252 of a private array, out of bounds of its 252 bytes",
     reads_before_a_private_array: "at offset -4 of a private array, out of bounds",
     misaligns_a_private_vector: "at offset 4 of a private array, which is not aligned to the 16 bytes",
-    divides_by_zero: "item 0 of group 0 divides by zero",
-    overflows_a_division: "item 0 of group 0 .* overflows a division",
-    skips_a_barrier: "deadlocks: items 0-39 wait at barrier 1; items 40-63 have ended",
-    waits_at_two_barriers: "items 0-31 wait at barrier 1; items 32-63 wait at barrier 2",
-    shuffles_in_half_a_warp: "items 0-15 wait at shuffle 1; items 16-63 wait at barrier 1",
+    divides_by_zero: "thread 0 of block 0 divides by zero",
+    overflows_a_division: "thread 0 of block 0 .* overflows a division",
+    skips_a_barrier: "deadlocks: threads 0-39 wait at barrier 1; threads 40-63 have ended",
+    waits_at_two_barriers: "threads 0-31 wait at barrier 1; threads 32-63 wait at barrier 2",
+    shuffles_in_half_a_warp: "threads 0-15 wait at shuffle 1; threads 16-63 wait at barrier 1",
 }
 
 
@@ -223,7 +223,7 @@ def test_a_planted_bug_is_named_and_leaves_the_device_usable(sim, bug):
 
 
 def test_a_shuffle_needs_a_whole_warp(sim):
-    with pytest.raises(DeviceError, match="items 32-39 wait at shuffle 1; the last warp has fewer than 32"):
+    with pytest.raises(DeviceError, match="threads 32-39 wait at shuffle 1; the last warp has fewer than 32"):
         run_kernel(sim, lambda item, f, y: item.shuffle_xor(item.item, 1), [], X, items=40)
 
 

@@ -19,7 +19,7 @@ from braze.ir.types import BOOL, F32
 from braze.plan.chains.ops import (
     PIVOT_SLACK,
     QUAD,
-    RESULT_LANES,
+    RESULT_WIDTH,
     Consumer,
     Pivot,
     Reduction,
@@ -77,7 +77,7 @@ class _Reducing(Consuming):
         totals: Sequence[Tile] = frame.read(self.totals)
         if self.in_order:
             for strip in frame.unstack(tiles, frame.strip.expr):
-                for element in frame.unstack(strip, frame.lane.expr):
+                for element in frame.unstack(strip, frame.element.expr):
                     totals = builder.combine(self.in_order, totals, element)
         else:
             totals = builder.combine(self.combiner, totals, builder.fold(self.combiner, tiles, frame.column_registers))
@@ -86,35 +86,35 @@ class _Reducing(Consuming):
     def finish(self) -> None:
         totals = self.builder.fold(self.combiner, self.frame.read(self.totals), (), _ACROSS_QUAD)
         self.frame.row_totals[self.number] = totals[0]
-        self._store_totals(totals, self.frame.item % QUAD)
+        self._store_totals(totals, self.frame.thread % QUAD)
 
 
 class _Multiplying(Consuming):
-    """The results that an item holds of one product are just the terms that it must give to the next."""
+    """The results that a thread holds of one product are just the terms that it must give to the next."""
 
     def __init__(self, frame: ChainFrame, product: SecondProduct, number: int) -> None:
         super().__init__(frame, product, number)
         builder, factor = self.builder, next(frame.free_factors)
         self.width, self.product = factor.shape[1], product
-        padded, vectors = padded_width(self.width), frame.tiling.staged // frame.lane.extent
-        strip = builder.variable(ir.UNROLLED, padded // (QUAD * RESULT_LANES)).expr
-        self.first, self.lane = strip * QUAD * RESULT_LANES, builder.variable(ir.LANE, RESULT_LANES)
-        self.factor = Staged(frame, factor, padded, vectors, frame.lane)
-        self.total = builder.declare(frame.zero, [*frame.row_registers, *strip.variables, self.lane])
+        padded, vectors = padded_width(self.width), frame.tiling.staged // frame.element.extent
+        strip = builder.variable(ir.UNROLLED, padded // (QUAD * RESULT_WIDTH)).expr
+        self.first, self.element = strip * QUAD * RESULT_WIDTH, builder.variable(ir.VECTOR, RESULT_WIDTH)
+        self.factor = Staged(frame, factor, padded, vectors, frame.element)
+        self.total = builder.declare(frame.zero, [*frame.row_registers, *strip.variables, self.element])
         frame.factors.append(self.factor)
         frame.online_totals += [self.total] if product.online else []
 
     def add(self, tiles: Sequence[Tile], turn: Turn) -> None:
         frame, builder = self.frame, self.builder
-        block = builder.variable(ir.UNROLLED, RESULT_LANES // 2)
+        block = builder.variable(ir.UNROLLED, RESULT_WIDTH // 2)
         right = self.factor.fragments(self.first, block, (turn.number * frame.strip.extent + frame.strip.expr) * QUAD)
-        op = ir.Mma((frame.strip, frame.lane), frame.half, block, self.lane)
+        op = ir.Mma((frame.strip, frame.element), frame.half, block, self.element)
         left = as_terms(builder, tiles[0], turn.excess)
         builder.assign(self.total, builder.mma(op, left, right, builder.read(self.total)))
 
     def finish(self) -> None:
-        run = Run(self.first + self.frame.item % QUAD * RESULT_LANES, self.lane)
-        total, column, excess = self.builder.read(self.total), run.start + self.lane.expr, run.excess(self.width)
+        run = Run(self.first + self.frame.thread % QUAD * RESULT_WIDTH, self.element)
+        total, column, excess = self.builder.read(self.total), run.start + self.element.expr, run.excess(self.width)
         if self.product.divisor is not None:
             reciprocal = apply(self.builder, Fn.DIV, 1, self.frame.row_totals[self.product.divisor])
             total = apply(self.builder, Fn.MUL, total, reciprocal)
@@ -161,7 +161,7 @@ class _Pivoting(Consuming):
             builder.assign(self.pivot, new)
 
     def finish(self) -> None:
-        self._store_totals([self.builder.read(self.pivot)], self.frame.item % QUAD)
+        self._store_totals([self.builder.read(self.pivot)], self.frame.thread % QUAD)
 
 
 CONSUMERS: dict[type, Callable[[ChainFrame, Any, int], Consuming]] = {

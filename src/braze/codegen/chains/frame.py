@@ -1,4 +1,4 @@
-"""Which rows and columns each item of a pass holds, and what the pass's consumers share."""
+"""Which rows and columns each thread of a pass holds, and what the pass's consumers share."""
 
 import math
 from collections.abc import Mapping
@@ -33,16 +33,19 @@ class ChainFrame(RowKernel):
         tiling = self.tiling = op.tiling
         (self.batches, self.rows, _), self.columns = left.shape, right.shape[1]
         grid = self.batches, tiling.parts(self.columns), ceil_div(self.rows, tiling.rows)
-        super().__init__(step, buffers, math.prod(grid), tiling.items)
-        builder, self.resident = self.builder, tiling.resident
-        self.batch, self.part, row_tile = delinearise(self.group, grid)
+        super().__init__(step, buffers, math.prod(grid), tiling.threads)
+        builder, self.min_blocks = self.builder, tiling.min_blocks
+        self.batch, self.part, row_tile = delinearise(self.block, grid)
 
         block, self.half = builder.variable(ir.UNROLLED, tiling.blocks), builder.variable(ir.UNROLLED, 2)
         self.row_registers = {*block.expr.variables, self.half}
-        first_row = row_tile * tiling.rows + (self.item // WARP * tiling.blocks + block.expr) * BLOCK_ROWS
-        self.row = first_row + self.half.expr * (BLOCK_ROWS // 2) + self.item % WARP // QUAD
-        self.strip, self.lane = builder.variable(ir.UNROLLED, tiling.strips), builder.variable(ir.LANE, tiling.lanes)
-        self.column_registers = {*self.strip.expr.variables, self.lane}
+        first_row = row_tile * tiling.rows + (self.thread // WARP * tiling.blocks + block.expr) * BLOCK_ROWS
+        self.row = first_row + self.half.expr * (BLOCK_ROWS // 2) + self.thread % WARP // QUAD
+        self.strip, self.element = (
+            builder.variable(ir.UNROLLED, tiling.strips),
+            builder.variable(ir.VECTOR, tiling.width),
+        )
+        self.column_registers = {*self.strip.expr.variables, self.element}
         self.zero = builder.literal(np.zeros((), F32))
 
         self.free_results, self.free_factors = iter(step.writes), iter(operands[len(op.consumers.map.parameters) :])
@@ -54,5 +57,5 @@ class ChainFrame(RowKernel):
         """Of each reduction that has finished, by its number among the consumers."""
 
     def run_from(self, first: Expr) -> Run:
-        """An item's columns on the turn that starts at `first`."""
-        return Run(first + (self.strip.expr * QUAD + self.item % QUAD) * self.lane.extent, self.lane)
+        """A thread's columns on the turn that starts at `first`."""
+        return Run(first + (self.strip.expr * QUAD + self.thread % QUAD) * self.element.extent, self.element)

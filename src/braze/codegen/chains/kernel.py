@@ -13,7 +13,7 @@ from braze.ir.expr import ZERO, Expr, const, minimum
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.passes.patterns import reachable
-from braze.plan.chains.ops import QUAD, ChainPass, depth_vectors, vector_lanes
+from braze.plan.chains.ops import QUAD, ChainPass, depth_vectors, load_width
 from braze.plan.kernels.rows import RowStep
 
 
@@ -23,9 +23,9 @@ class ChainKernel(ChainFrame):
         builder, (left, right, *_), self.map = self.builder, step.node.operands, op.consumers.map
         self.sides = step.node.operands[2 : len(self.map.parameters)]
         self.vector = builder.variable(ir.UNROLLED, depth_vectors(left.shape[2], left.dtype))
-        self.term = builder.variable(ir.LANE, vector_lanes(left.dtype))
-        terms = Run((self.vector.expr * QUAD + self.item % QUAD) * self.term.extent, self.term)
-        loaded = load_operand(self, left, self.batch, Run(self.row, builder.variable(ir.LANE, 1)), terms)
+        self.term = builder.variable(ir.VECTOR, load_width(left.dtype))
+        terms = Run((self.vector.expr * QUAD + self.thread % QUAD) * self.term.extent, self.term)
+        loaded = load_operand(self, left, self.batch, Run(self.row, builder.variable(ir.VECTOR, 1)), terms)
         self.right = Staged(self, right, op.tiling.staged, self.vector.extent * QUAD, self.term)
         self.consumers = [CONSUMERS[type(end)](self, end, number) for number, end in enumerate(op.consumers.ends)]
         self._fetch(self.part * op.tiling.tiles)
@@ -40,7 +40,7 @@ class ChainKernel(ChainFrame):
             factor.fetch(self.batch, ZERO, tile * self.tiling.staged)
 
     def _traverse(self) -> None:
-        """A ragged last turn stands apart with its masks. It finds its tile still in scratch."""
+        """A ragged last turn stands apart with its masks. It finds its tile still in shared memory."""
         builder, tiling = self.builder, self.tiling
         turns, whole = tiling.staged // tiling.turn, self.columns // tiling.turn
         last = ceil_div(self.columns, tiling.staged) - 1
@@ -56,17 +56,17 @@ class ChainKernel(ChainFrame):
             any_turn = builder.when(1 - count, uniform=True) if count.high == 1 else nullcontext()
             with any_turn, builder.loop(count) as turn:
                 run = self.run_from(tile * tiling.staged + turn * tiling.turn)
-                self._consume(Turn(turn, run.start + self.lane.expr, ZERO))
+                self._consume(Turn(turn, run.start + self.element.expr, ZERO))
         if self.columns % tiling.turn:
             with builder.when(self.part.high - self.part, uniform=True):
                 run = self.run_from(const(whole * tiling.turn))
                 self._consume(Turn(const(whole % turns), run.clamped(self.columns), run.excess(self.columns)))
 
     def _consume(self, turn: Turn) -> None:
-        builder, block = self.builder, self.builder.variable(ir.UNROLLED, self.lane.extent // 2)
-        first = turn.number * self.tiling.turn + self.strip.expr * QUAD * self.lane.extent
+        builder, block = self.builder, self.builder.variable(ir.UNROLLED, self.element.extent // 2)
+        first = turn.number * self.tiling.turn + self.strip.expr * QUAD * self.element.extent
         right = self.right.fragments(first, block, self.vector.expr * QUAD)
-        op = ir.Mma((self.vector, self.term), self.half, block, self.lane)
+        op = ir.Mma((self.vector, self.term), self.half, block, self.element)
         product, pivot, *parameters = self.map.parameters
         tiles = {product: builder.mma(op, self.left, right, self.zero)}
         if self.sides:

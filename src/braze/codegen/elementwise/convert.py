@@ -43,7 +43,7 @@ def _saturate(e: Emitter, x: Value, source: DType, result: DType) -> Value:
         return e.resize(e.intrinsic("smin", e.intrinsic("smax", word, limits.min), limits.max), type)
     if e.has_cuda() and source == F32 and result in (I32, U32):  # for wider types the GPU does not make NaN 0
         return e.call("llvm.nvvm.f2i.rz" if signed else "llvm.nvvm.f2ui.rz", x, result=type)
-    # LLVM's saturating intrinsics mean the same, but go a lane at a time on x86.
+    # LLVM's saturating intrinsics mean the same, but go a vector element at a time on x86.
     whole = e.cast("fptosi" if signed else "fptoui", x, type)
     whole = e.select(e.compare("ole", x, limits.min), limits.min, whole)
     whole = e.select(e.compare("oge", x, limits.max + 1), limits.max, whole)

@@ -1,4 +1,6 @@
-"""The exponential of float64 and its relatives, without branches, for `host`, whose libm takes a lane at a time."""
+"""The exponential of float64 and its relatives, without branches, for `host`, whose libm takes a vector element at a
+time.
+"""
 
 import math
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from braze.native.builder import Function, Operand, Value, constant, element, lanes
+from braze.native.builder import Function, Operand, Value, constant, element_type, vector_width
 from braze.runtime.target import Target
 
 _SAME_WIDTH = {"float": "i32", "double": "i64", "i32": "float", "i64": "double"}
@@ -50,15 +50,15 @@ class Emitter:
 
     def reinterpret(self, value: Value) -> Value:
         """The bits of a float or double as an integer, or the reverse."""
-        return self.cast("bitcast", value, _SAME_WIDTH[element(value.type)])
+        return self.cast("bitcast", value, _SAME_WIDTH[element_type(value.type)])
 
     def regroup(self, value: Value, type: str) -> Value:
-        """The same bits in another number of lanes."""
+        """The same bits in another number of vector elements."""
         return self.function.emit(type, f"bitcast {value} to {type}")
 
     def resize(self, value: Value, scalar: str, signed: bool = False) -> Value:
         """Truncate or extend an integer."""
-        if int(scalar[1:]) < int(element(value.type)[1:]):
+        if int(scalar[1:]) < int(element_type(value.type)[1:]):
             return self.cast("trunc", value, scalar)
         return self.cast("sext" if signed else "zext", value, scalar)
 
@@ -70,17 +70,17 @@ class Emitter:
         return total
 
     def unpack(self, value: Value) -> list[Value]:
-        return [self.function.extract(value, lane) for lane in range(lanes(value.type))]
+        return [self.function.extract(value, element) for element in range(vector_width(value.type))]
 
-    def each_lane(self, rule: Callable[..., Value], *operands: Value) -> Value:
+    def each_element_of(self, rule: Callable[..., Value], *operands: Value) -> Value:
         return self.function.pack([rule(*scalars) for scalars in zip(*map(self.unpack, operands))])
 
     def call(self, name: str, *operands: Value, result: str = "") -> Value:
-        """Call a pure scalar function on each lane. By default it returns its operands' type."""
-        types = [element(operand.type) for operand in operands]
+        """Call a pure scalar function on each vector element. By default it returns its operands' type."""
+        types = [element_type(operand.type) for operand in operands]
         result = result or types[0]
         self.function.module.declare(name, result, types, _PURE)
-        return self.each_lane(lambda *scalars: self.function.call(name, result, *scalars), *operands)
+        return self.each_element_of(lambda *scalars: self.function.call(name, result, *scalars), *operands)
 
     def ptx(self, instruction: str, result: str, *operands: Value) -> Value:
         """One pure PTX instruction, on operands that each fit a register."""
@@ -91,4 +91,4 @@ class Emitter:
 
     def library(self, name: str, *operands: Value) -> Value:
         """Call the function that C names so for doubles: from libdevice on a GPU, and otherwise from libm."""
-        return self.call(library_name(name, element(operands[0].type), self.has_cuda()), *operands)
+        return self.call(library_name(name, element_type(operands[0].type), self.has_cuda()), *operands)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from braze.codegen.elementwise.emitter import Emitter, library_name
 from braze.ir.functions import Fn
-from braze.native.builder import Value, constant, element
+from braze.native.builder import Value, constant, element_type
 
 _OPCODES = {Fn.ADD: "fadd", Fn.SUB: "fsub", Fn.MUL: "fmul", Fn.DIV: "fdiv"}
 _PREDICATES = {Fn.EQ: "oeq", Fn.NE: "une", Fn.LT: "olt", Fn.LE: "ole"}
@@ -55,10 +55,10 @@ def _absolute(e: Emitter, x: Value) -> Value:
 
     It leaves a mask alone, which is written in PTX since LLVM would turn it back into `abs.f32`.
     """
-    if not e.has_cuda() or element(x.type) != "float":
+    if not e.has_cuda() or element_type(x.type) != "float":
         return e.abs(x)
     mask = constant("i32", 0x7FFF_FFFF)
-    return e.reinterpret(e.each_lane(lambda bits: e.ptx("and.b32", "i32", bits, mask), e.reinterpret(x)))
+    return e.reinterpret(e.each_element_of(lambda bits: e.ptx("and.b32", "i32", bits, mask), e.reinterpret(x)))
 
 
 def _sign(e: Emitter, x: Value) -> Value:
@@ -67,7 +67,7 @@ def _sign(e: Emitter, x: Value) -> Value:
 
 def _round_away(e: Emitter, x: Value) -> Value:
     """Adding a whole half would carry the number just under it up to one."""
-    under_half = 0.5 - (2.0**-25 if element(x.type) == "float" else 2.0**-54)
+    under_half = 0.5 - (2.0**-25 if element_type(x.type) == "float" else 2.0**-54)
     return e.intrinsic("trunc", e.add(x, e.intrinsic("copysign", under_half, x)))
 
 

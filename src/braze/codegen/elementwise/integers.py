@@ -8,7 +8,7 @@ from braze.codegen.elementwise.storage import sign_extend, wrap, zero_extend
 from braze.ir.functions import Fn
 from braze.ir.threefry import threefry
 from braze.ir.types import DType, bit_width, kind
-from braze.native.builder import Module, Value, constant, element
+from braze.native.builder import Module, Value, constant, element_type
 
 _FALSE = Value("i1", "false")
 
@@ -59,7 +59,7 @@ def _remainder(e: Emitter, dtype: DType, x: Value, y: Value) -> Value:
 
 
 def _power(e: Emitter, dtype: DType, base: Value, exponent: Value) -> Value:
-    power = e.call(_define_power(e.function.module, element(base.type)), base, exponent)
+    power = e.call(_define_power(e.function.module, element_type(base.type)), base, exponent)
     if not _is_signed(dtype):
         return power
     # Only 1 and -1 have whole reciprocals, and for them only the exponent's lowest bit counts.

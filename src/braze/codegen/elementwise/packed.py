@@ -1,11 +1,13 @@
-"""Narrow floats to and from float32, by the GPU's own instructions where it has them. Most take two lanes at once."""
+"""Narrow floats to and from float32, by the GPU's own instructions where it has them. Most take two vector elements at
+once.
+"""
 
 from collections.abc import Callable
 
 from braze.codegen.elementwise import formats
 from braze.codegen.elementwise.emitter import Emitter
 from braze.ir.types import BF16, F16, DType, dtype_named
-from braze.native.builder import Value, constant, lanes, vector
+from braze.native.builder import Value, constant, vector, vector_width
 
 _HALVES = {F16: ("half", 75), BF16: ("bfloat", 80)}
 """LLVM's type, and the first compute capability that rounds to it."""
@@ -14,7 +16,7 @@ _BYTES_CAPABILITY = 89
 
 
 def widen(e: Emitter, code: Value, dtype: DType) -> Value:
-    if dtype == BF16 and e.target.is_gpu and lanes(code.type) > 1:
+    if dtype == BF16 and e.target.is_gpu and vector_width(code.type) > 1:
         return _in_pairs(e, code, lambda even: _widen_bfloat_pairs(e, even))
     if dtype == F16 and e.has_cuda():
         return e.cast("fpext", e.cast("bitcast", code, "half"), "float")
@@ -32,8 +34,8 @@ def narrow(e: Emitter, x: Value, dtype: DType) -> Value:
 
 
 def _in_pairs(e: Emitter, value: Value, convert: Callable[[Value], Value]) -> Value:
-    """A vector of odd length, as a scan down a few rows has, gets a spare lane."""
-    if (count := lanes(value.type)) == 1 or count % 2 == 0:
+    """A vector of odd length, as a scan down a few rows has, gets a spare element."""
+    if (count := vector_width(value.type)) == 1 or count % 2 == 0:
         return convert(value)
     scalars = e.unpack(value)
     return e.function.pack(e.unpack(convert(e.function.pack([*scalars, scalars[-1]])))[:count])
@@ -41,13 +43,13 @@ def _in_pairs(e: Emitter, value: Value, convert: Callable[[Value], Value]) -> Va
 
 def _widen_bfloat_pairs(e: Emitter, code: Value) -> Value:
     """A shift or a mask of each word; taking the halves apart first would cost twice as much."""
-    words = e.unpack(e.regroup(code, vector("i32", lanes(code.type) // 2)))
+    words = e.unpack(e.regroup(code, vector("i32", vector_width(code.type) // 2)))
     halves = [half for word in words for half in (e.binary("shl", word, 16), e.binary("and", word, -1 << 16))]
     return e.function.pack([e.reinterpret(half) for half in halves])
 
 
 def _widen_byte_pairs(e: Emitter, code: Value, dtype: DType) -> Value:
-    count = lanes(code.type)
+    count = vector_width(code.type)
     pairs = e.resize(code, "i16") if count == 1 else e.regroup(code, vector("i16", count // 2))
     words = [e.ptx(f"cvt.rn.f16x2.{_BYTES[dtype]}", "i32", pair) for pair in e.unpack(pairs)]
     halves = [half for word in words for half in e.unpack(e.regroup(word, "<2 x half>"))]
@@ -55,14 +57,14 @@ def _widen_byte_pairs(e: Emitter, code: Value, dtype: DType) -> Value:
 
 
 def _narrow_byte_pairs(e: Emitter, x: Value, dtype: DType) -> Value:
-    """The instruction saturates, so a lane that overflows is moved on to the next code: infinity or NaN."""
-    form, count = formats.format_of(dtype), lanes(x.type)
+    """The instruction saturates, so a vector element that overflows is moved on to the next code: infinity or NaN."""
+    form, count = formats.format_of(dtype), vector_width(x.type)
     overflows = "oge" if form.largest % 2 else "ogt"  # a tie goes to the even code
 
     def narrow_pair(low: Value, high: Value) -> Value:
         pair = e.ptx(f"cvt.rn.satfinite.{_BYTES[dtype]}.f32", "i16", high, low)
-        for lane, step in ((low, 1), (high, 1 << 8)):
-            pair = e.select(e.compare(overflows, e.abs(lane), form.overflow_threshold), e.add(pair, step), pair)
+        for element, step in ((low, 1), (high, 1 << 8)):
+            pair = e.select(e.compare(overflows, e.abs(element), form.overflow_threshold), e.add(pair, step), pair)
         return pair
 
     if count == 1:

@@ -101,7 +101,7 @@ class CudaPrimitives(GpuPrimitives):
         return self.call("llvm.nvvm.rsqrt.approx.f", x)
 
     def tanh(self, x: Value) -> Value:
-        return self.each_lane(lambda lane: self.ptx("tanh.approx.f32", "float", lane), x)
+        return self.each_element_of(lambda element: self.ptx("tanh.approx.f32", "float", element), x)
 
     def saturate(self, x: Value) -> Value:
         return self.call("llvm.nvvm.saturate.f", x)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from braze.codegen.elementwise.emitter import Emitter
 from braze.codegen.elementwise.primitives import DOUBLE_ROUNDER, ROUNDER
 from braze.ir.functions import Fn
-from braze.native.builder import Value, lanes, mangled
+from braze.native.builder import Value, mangled, vector_width
 
 _PI_TAIL = 1.2246467991473532e-16  # what math.pi leaves out
 _HOST_LIMIT = 2.0**40
@@ -50,12 +50,12 @@ def _in_floats(e: Emitter, x: Value, quarters: int) -> Value:
 
 
 def _periodic(e: Emitter, x: Value, quarters: int, name: str) -> Value:
-    """A vector with a lane past the limit, or not finite, also calls the library."""
+    """A vector with an element past the limit, or not finite, also calls the library."""
     inline, limit = (_in_floats, _GPU_LIMIT) if e.target.is_gpu else (_in_doubles, _HOST_LIMIT)
     function, result = e.function, e.function.variable(inline(e, x, quarters))
     large = e.compare("uge", e.abs(x), limit)
     reduce = f"llvm.vector.reduce.or.{mangled(large.type)}"
-    with function.when(function.call(reduce, "i1", large) if lanes(x.type) > 1 else large):
+    with function.when(function.call(reduce, "i1", large) if vector_width(x.type) > 1 else large):
         result.set(e.select(large, e.library(name, x), result.get()))
     return result.get()
 

@@ -8,7 +8,7 @@ import numpy as np
 from braze.codegen.generic.recipe import INDEX_OPS, Recipe, Reduction, Separated
 from braze.codegen.names import suggested_name
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
 from braze.ir.expr import ZERO, Expr, Var
@@ -18,25 +18,25 @@ from braze.ir.types import I64
 from braze.runtime.kernel import KernelSpec, WorkDimensions
 from braze.runtime.target import WARP
 
-_MAP_ITEMS, _REDUCTION_ITEMS = 256, WARP * WARP
-_MOST_TURNS = 16
-"""Of an item's loop over its share of a reduction. Each waits for memory."""
+_MAP_THREADS, _REDUCTION_THREADS = 256, WARP * WARP
+_MOST_ITERATIONS = 16
+"""Of a thread's loop over its share of a reduction. Each waits for memory."""
 _ANY = 1 << 62
 """The extent of what only the launch knows."""
 
 
 def launch_of(separated: Separated) -> tuple[TileKernel, KernelSpec] | None:
-    """None if the reduction is too long for one group."""
+    """None if the reduction is too long for one block."""
     recipe, arguments, buffers, size, length = separated
-    if length > _REDUCTION_ITEMS * _MOST_TURNS:
+    if length > _REDUCTION_THREADS * _MOST_ITERATIONS:
         return None
     (name, kernel), scalars = _kernel(recipe, len(arguments)), (*arguments, size - 1)
-    sharing = kernel.items if length > WARP * _MOST_TURNS else min(WARP, ceil_power_of_two(ceil_div(length, 2)))
+    sharing = kernel.threads if length > WARP * _MOST_ITERATIONS else min(WARP, ceil_power_of_two(ceil_div(length, 2)))
     if recipe.reduction:
         scalars += (sharing.bit_length() - 1, ceil_div(length, sharing), length - 1)
-    work = WorkDimensions((ceil_div(size * sharing, kernel.items), 1, 1), (kernel.items, 1, 1))
+    work = WorkDimensions((ceil_div(size * sharing, kernel.threads), 1, 1), (kernel.threads, 1, 1))
     read = len(buffers) - len(recipe.results)
-    return kernel, KernelSpec(name, work, buffers, frozenset(range(read)), scalars, kernel.scratch_bytes)
+    return kernel, KernelSpec(name, work, buffers, frozenset(range(read)), scalars, kernel.shared_bytes)
 
 
 @lru_cache(1024)
@@ -65,9 +65,9 @@ class _Emitter:
 
     def emit(self) -> TileKernel:
         builder, reduction = self._builder, self._recipe.reduction
-        items = _REDUCTION_ITEMS if reduction else _MAP_ITEMS
-        item = Var(ir.ITEM, items).expr
-        wanted, last = builder.index(Var(ir.GROUP, 1 << 31).expr * items + item, I64), self._argument()
+        threads = _REDUCTION_THREADS if reduction else _MAP_THREADS
+        thread = Var(ir.THREAD, threads).expr
+        wanted, last = builder.index(Var(ir.BLOCK, 1 << 31).expr * threads + thread, I64), self._argument()
         conditions = []
         if reduction:
             bits = self._argument()
@@ -79,21 +79,21 @@ class _Emitter:
         self._given["point"] = [point]
         if reduction:
             totals = self._partial(reduction, share, sharing)
-            self._given["total"] = self._shared(reduction.combiner, totals, item, sharing)
+            self._given["total"] = self._shared(reduction.combiner, totals, thread, sharing)
         values = [self._tile(step) for _, step in self._recipe.results]
         mask = builder.mask([], self._apply(Fn.LE, wanted, last), *conditions)
         for (memory, _), value in zip(self._recipe.results, values):
             builder.store(ir.Store((memory,), builder.lookup(point, _ANY)), [value], mask)
         written = (False,) * self._recipe.results[0][0].number + (True,) * len(values)
-        return share_memory(TileKernel(builder.body, written, tuple(self._symbols), items))
+        return insert_barriers(TileKernel(builder.body, written, tuple(self._symbols), threads))
 
     def _partial(self, reduction: Reduction, share: Tile, sharing: Tile) -> list[Tile]:
-        """What this item makes of every `sharing`th element, from its `share` on."""
-        builder, turns, last = self._builder, self._symbol(), self._argument()
+        """What this thread makes of every `sharing`th element, from its `share` on."""
+        builder, iterations, last = self._builder, self._symbol(), self._argument()
         identities = list(map(self._tile, reduction.identities))
         totals = [builder.declare(identity, ()) for identity in identities]
-        with builder.loop(turns) as turn:
-            wanted = self._apply(Fn.ADD, self._apply(Fn.MUL, builder.index(turn, I64), sharing), share)
+        with builder.loop(iterations) as iteration:
+            wanted = self._apply(Fn.ADD, self._apply(Fn.MUL, builder.index(iteration, I64), sharing), share)
             self._given["turn"] = [self._apply(Fn.MIN, wanted, last)]
             elements = list(map(self._tile, reduction.elements))
             elements = builder.select(self._apply(Fn.LE, wanted, last), elements, identities)
@@ -101,13 +101,13 @@ class _Emitter:
                 builder.assign(*pair)
         return list(map(builder.read, totals))
 
-    def _shared(self, combiner: Combiner, totals: list[Tile], item: Expr, sharing: Tile) -> list[Tile]:
-        """Combine the totals of `sharing` neighbours, who are either part of a warp or the whole group."""
+    def _shared(self, combiner: Combiner, totals: list[Tile], thread: Expr, sharing: Tile) -> list[Tile]:
+        """Combine the totals of `sharing` neighbours, who are either part of a warp or the whole block."""
         builder, masks = self._builder, [1 << bit for bit in range(WARP.bit_length() - 1)]
         for mask in masks:
             combined = builder.combine(combiner, totals, [builder.shuffle(total, mask) for total in totals])
             totals = builder.select(self._apply(Fn.LT, mask, sharing), combined, totals)
-        of_warps = builder.exchange(totals, builder.mask([item % WARP]), item // WARP, item % WARP)
+        of_warps = builder.exchange(totals, builder.mask([thread % WARP]), thread // WARP, thread % WARP)
         return builder.select(self._apply(Fn.LT, WARP, sharing), builder.fold(combiner, of_warps, (), masks), totals)
 
     def _tile(self, number: int) -> Tile:

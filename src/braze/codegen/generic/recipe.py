@@ -32,7 +32,7 @@ class Step(NamedTuple):
     """Indices are int64. A load with no operand reads the first element."""
 
     op: ops.Elementwise | ir.Literal | Memory | Literal["argument", "point", "turn", "total"]
-    """`point` is the position in the results, and `turn` that along the reduction."""
+    """`point` is the position in the results, and `iteration` that along the reduction."""
     operands: tuple[int, ...] = ()
     """Earlier steps, or else which argument or total it is."""
 
@@ -107,18 +107,18 @@ class _Separator:
     def _reduction(self, node: Node, length: int) -> Reduction:
         op, count, shape = node.op, len(node.results), node.operands[0].shape
         assert isinstance(op, ops.Reduce)
-        turn = Var("turn", length)
-        self._indices[turn] = self._step("turn")
-        position = self._reduced_position(shape, op.axes, turn)
+        iteration = Var("turn", length)
+        self._indices[iteration] = self._step("turn")
+        position = self._reduced_position(shape, op.axes, iteration)
         identities = tuple(self._element(Access(value, ZERO)) for value in node.operands[count:])
         elements = tuple(self._element(Access(value, position)) for value in node.operands[:count])
         return Reduction(Combiner.of(op.combiner), identities, elements)
 
-    def _reduced_position(self, shape: Shape, axes: tuple[int, ...], turn: Var) -> Expr:
-        if len(axes) == len(shape):  # which spares taking the turn apart and putting it together again
-            return turn.expr
+    def _reduced_position(self, shape: Shape, axes: tuple[int, ...], iteration: Var) -> Expr:
+        if len(axes) == len(shape):  # which spares taking the iteration apart and putting it together again
+            return iteration.expr
         kept = iter(delinearise(self._point, [extent for axis, extent in enumerate(shape) if axis not in axes]))
-        reduced = iter(delinearise(turn.expr, [shape[axis] for axis in axes]))
+        reduced = iter(delinearise(iteration.expr, [shape[axis] for axis in axes]))
         return linearise([next(reduced if axis in axes else kept) for axis in range(len(shape))], shape)
 
     def _step(self, op: object, *operands: int) -> int:

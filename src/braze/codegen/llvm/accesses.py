@@ -1,4 +1,4 @@
-"""Lowers loads and stores: as vectors where lanes are neighbours in memory, and lane by lane elsewhere."""
+"""Lowers loads and stores: as vectors where elements are neighbours in memory, and element by element elsewhere."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from braze.codegen import elementwise
 from braze.codegen.llvm.atomics import adds_vectors, is_nonzero, update_atomically
 from braze.codegen.llvm.indices import Indices, Point
-from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_lane, lane_of, points
+from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, vector_of
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
 from braze.ir.expr import Expr, Var, const
-from braze.native.builder import Value, constant, lanes, vector
+from braze.native.builder import Value, constant, vector, vector_width
 
 _MOST_SELECTED = 8
 
@@ -30,14 +30,16 @@ class Accesses:
         if result is not self._loading:
             self._loading, self._loaded = result, {}
         if position not in self._loaded:
-            self._loaded[position] = self._load_lanes(op, position, point)
+            self._loaded[position] = self._load_elements(op, position, point)
         return self._loaded[position]
 
-    def _load_lanes(self, op: ir.Load, position: Expr, point: Point) -> Value:
-        lane = lane_of(position.variables)
-        if lane and position.stride(lane) == 1 and op.memory.space != "private":
-            return self._load(op.memory, position.at({lane: 0}), point, lane.extent)
-        return self.function.pack([self._load(op.memory, position.at(at), at) for at in each_lane(point, lane)])
+    def _load_elements(self, op: ir.Load, position: Expr, point: Point) -> Value:
+        element = vector_of(position.variables)
+        if element and position.stride(element) == 1 and op.memory.space != "private":
+            return self._load(op.memory, position.at({element: 0}), point, element.extent)
+        return self.function.pack(
+            [self._load(op.memory, position.at(at), at) for at in each_element_of(point, element)]
+        )
 
     def store(self, op: ir.Store, operands: Sequence[Tile]) -> None:
         dims = {dim for expr in ir.expressions(op) for dim in expr.variables}
@@ -45,14 +47,14 @@ class Accesses:
         if op.atomic:
             self._update_atomically(op, operands, dims)
             return
-        lane, private = lane_of(dims), op.memories[0].space == "private"
-        can_mask = not self.registers.target.is_gpu or lane not in operands[-1].dims
+        element, private = vector_of(dims), op.memories[0].space == "private"
+        can_mask = not self.registers.target.is_gpu or element not in operands[-1].dims
         for point in points(dims):
             position = op.position.at(point)
-            if lane and position.stride(lane) == 1 and can_mask and not private:
-                self._store(op, operands, position.at({lane: 0}), point, lane.extent)
+            if element and position.stride(element) == 1 and can_mask and not private:
+                self._store(op, operands, position.at({element: 0}), point, element.extent)
             else:
-                for at in each_lane(point, lane):
+                for at in each_element_of(point, element):
                     (self._store_private if private else self._store)(op, operands, position.at(at), at)
 
     def _address(self, memory: Memory, position: Expr, point: Point) -> tuple[Value, int]:
@@ -61,7 +63,7 @@ class Accesses:
         if memory.space == "private" and memory.number not in self._private:
             self._private[memory.number] = self.function.stack(f"[{memory.size} x i8]")
         bases = self._private if memory.space == "private" else self.item.buffers
-        base = self.item.scratch if memory.space in ("scratch", "exchange") else bases[memory.number]
+        base = self.item.scratch if memory.space in ("shared", "exchange") else bases[memory.number]
         position += memory.offset // size
         address = self.indices.address(base, elementwise.memory_type(memory.dtype), position, point)
         return address, math.gcd(position.alignment * size, 16)
@@ -89,7 +91,7 @@ class Accesses:
         return elementwise.from_memory(function, loaded, memory.dtype)
 
     def _only_if(self, mask: Value) -> AbstractContextManager[None]:
-        return nullcontext() if mask == TRUE or lanes(mask.type) > 1 else self.function.when(mask)
+        return nullcontext() if mask == TRUE or vector_width(mask.type) > 1 else self.function.when(mask)
 
     def _new_values(self, op: ir.Store, values: list[Value], position: Expr, point: Point, count: int) -> list[Value]:
         if not op.combiner:
@@ -110,7 +112,7 @@ class Accesses:
             values = self._new_values(op, values, position, point, count)
             for value, memory, (address, align) in zip(values, op.memories, places):
                 value = function.splat(elementwise.to_memory(function, value, memory.dtype), count)
-                if lanes(mask.type) > 1:
+                if vector_width(mask.type) > 1:
                     function.masked_store(value, address, mask)
                 else:
                     self.item.store(value, address, align)
@@ -129,13 +131,18 @@ class Accesses:
 
     def _update_atomically(self, op: ir.Store, operands: Sequence[Tile], dims: set[Var]) -> None:
         """Successive updates of one element, as sorted indices make them, combine first."""
-        function, (memory,), combiner, lane = self.function, op.memories, op.combiner, lane_of(dims)
+        function, (memory,), combiner, element = self.function, op.memories, op.combiner, vector_of(dims)
         assert combiner
         width = 1
-        if lane and op.position.stride(lane) == 1 and lane not in operands[-1].dims and memory.space == "buffer":
-            aligned = (op.position - lane.expr).alignment % lane.extent == 0
-            if aligned and adds_vectors(self.item, memory.dtype, lane.extent, combiner.function):
-                width = lane.extent
+        if (
+            element
+            and op.position.stride(element) == 1
+            and element not in operands[-1].dims
+            and memory.space == "buffer"
+        ):
+            aligned = (op.position - element.expr).alignment % element.extent == 0
+            if aligned and adds_vectors(self.item, memory.dtype, element.extent, combiner.function):
+                width = element.extent
 
         def combined(left: Value, right: Value) -> Value:
             return self.registers.combine(combiner, [memory.dtype], [left, right])[0]
@@ -151,11 +158,11 @@ class Accesses:
         # Only a commutative function may combine two updates: a subtraction, say, would change the sign of one.
         merges = combiner.function and memory.space == "buffer"
         runs = {dim for dim in dims if merges and ir.is_register(dim) and not op.position.coefficient(dim)}
-        start = op.position - lane.expr if lane and width > 1 else op.position
+        start = op.position - element.expr if element and width > 1 else op.position
 
         def updates(along: set[Var], point: Point) -> list[Point]:
-            scalar_lane = lane_of(along) if width == 1 else None
-            return [each for at in points(along, point) for each in each_lane(at, scalar_lane)]
+            scalar_element = vector_of(along) if width == 1 else None
+            return [each for at in points(along, point) for each in each_element_of(at, scalar_element)]
 
         for first in updates(dims - runs, {}):
             held = None

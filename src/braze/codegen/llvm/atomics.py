@@ -1,4 +1,4 @@
-"""Updates an element of memory that other work items may be updating too."""
+"""Updates an element of memory that other threads may be updating too."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -7,7 +7,7 @@ from braze.codegen import elementwise
 from braze.codegen.machines.base import AtomicOperation, WorkItem
 from braze.ir.functions import Fn
 from braze.ir.types import BF16, F16, F32, DType, Kind, kind
-from braze.native.builder import Function, Value, constant, lanes, vector
+from braze.native.builder import Function, Value, constant, vector, vector_width
 
 _BITWISE: dict[Fn | None, AtomicOperation] = {Fn.ADD: "add", Fn.AND: "and", Fn.OR: "or", Fn.XOR: "xor"}
 _NATIVE: dict[Kind, dict[Fn | None, AtomicOperation]] = {
@@ -30,9 +30,11 @@ def _add_as_floats(item: WorkItem, address: Value, dtype: DType, count: int, bit
 
 
 def is_nonzero(function: Function, value: Value, dtype: DType) -> Value:
-    """Whether any lane of a float has a bit besides its sign."""
+    """Whether any vector element of a float has a bit besides its sign."""
     bits = function.cast("bitcast", elementwise.to_memory(function, value, dtype), f"i{8 * dtype.itemsize}")
-    joined = reduce(partial(function.binary, "or"), (function.extract(bits, lane) for lane in range(lanes(bits.type))))
+    joined = reduce(
+        partial(function.binary, "or"), (function.extract(bits, element) for element in range(vector_width(bits.type)))
+    )
     return function.compare("ne", function.binary("shl", joined, 1), 0)
 
 
@@ -41,9 +43,9 @@ def update_atomically(
 ) -> None:
     """`combine` gives the new element from the old; `fn`, if known, is what it does with `value`.
 
-    That is a vector only if the item `adds_vectors` of its kind.
+    That is a vector only if the thread `adds_vectors` of its kind.
     """
-    if (count := lanes(value.type)) > 1:
+    if (count := vector_width(value.type)) > 1:
         _add_as_floats(item, address, dtype, count, elementwise.to_memory(item.function, value, dtype))
         return
     if dtype.itemsize >= 4 and fn in _NATIVE[kind(dtype)]:

@@ -1,14 +1,14 @@
-"""Lowers index expressions to LLVM, one register of one work item at a time."""
+"""Lowers index expressions to LLVM, one register of one thread at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from braze.codegen.tile import ir
 from braze.ir.expr import Atom, Expr, Lookup, Minimum, Quotient, Remainder, Var
-from braze.native.builder import Function, Value, constant, lanes
+from braze.native.builder import Function, Value, constant, vector_width
 
 Point = Mapping[Var, int]
-"""One register: a number for each unrolled variable, and perhaps for the lane."""
+"""One register: a number for each unrolled variable, and perhaps for the vector element."""
 
 Terms = tuple[tuple[Atom, int], ...]
 _GLOBAL = "ptr addrspace(1)"
@@ -43,7 +43,7 @@ class Indices:
             self._known.popitem()
 
     def value(self, expr: Expr, point: Point) -> Value:
-        """For an expression that has been taken `at` the point. A vector if it still varies by lane."""
+        """For an expression that has been taken `at` the point. A vector if it still varies by element."""
         if not expr.terms:
             return constant(self.type, expr.constant)
         total = self._sum(expr.terms, point)
@@ -77,7 +77,7 @@ class Indices:
         return self.function.cast("sext" if self.type == "i64" else "trunc", value, self.type)
 
     def _alike(self, left: Value, right: Value) -> tuple[Value, Value]:
-        count = max(lanes(left.type), lanes(right.type))
+        count = max(vector_width(left.type), vector_width(right.type))
         return self.function.splat(left, count), self.function.splat(right, count)
 
     def _sum(self, terms: Terms, point: Point) -> Value:
@@ -109,7 +109,7 @@ class Indices:
                 index = self._resized(index) if self.type == "i64" else index
                 index = function.intrinsic("smax", index, constant(index.type, 0))
                 return self._resized(function.intrinsic("smin", index, constant(index.type, atom.high)))
-            case Var() if ir.is_lane(atom):
-                return function.pack([constant(self.type, lane) for lane in range(atom.extent)])
+            case Var() if ir.is_vector(atom):
+                return function.pack([constant(self.type, element) for element in range(atom.extent)])
         assert isinstance(atom, Var)
         return self._known[atom.name]

@@ -12,13 +12,13 @@ from braze.codegen.llvm.accesses import Accesses
 from braze.codegen.llvm.host_accesses import HostAccesses
 from braze.codegen.llvm.indices import Indices, Point, index_bits
 from braze.codegen.llvm.mma import lower_mma
-from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_lane, lane_of, points, register
+from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, register, vector_of
 from braze.codegen.machines.base import Machine, Prototype, WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Instruction, TileKernel
 from braze.ir import ops
 from braze.ir.functions import Fn
-from braze.native.builder import Module, Value, Variable, lanes
+from braze.native.builder import Module, Value, Variable, vector_width
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.target import Target
 
@@ -28,10 +28,10 @@ def lower(kernel: TileKernel, name: str, machine: Machine, module: Module) -> Pr
         name,
         kernel.written,
         len(kernel.symbols),
-        kernel.items,
-        kernel.scratch_bytes,
+        kernel.threads,
+        kernel.shared_bytes,
         cluster=kernel.cluster,
-        resident=kernel.resident,
+        min_blocks=kernel.min_blocks,
         copies=kernel.copies,
         whole_lines=kernel.whole_lines,
         cooperative=kernel.barrier_buffer is not None,
@@ -49,7 +49,7 @@ class _Lowering:
         self.indices = Indices(self.function, index_bits(kernel.body), self.registers.numbered)
         self.accesses = (Accesses if target.is_gpu else HostAccesses)(item, self.registers, self.indices)
         self.variables: dict[tuple[int, ...], Variable] = {}
-        names = [ir.GROUP, ir.ITEM, *(symbol.name for symbol in kernel.symbols)]
+        names = [ir.BLOCK, ir.THREAD, *(symbol.name for symbol in kernel.symbols)]
         for name, value in zip(names, [item.group, item.item, *item.scalars], strict=True):
             self.indices.bind(name, value)
 
@@ -95,9 +95,11 @@ class _Lowering:
             return rows[0]
 
         values = tree([[self.get(tile, at) for tile in instruction.operands] for at in points(op.dims, point)])
-        if lane := lane_of(op.dims):
-            count = lane.extent
-            while count > 2 and not self.registers.target.is_gpu:  # vector arithmetic takes half of the lanes at once
+        if element := vector_of(op.dims):
+            count = element.extent
+            while (
+                count > 2 and not self.registers.target.is_gpu
+            ):  # vector arithmetic takes half of the elements at once
                 whole, count = [function.splat(value, count) for value in values], count // 2
                 values = tree([[function.shuffle(v, v, range(i, i + count)) for v in whole] for i in (0, count)])
             values = tree([[function.extract(value, index) for value in values] for index in range(count)])
@@ -117,14 +119,16 @@ class _Lowering:
         return [self.get(instruction.operands[0], {**point, op.dim: op.index})]
 
     def stack(self, op: ir.Stack, instruction: Instruction, point: Point) -> list[Value]:
-        if ir.is_lane(op.dim):
+        if ir.is_vector(op.dim):
             return [self.function.pack([self.get(operand, point) for operand in instruction.operands])]
         return [self.get(instruction.operands[point[op.dim]], point)]
 
     def _shuffled(self, value: Value, mask: int) -> Value:
         function = self.function
-        if lanes(value.type) > 1:
-            return function.pack([self._shuffled(function.extract(value, i), mask) for i in range(lanes(value.type))])
+        if vector_width(value.type) > 1:
+            return function.pack(
+                [self._shuffled(function.extract(value, i), mask) for i in range(vector_width(value.type))]
+            )
         if value.type in ("i64", "double"):
             halves = self._shuffled(function.emit("<2 x i32>", f"bitcast {value} to <2 x i32>"), mask)
             return function.emit(value.type, f"bitcast {halves} to {value.type}")
@@ -139,9 +143,9 @@ class _Lowering:
 
     def contract(self, op: ir.Contract, instruction: Instruction, point: Point) -> list[Value]:
         left, right, initial = instruction.operands
-        lane, fma = lane_of(op.dims), ops.Elementwise(Fn.FMA, initial.dtype)
-        terms = [each for at in points(op.dims, point) for each in each_lane(at, lane)]
-        # An item with few totals splits each into several chains, or it would wait on every addition.
+        element, fma = vector_of(op.dims), ops.Elementwise(Fn.FMA, initial.dtype)
+        terms = [each for at in points(op.dims, point) for each in each_element_of(at, element)]
+        # A thread with few totals splits each into several chains, or it would wait on every addition.
         chains = max(1, min(4 // math.prod(dim.extent for dim in instruction.results[0].dims), len(terms) // 4))
         totals = [self.get(initial, point), *[elementwise.literal(np.zeros((), fma.dtype))] * (chains - 1)]
         for index, at in enumerate(terms):
@@ -155,9 +159,9 @@ class _Lowering:
 
     def declare(self, op: ir.Declare, instruction: Instruction) -> None:
         (initial,), (declared,) = instruction.operands, instruction.results
-        lane = lane_of(declared.dims)
+        element = vector_of(declared.dims)
         for point in points(declared.dims):
-            value = self.function.splat(self.get(initial, point), lane.extent if lane else 1)
+            value = self.function.splat(self.get(initial, point), element.extent if element else 1)
             self.variables[register(declared, point)] = self.function.variable(value)
 
     def read(self, op: ir.Read, instruction: Instruction, point: Point) -> list[Value]:
@@ -167,7 +171,7 @@ class _Lowering:
         declared, value = instruction.operands
         for point in points(declared.dims):
             variable = self.variables[register(declared, point)]
-            variable.set(self.function.splat(self.get(value, point), lanes(variable.type)))
+            variable.set(self.function.splat(self.get(value, point), vector_width(variable.type)))
 
     def loop(self, op: ir.For, instruction: Instruction) -> None:
         count = self.indices.value(op.count, {})
@@ -199,7 +203,7 @@ class _Lowering:
             assert self.barrier_buffer is not None
             item.grid_barrier(item.buffers[self.barrier_buffer])
         else:
-            {Scope.WARP: item.warp_barrier, Scope.GROUP: item.barrier, Scope.CLUSTER: item.cluster_barrier}[op.scope]()
+            {Scope.WARP: item.warp_barrier, Scope.BLOCK: item.barrier, Scope.CLUSTER: item.cluster_barrier}[op.scope]()
 
 
 _VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]] = {

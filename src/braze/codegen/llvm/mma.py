@@ -1,7 +1,7 @@
 """Lowers a product of tiles to the warp's matrix instructions."""
 
 from braze.codegen.llvm.indices import Point
-from braze.codegen.llvm.registers import Registers, lane_of, points
+from braze.codegen.llvm.registers import Registers, points, vector_of
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Instruction, Tile
@@ -10,7 +10,7 @@ from braze.native.builder import Value, vector
 
 def lower_mma(op: ir.Mma, instruction: Instruction, item: WorkItem, registers: Registers) -> None:
     function, (left, right, total), (result,) = item.function, instruction.operands, instruction.results
-    term = lane_of(op.depth)
+    term = vector_of(op.depth)
     assert term
     count = term.extent * left.dtype.itemsize // 4
     known: dict[Value, list[Value]] = {}
@@ -28,7 +28,9 @@ def lower_mma(op: ir.Mma, instruction: Instruction, item: WorkItem, registers: R
     for point in points(set(result.dims) - {op.half}):
         halves: list[Point] = [{**point, op.half: half} for half in (0, 1)]
         pairs = [(2 * block, 2 * block + 1) for block in range(op.block.extent)]
-        firsts = [[registers.get(total, {**at, op.lane: lane}) for at in halves for lane in pair] for pair in pairs]
+        firsts = [
+            [registers.get(total, {**at, op.element: element}) for at in halves for element in pair] for pair in pairs
+        ]
         totals.append((halves, firsts))
     for at in points(op.depth):
         for step in range(0, count, 2):
@@ -39,4 +41,6 @@ def lower_mma(op: ir.Mma, instruction: Instruction, item: WorkItem, registers: R
                     blocks[block] = item.mma(left.dtype, rows, column, sums)
     for halves, blocks in totals:
         for half, at in enumerate(halves):
-            registers.set(result, at, function.pack([sums[2 * half + lane] for sums in blocks for lane in (0, 1)]))
+            registers.set(
+                result, at, function.pack([sums[2 * half + element] for sums in blocks for element in (0, 1)])
+            )

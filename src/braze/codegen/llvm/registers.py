@@ -1,4 +1,4 @@
-"""The LLVM values of tiles: one for each unrolled register, which is a vector if the tile varies by lane."""
+"""The LLVM values of tiles: one for each unrolled register, which is a vector if the tile varies by element."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from braze.ir import ops
 from braze.ir.expr import Var
 from braze.ir.interning import memoised
 from braze.ir.types import DType
-from braze.native.builder import Function, Value, constant, lanes
+from braze.native.builder import Function, Value, constant, vector_width
 from braze.runtime.target import Target
 
 TRUE, FALSE = constant("i1", 1), constant("i1", 0)
@@ -29,12 +29,12 @@ def _settings(dims: tuple[Var, ...]) -> list[Point]:
     return [dict(zip(unrolled, numbers)) for numbers in itertools.product(*(range(dim.extent) for dim in unrolled))]
 
 
-def lane_of(dims: Iterable[Var]) -> Var | None:
-    return next(filter(ir.is_lane, dims), None)
+def vector_of(dims: Iterable[Var]) -> Var | None:
+    return next(filter(ir.is_vector, dims), None)
 
 
-def each_lane(point: Point, lane: Var | None) -> list[Point]:
-    return [{**point, lane: index} for index in range(lane.extent)] if lane else [point]
+def each_element_of(point: Point, element: Var | None) -> list[Point]:
+    return [{**point, element: index} for index in range(element.extent)] if element else [point]
 
 
 def register(tile: Tile, point: Point) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def register(tile: Tile, point: Point) -> tuple[int, ...]:
 
 @memoised
 def _parted(dims: tuple[Var, ...]) -> tuple[tuple[Var, ...], Var | None]:
-    return tuple(itertools.filterfalse(ir.is_lane, dims)), lane_of(dims)
+    return tuple(itertools.filterfalse(ir.is_vector, dims)), vector_of(dims)
 
 
 class Registers:
@@ -56,16 +56,16 @@ class Registers:
         self._tiles[tile.number], self._values[register(tile, point)] = tile, value
 
     def get(self, tile: Tile, point: Point) -> Value:
-        """One lane if the point names it. A scalar stands for every lane."""
-        value, lane = self._values[register(tile, point)], _parted(tile.dims)[1]
-        return self.function.extract(value, point[lane]) if lane and lane in point else value
+        """One vector element if the point names it. A scalar stands for every vector element."""
+        value, element = self._values[register(tile, point)], _parted(tile.dims)[1]
+        return self.function.extract(value, point[element]) if element and element in point else value
 
     def numbered(self, number: int, point: Point) -> Value:
         return self.get(self._tiles[number], point)
 
     def apply(self, op: ops.Elementwise, operands: Sequence[Value], dtype: DType) -> Value:
         """`dtype` is that of the last operand."""
-        count = max([lanes(operand.type) for operand in operands])
+        count = max([vector_width(operand.type) for operand in operands])
         alike = [self.function.splat(operand, count) for operand in operands] if count > 1 else operands
         return elementwise.emit(self.function, self.target, op, alike, dtype)
 

@@ -17,21 +17,21 @@ AtomicOperation = Literal["add", "fadd", "max", "min", "umax", "umin", "and", "o
 
 @dataclass(frozen=True)
 class Prototype:
-    """What a kernel takes. Its groups and items are numbered along one dimension each."""
+    """What a kernel takes. Its blocks and threads are numbered along one dimension each."""
 
     name: str
     """A unique, valid identifier."""
     written: tuple[bool, ...]
     """For each buffer, whether the kernel writes it. A written buffer overlaps no other."""
     scalars: int
-    items: int
-    scratch_bytes: int
+    threads: int
+    shared_bytes: int
     cluster: int = 1
-    """The groups in a cluster, which have consecutive numbers: up to 8, and more than one only from sm_90."""
+    """The blocks in a cluster, which have consecutive numbers: up to 8, and more than one only from sm_90."""
     cooperative: bool = False
-    """Whether all its groups run at once, as `grid_barrier` needs."""
-    resident: int | None = None
-    """If so few groups at a time on a multiprocessor will do, which lets each have more registers."""
+    """Whether all its blocks run at once, as `grid_barrier` needs."""
+    min_blocks: int | None = None
+    """If so few blocks at a time on a multiprocessor will do, which lets each have more registers."""
     facts: tuple[Argument, ...] | None = None
     """For a kernel that serves one launch. It may then have buffers that overlap, or that start anywhere."""
     copies: Copies | None = None
@@ -61,53 +61,57 @@ class Prototype:
 
 
 class WorkItem(ABC):
-    """The code of one work item, under construction. Values are scalars unless said otherwise."""
+    """The code of one thread, under construction. Values are scalars unless said otherwise."""
 
     function: Function
     buffers: list[Value]
     scalars: list[Value]
     """Each is an i64."""
     group: Value
-    """The number of this item's group, an i32."""
+    """The number of this thread's block, an i32."""
     item: Value
-    """The number of this item in its group, an i32."""
+    """The number of this thread in its block, an i32."""
     scratch: Value
-    """The address of the memory that the group shares, aligned to 16 bytes."""
+    """The address of the memory that the block shares, aligned to 16 bytes."""
     vector_adds: Collection[str] = ()
-    """The vectors of floats that `atomic` can also add, in a buffer; pairs of 16-bit floats in scratch too."""
+    """The vectors of floats that `atomic` can also add, in a buffer; pairs of 16-bit floats in shared memory too."""
 
     def _enter_copy(self, copies: Copies, buffers: int) -> Value:
-        """Makes `group` count within this item's copy of the kernel. Returns the number of its first buffer, an i64."""
+        """Makes `group` count within this thread's copy of the kernel. Returns the number of its first
+        buffer, an i64.
+        """
         function = self.function
-        copy, self.group = (function.binary(opcode, self.group, copies.groups) for opcode in ("udiv", "urem"))
+        copy, self.group = (function.binary(opcode, self.group, copies.blocks) for opcode in ("udiv", "urem"))
         return function.cast("zext", function.mul(copy, buffers), "i64")
 
     def load(self, type: str, address: Value, align: int) -> Value:
-        """Read a scalar or a vector from a buffer or from scratch."""
+        """Read a scalar or a vector from a buffer or from shared memory."""
         return self.function.load(type, address, align)
 
     def store(self, value: Value, address: Value, align: int) -> None:
         self.function.store(value, address, align)
 
     def in_peer(self, address: Value, rank: Value) -> Value:
-        """The same place in the scratch of the cluster's group `rank`, an i32. Only `store` takes such an address."""
+        """The same place in the shared memory of the cluster's block `rank`, an i32. Only `store` takes such an
+        address.
+        """
         raise ValueError("this machine has no clusters")
 
     @abstractmethod
     def warp_barrier(self) -> None:
-        """Wait for all 32 items of the warp, and make their writes visible. Other warps may be anywhere."""
+        """Wait for all 32 threads of the warp, and make their writes visible. Other warps may be anywhere."""
 
     @abstractmethod
     def barrier(self) -> None:
-        """Wait for every item of the group, and make their writes visible."""
+        """Wait for every thread of the block, and make their writes visible."""
 
     @abstractmethod
     def cluster_barrier(self) -> None:
-        """Wait for every item of the cluster, and make their writes visible."""
+        """Wait for every thread of the cluster, and make their writes visible."""
 
     @abstractmethod
     def grid_barrier(self, counter: Value) -> None:
-        """Wait for every item of a cooperative kernel, and make their writes visible.
+        """Wait for every thread of a cooperative kernel, and make their writes visible.
 
         `counter` points to 4 bytes in a written buffer, which are zero at first and which nothing else touches.
         A kernel leaves them fit for the next launch, though not always zero.
@@ -115,10 +119,10 @@ class WorkItem(ABC):
 
     @abstractmethod
     def shuffle_xor(self, word: Value, mask: int) -> Value:
-        """The i32 that the item numbered `item ^ mask` passes. All 32 items of the warp take part."""
+        """The i32 that the thread numbered `item ^ mask` passes. All 32 threads of the warp take part."""
 
     def ballot(self, flag: Value) -> Value:
-        """An i32 with the i1 of each item of the warp. All 32 items take part."""
+        """An i32 with the i1 of each thread of the warp. All 32 threads take part."""
         function = self.function
         word = function.binary("shl", function.cast("zext", flag, "i32"), function.binary("and", self.item, 31))
         for mask in (1, 2, 4, 8, 16):
@@ -126,15 +130,16 @@ class WorkItem(ABC):
         return word
 
     def mma(self, dtype: DType, left: Sequence[Value], right: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-        """PTX's `mma` of 16 rows, 8 columns and 8 words of depth: four words, two words and four floats for each item.
+        """PTX's `mma` of 16 rows, 8 columns and 8 words of depth: four words, two words and four floats for each
+        thread.
 
-        The words hold `dtype`; of a float32, the low 13 bits are ignored. All 32 items of the warp take part.
+        The words hold `dtype`; of a float32, the low 13 bits are ignored. All 32 threads of the warp take part.
         """
         raise ValueError("this machine has no tensor cores")
 
     @abstractmethod
     def atomic(self, operation: AtomicOperation, address: Value, value: Value) -> None:
-        """Update an i32, i64, float or double in a buffer or in scratch, with relaxed ordering."""
+        """Update an i32, i64, float or double in a buffer or in shared memory, with relaxed ordering."""
 
     @abstractmethod
     def compare_and_swap(self, address: Value, expected: Value, desired: Value) -> Value:
@@ -148,7 +153,7 @@ class Machine(ABC):
 
     @abstractmethod
     def kernel(self, module: Module, prototype: Prototype) -> AbstractContextManager[WorkItem]:
-        """Define a kernel in `module`; the caller emits the body of one item inside the `with`."""
+        """Define a kernel in `module`; the caller emits the body of one thread inside the `with`."""
 
     @abstractmethod
     def compile(self, module: Module, prototypes: Sequence[Prototype]) -> list[LoaderSpec]:

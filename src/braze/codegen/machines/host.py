@@ -1,4 +1,4 @@
-"""Kernels for this processor. A group is one item, and a kernel's entry runs a range of groups."""
+"""Kernels for this processor. A block is one thread, and a kernel's entry runs a range of blocks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,10 +48,10 @@ class _HostItem(CpuItem):
         *words, self.group = self.function.parameters
         self.buffers, self.scalars = words[: len(buffers)], words[len(buffers) :]
         self.item = constant("i32", 0)
-        self.scratch = self.function.stack(f"[{prototype.scratch_bytes} x i8]", align=64)
+        self.scratch = self.function.stack(f"[{prototype.shared_bytes} x i8]", align=64)
 
     def barrier(self) -> None:
-        """A group of one has nobody to wait for."""
+        """A block of one has nobody to wait for."""
 
     def shuffle_xor(self, word: Value, mask: int) -> Value:
         raise ValueError("a host kernel has no warps")
@@ -69,8 +69,8 @@ class _HostItem(CpuItem):
 class HostMachine(CpuMachine):
     @contextmanager
     def kernel(self, module: Module, prototype: Prototype) -> Iterator[WorkItem]:
-        if prototype.items != 1:
-            raise ValueError(f"a group on host is one item, but {prototype.name} has {prototype.items}")
+        if prototype.threads != 1:
+            raise ValueError(f"a group on host is one item, but {prototype.name} has {prototype.threads}")
         item = _HostItem(module, prototype)
         yield item
         f = define_entry(module, symbol(prototype))

@@ -1,6 +1,6 @@
 """Links functions from libdevice, NVIDIA's mathematics library in LLVM bitcode.
 
-Each function stays a call, so its code appears once in a module however many lanes use it.
+Each function stays a call, so its code appears once in a module however many vector elements use it.
 """
 
 import threading
@@ -13,7 +13,7 @@ from braze.codegen.elementwise.emitter import library_name
 from braze.codegen.elementwise.floats import LIBDEVICE_NAMES
 from braze.devices.cuda import toolchain
 from braze.native import jit
-from braze.native.builder import Function, Value, element, lanes
+from braze.native.builder import Function, Value, element_type, vector_width
 
 _ELEMENTARY = {"exp", "exp2", "exp10", "log", "log2", "log10", "pow", "sinh", "cosh", "tanh"}
 _ELEMENTARY |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
@@ -31,10 +31,10 @@ class LibdeviceFunction(Function):
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         if name not in _ELEMENTARY:
             return super().intrinsic(name, *arguments)
-        scalar, count = element(arguments[0].type), lanes(arguments[0].type)
+        scalar, count = element_type(arguments[0].type), vector_width(arguments[0].type)
         wide = "double" if scalar == "double" else "float"
         callee, widened = library_name(name, wide, libdevice=True), [self.cast("fpext", x, wide) for x in arguments]
-        results = [self.call(callee, wide, *(self.extract(x, lane) for x in widened)) for lane in range(count)]
+        results = [self.call(callee, wide, *(self.extract(x, element) for x in widened)) for element in range(count)]
         return self.cast("fptrunc", self.pack(results), scalar)
 
 

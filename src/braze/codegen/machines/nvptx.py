@@ -51,7 +51,7 @@ _VECTOR_ADDS = {
 PTX can add a single half too, but `ptxas` makes that a loop.
 """
 
-# Group 0 adds what makes the sum over all groups 2**31. So the last to come flips the counter's top bit, and
+# Block 0 adds what makes the sum over all blocks 2**31. So the last to come flips the counter's top bit, and
 # leaves the other bits as they were at first. It sees that in its own result, and does not poll.
 _ARRIVE_AND_WAIT = """{
     .reg .pred go; .reg .b32 before, now;
@@ -105,7 +105,7 @@ class _Thread(WorkItem):
             self.function.call(f"llvm.nvvm.barrier.cluster.{half}.aligned", "void")
 
     def grid_barrier(self, counter: Value) -> None:
-        """Item 0 acts for its group: the barriers on either side extend its release and acquire to the others."""
+        """Thread 0 acts for its block: the barriers on either side extend its release and acquire to the others."""
         self._prototype.require_cooperative()
         f = self.function
         others = f.sub(f.call("llvm.nvvm.read.ptx.sreg.nctaid.x", "i32"), 1)
@@ -166,11 +166,11 @@ class NvptxMachine(Machine):
             module.globals.append(_SCRATCH)
         # Not `noalias`: with it LLVM reads inputs by `ld.global.nc`, which may be moved above the wait below.
         buffers = [f"ptr addrspace(1) {attributes}" for attributes in prototype.pointer_attributes(aliasing=False)]
-        attributes = f'convergent nounwind "nvvm.reqntid"="{prototype.items}"'
-        if prototype.resident:
-            attributes += f' "nvvm.minctasm"="{prototype.resident}"'
+        attributes = f'convergent nounwind "nvvm.reqntid"="{prototype.threads}"'
+        if prototype.min_blocks:
+            attributes += f' "nvvm.minctasm"="{prototype.min_blocks}"'
         if prototype.cluster > 1:
-            if self.target.cluster_groups == 1:
+            if self.target.cluster_blocks == 1:
                 raise UnsupportedError(f"clusters of blocks on {self.target.architecture}")
             attributes += f' "nvvm.cluster_dim"="{prototype.cluster},1,1"'
         parameters = buffers + ["i64"] * prototype.scalars
@@ -179,7 +179,7 @@ class NvptxMachine(Machine):
         function = libdevice.LibdeviceFunction(module, prototype.name, "void", parameters, "ptx_kernel", attributes)
         module.functions[prototype.name] = function
         thread = _Thread(function, prototype, self.target.capability)
-        if prototype.cluster > 1:  # a group's scratch may be written only once that group has started
+        if prototype.cluster > 1:  # a block's shared memory may be written only once that block has started
             thread.ordered("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
         if prototype.whole_lines:
             thread.ordered(_WHOLE_LINES)
@@ -201,8 +201,8 @@ class NvptxMachine(Machine):
         cancels, limit = self.spill_limit is not None, self.spill_limit or 0
         assembly = toolchain.assemble(ptx, self.target.architecture, cancel_on_spill=cancels, tolerated_spill=limit)
         roomy = ""
-        unbounded = (each for each in prototypes if not each.resident)
-        if starved := [each.name for each in unbounded if _is_starved(assembly.kernels[each.name], each.items)]:
+        unbounded = (each for each in prototypes if not each.min_blocks)
+        if starved := [each.name for each in unbounded if _is_starved(assembly.kernels[each.name], each.threads)]:
             roomy = re.sub(rf"\.entry (?:{'|'.join(starved)})\([^)]*\)", r"\g<0>\n.minnctapersm 1", ptx())
             assembly = toolchain.assemble(roomy, self.target.architecture)
         kept = (roomy or ptx()).encode() if self.target.keeps_ptx else b""
@@ -227,14 +227,14 @@ def _hinted(ptx: str) -> str:
     return ".entry".join(_VECTOR_LOAD.sub(r"\1.L2::128B\2", each) if _WHOLE_LINES in each else each for each in entries)
 
 
-def _is_starved(report: toolchain.KernelReport, items: int) -> bool:
+def _is_starved(report: toolchain.KernelReport, threads: int) -> bool:
     """Whether it spills though it could have more registers.
 
     When it cannot avoid spills, `ptxas` may fall back to 32 registers for the sake of occupancy, unless it is told
-    that one group to a multiprocessor is enough. Telling it so always would cost other kernels their occupancy.
+    that one block to a multiprocessor is enough. Telling it so always would cost other kernels their occupancy.
     """
     # Each quarter of a multiprocessor holds whole warps, and registers come in eights.
-    most = min(_ITEM_REGISTERS, CORE_REGISTERS // round_up(items, 128) // 8 * 8)
+    most = min(_ITEM_REGISTERS, CORE_REGISTERS // round_up(threads, 128) // 8 * 8)
     return report.spill_stores > _TOLERATED_SPILL_BYTES and report.registers < most
 
 

@@ -14,10 +14,10 @@ from braze.devices.sim.abi import Wait
 from braze.errors import UnsupportedError
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F16, F32, DType
-from braze.native.builder import Function, Module, Operand, Value, constant, element, lanes, vector
+from braze.native.builder import Function, Module, Operand, Value, constant, element_type, vector, vector_width
 from braze.runtime.target import WARP
 
-# Pointers have the types that they have on a GPU. A plain `ptr` is then the item's own stack.
+# Pointers have the types that they have on a GPU. A plain `ptr` is then the thread's own stack.
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _SIZES = {"void": 0, "half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8, _GLOBAL: 8, _SHARED: 8}
 _MAX_LOCAL_BYTES = 512 << 10
@@ -39,7 +39,7 @@ def _alignment(type: str, claimed: int) -> int:
 
 
 class _Private(NamedTuple):
-    """Where a pointer into an item's stack came from."""
+    """Where a pointer into a thread's stack came from."""
 
     array: Value
     size: int
@@ -105,10 +105,10 @@ class _CheckedFunction(Function):
         if opcode.startswith(_DIVISIONS) and isinstance(right, Value) and right.ref.startswith("%"):
             undefined = self.compare("eq", right, 0)
             if opcode.startswith("s"):
-                lowest = constant(right.type, -(1 << (int(element(right.type)[1:]) - 1)))
+                lowest = constant(right.type, -(1 << (int(element_type(right.type)[1:]) - 1)))
                 overflows = self.binary("and", self.compare("eq", left, lowest), self.compare("eq", right, -1))
                 undefined = self.binary("or", undefined, overflows)
-            if (count := lanes(right.type)) > 1:
+            if (count := vector_width(right.type)) > 1:
                 undefined = self.call(f"llvm.vector.reduce.or.v{count}i1", "i1", undefined)
             self.service(abi.DIVIDE, "void", undefined)
         return super().binary(opcode, left, right)
@@ -136,7 +136,7 @@ class _SimItem(CpuItem):
         self.function = module.functions[symbol(prototype)] = _CheckedFunction(module, prototype)
         _, scalars, self.group, self.item = self.function.parameters
         self.scalars = [self.function.load_word(scalars, index) for index in range(prototype.scalars)]
-        self.scratch = _region(_SHARED, abi.SCRATCH_REGION, written=True)
+        self.scratch = _region(_SHARED, abi.SHARED_REGION, written=True)
         self.buffers = [_region(_GLOBAL, *region) for region in enumerate(prototype.written, abi.FIRST_BUFFER_REGION)]
         if prototype.copies:
             first = self._enter_copy(prototype.copies, len(self.buffers))
@@ -191,7 +191,7 @@ class _SimItem(CpuItem):
 
     def _terms(self, words: Value, dtype: DType) -> Value:
         """Two floats for each word. A word of TF32 gives its value and a zero."""
-        f, count = self.function, 2 * lanes(words.type)
+        f, count = self.function, 2 * vector_width(words.type)
         if dtype == F32:
             wide = f.cast("zext", f.binary("and", words, -1 << 13), "i64")
             return f.emit(vector("float", count), f"bitcast {wide} to {vector('float', count)}")
@@ -201,12 +201,12 @@ class _SimItem(CpuItem):
         return f.cast("bitcast", f.binary("shl", f.cast("zext", halves, "i32"), 16), "float")
 
     def atomic(self, operation: AtomicOperation, address: Value, value: Value) -> None:
-        if (count := lanes(value.type)) == 1:
+        if (count := vector_width(value.type)) == 1:
             return super().atomic(operation, address, value)
         self._atomic_address(address, value.type)  # checks the alignment of the whole
-        for lane in range(count):
-            place = self.function.offset(address, lane, element(value.type))
-            super().atomic(operation, place, self.function.extract(value, lane))
+        for element in range(count):
+            place = self.function.offset(address, element, element_type(value.type))
+            super().atomic(operation, place, self.function.extract(value, element))
 
     def _atomic_address(self, address: Value, type: str) -> Value:
         if address.type == "ptr":

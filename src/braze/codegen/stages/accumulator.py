@@ -1,4 +1,4 @@
-"""One work item's share of a reduction, while it is under way."""
+"""One thread's share of a reduction, while it is under way."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,9 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Access, Stage
 
 _LONGEST_SUM = 1024
-"""In turns of a loop. The error of a running sum of floats grows with its length, so a longer one goes in blocks."""
+"""In iterations of a loop. The error of a running sum of floats grows with its length, so a longer one goes
+in chunks.
+"""
 
 
 def _adds_floats(combiner: Combiner) -> bool:
@@ -28,29 +30,35 @@ def _adds_floats(combiner: Combiner) -> bool:
 
 
 class Accumulator:
-    def __init__(self, stage: Stage, region: Region, grid: Grid, outside: Elemental, *, keeps_lanes: bool) -> None:
-        """`outside` has the layout around its loops. A processor with vector arithmetic `keeps_lanes` apart in them."""
+    def __init__(self, stage: Stage, region: Region, grid: Grid, outside: Elemental, *, keeps_vectors: bool) -> None:
+        """`outside` has the layout around its loops. A processor with vector arithmetic `keeps_vectors` apart
+        in them.
+        """
         assert isinstance(stage.node.op, ops.Reduce)
         self.stage, self.builder, self.combiner = stage, outside.builder, Combiner.of(stage.node.op.combiner)
         self.splits: list[Digits] = [] if stage.reduced_axes.isdisjoint(region.inner_axes) else [grid.inner]
-        self.splits += grid.outer if stage in region.crossing else []
+        self.splits += grid.outer if stage in region.column_reductions else []
         product = stage.sources[0]
         self._contracts = stage.sums_products and not outside.is_loaded(product) and product not in region.producers
 
         registers = {dim for split in self.splits for dim in split.registers}
-        self._late = {dim for dim in registers if keeps_lanes and ir.is_lane(dim)}
+        self._late = {dim for dim in registers if keeps_vectors and ir.is_vector(dim)}
         self._early = registers - self._late
         self._identities = [outside.tile(Access(value, ZERO)) for value in stage.node.operands[len(stage.outputs) :]]
         self._totals: Sequence[Tile] = self._identities
         self._carried: list[Tile] = []
-        self._blocks: list[Tile] = []
-        """The totals of the blocks that have ended."""
-        self._block_turns = ceil_power_of_two(math.isqrt(grid.inner.split.loop))
+        self._chunks: list[Tile] = []
+        """The totals of the chunks that have ended."""
+        self._chunk_iterations = ceil_power_of_two(math.isqrt(grid.inner.split.loop))
         if any(split.split.loop > 1 for split in self.splits):
             dims = {dim for split in (grid.inner, *grid.outer) for dim in split.registers} - self._early
             self._carried = [self.builder.declare(identity, dims) for identity in self._identities]
-            if grid.inner.split.loop > _LONGEST_SUM and stage not in region.crossing and _adds_floats(self.combiner):
-                self._blocks = [self.builder.declare(identity, dims) for identity in self._identities]
+            if (
+                grid.inner.split.loop > _LONGEST_SUM
+                and stage not in region.column_reductions
+                and _adds_floats(self.combiner)
+            ):
+                self._chunks = [self.builder.declare(identity, dims) for identity in self._identities]
 
     def _so_far(self) -> Sequence[Tile]:
         return [self.builder.read(total) for total in self._carried] or self._totals
@@ -71,16 +79,16 @@ class Accumulator:
         for carried, total in zip(self._carried, self._totals):
             builder.assign(carried, total)
 
-    def end_turn(self, turn: Expr) -> None:
-        """After the last turn of a block, its total joins those before it and the running sum starts again."""
-        if self._blocks and turn.terms:
-            with self.builder.when(self._block_turns - 1 - turn % self._block_turns):
-                for declared, total in zip([*self._blocks, *self._carried], [*self._whole(), *self._identities]):
+    def end_iteration(self, iteration: Expr) -> None:
+        """After the last iteration of a chunk, its total joins those before it and the running sum starts again."""
+        if self._chunks and iteration.terms:
+            with self.builder.when(self._chunk_iterations - 1 - iteration % self._chunk_iterations):
+                for declared, total in zip([*self._chunks, *self._carried], [*self._whole(), *self._identities]):
                     self.builder.assign(declared, total)
 
     def _whole(self) -> Sequence[Tile]:
-        ended = [self.builder.read(total) for total in self._blocks]
+        ended = [self.builder.read(total) for total in self._chunks]
         return self.builder.combine(self.combiner, ended, self._so_far()) if ended else self._so_far()
 
-    def in_item(self) -> Reducing:
+    def in_thread(self) -> Reducing:
         return Reducing(self.combiner, self.builder.fold(self.combiner, self._whole(), self._late))

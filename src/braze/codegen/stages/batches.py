@@ -1,4 +1,6 @@
-"""Emits a kernel of records. A group reads and writes them in memory's order, and deals them out through scratch."""
+"""Emits a kernel of records. A block reads and writes them in memory's order, and deals them out through
+shared memory.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +10,7 @@ from braze.codegen.stages.elemental import Place
 from braze.codegen.stages.layout import Grid
 from braze.codegen.stages.region import RegionEmitter
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Memory, TileKernel
 from braze.ir.expr import Atom, Expr, Minimum, const, minimum, var
@@ -24,20 +26,20 @@ from braze.runtime.target import Target
 
 
 class _Dealing:
-    """The two layouts of one array's records: neighbouring items hold neighbouring vectors, or each whole records."""
+    """The two layouts of one array's records: neighbouring threads hold neighbouring vectors, or each whole records."""
 
-    def __init__(self, builder: TileBuilder, step: RecordStep, value: Value, group: Expr, item: Expr, target: Target):
+    def __init__(self, builder: TileBuilder, step: RecordStep, value: Value, block: Expr, thread: Expr, target: Target):
         size = step.share(value)
-        lanes = math.gcd(size, value.type.size, target.vector_bytes // value.dtype.itemsize)
-        self.vectors = vectors = size // lanes
-        turn, lane = builder.variable(ir.UNROLLED, vectors).expr, builder.variable(ir.LANE, lanes).expr
-        vector, last = turn * step.items + item, value.type.size // lanes - 1
-        in_array = group * step.items * vectors + vector
-        self.in_memory, self.excess = minimum(in_array, const(last)) * lanes + lane, in_array - last
-        self.in_record = turn * lanes + lane
+        width = math.gcd(size, value.type.size, target.vector_bytes // value.dtype.itemsize)
+        self.vectors = vectors = size // width
+        iteration, element = builder.variable(ir.UNROLLED, vectors).expr, builder.variable(ir.VECTOR, width).expr
+        vector, last = iteration * step.threads + thread, value.type.size // width - 1
+        in_array = block * step.threads * vectors + vector
+        self.in_memory, self.excess = minimum(in_array, const(last)) * width + element, in_array - last
+        self.in_record = iteration * width + element
         pitch = vectors | 1  # spreads the records over the banks
-        self.as_stored = (vector // vectors * pitch + vector % vectors) * lanes + lane
-        self.as_held = item * pitch * lanes + self.in_record
+        self.as_stored = (vector // vectors * pitch + vector % vectors) * width + element
+        self.as_held = thread * pitch * width + self.in_record
 
 
 def _in_registers(last: Expr, size: int, position: Expr) -> Expr:
@@ -50,9 +52,9 @@ def _in_registers(last: Expr, size: int, position: Expr) -> Expr:
 
 
 def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: Target) -> tuple[TileKernel, int]:
-    """The kernel, and the number of its groups."""
-    builder, groups = TileBuilder(), ceil_div(step.batch.extent, step.items * step.per_item)
-    group, item = var(ir.GROUP, groups), var(ir.ITEM, step.items)
+    """The kernel, and the number of its blocks."""
+    builder, blocks = TileBuilder(), ceil_div(step.batch.extent, step.threads * step.per_thread)
+    block, thread = var(ir.BLOCK, blocks), var(ir.THREAD, step.threads)
     in_memory = {value: Memory(value.dtype, "buffer", number) for value, number in buffers.items()}
     places = {value: Place(memory) for value, memory in in_memory.items()}
     records, last = record_values(step.regions, step.batch), const(step.batch.high)
@@ -60,7 +62,7 @@ def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: T
         size = step.share(value)
         memory = Memory(value.dtype, "private", number, size=size * value.dtype.itemsize)
         places[value] = Place(memory, partial(_in_registers, last, size))
-    dealings = {value: _Dealing(builder, step, value, group, item, target) for value in records if value in buffers}
+    dealings = {value: _Dealing(builder, step, value, block, thread, target) for value in records if value in buffers}
     always = builder.mask([])
 
     loaded = {v: builder.load(in_memory[v], dealings[v].in_memory) for v in step.reads if v in records}
@@ -70,18 +72,18 @@ def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: T
         builder.store(ir.Store((places[value].memory,), dealing.in_record), held, always)
     needed = {*step.stored, *(load.value for region in step.regions for load in region.loads)}
     # Records past the end need no mask: they take the last one's number, and are never stored.
-    holder = fresh_axis(groups * step.items)
-    record = minimum(holder.expr * step.per_item + fresh_axis(step.per_item).expr, last)
+    holder = fresh_axis(blocks * step.threads)
+    record = minimum(holder.expr * step.per_thread + fresh_axis(step.per_thread).expr, last)
     for region in (region.substitute({step.batch: record}) for region in step.regions):
         outer, inner = (
             Split(axes, unroll=size_of(axes))
             for part in partition_axes(region, region.inner_axes)
             for axes in [tuple(axis for axis in part if axis != holder)]
         )
-        schedule = Schedule((Split((holder,), items=step.items), outer), inner)
+        schedule = Schedule((Split((holder,), threads=step.threads), outer), inner)
         one = KernelStep(region, schedule, [value for value in region.producers if value in needed])
         with builder.step():
-            RegionEmitter(builder, one, Grid(builder, schedule, group, item), places, target).emit()
+            RegionEmitter(builder, one, Grid(builder, schedule, block, thread), places, target).emit()
     for value in step.stored:
         dealing = dealings[value]
         tile = builder.load(places[value].memory, dealing.in_record)
@@ -89,4 +91,4 @@ def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: T
         builder.store(ir.Store((in_memory[value],), dealing.in_memory), tiles, builder.mask([dealing.excess]))
 
     flags = ir.written_buffers(buffers, step.stored)
-    return share_memory(TileKernel(builder.body, flags, (), step.items)), groups
+    return insert_barriers(TileKernel(builder.body, flags, (), step.threads)), blocks

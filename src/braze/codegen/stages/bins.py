@@ -1,4 +1,4 @@
-"""Gives each group its own copy of a small scatter result, so that few atomics reach memory."""
+"""Gives each block its own copy of a small scatter result, so that few atomics reach memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def _bits(builder: TileBuilder, tile: ir.Tile) -> ir.Tile:
 
 @contextmanager
 def private_bins(builder: TileBuilder, step: KernelStep, grid: Grid, places: dict[Value, Place]) -> Iterator[int]:
-    """Redirects `places` to scratch around the region's code. Yields the bytes that this takes."""
+    """Redirects `places` to shared memory around the region's code. Yields the bytes that this takes."""
     assert step.schedule
     if not step.schedule.bins:
         yield 0
@@ -36,15 +36,15 @@ def private_bins(builder: TileBuilder, step: KernelStep, grid: Grid, places: dic
 
     @contextmanager
     def each_bin(value: Value) -> Iterator[tuple[Expr, Expr]]:
-        items, last = grid.item.high + 1, value.type.size - 1
-        with builder.step(), builder.loop(const(ceil_div(last + 1, items))) as turn:
-            yield minimum(turn * items + grid.item, const(last)), turn * items + grid.item - last
+        threads, last = grid.thread.high + 1, value.type.size - 1
+        with builder.step(), builder.loop(const(ceil_div(last + 1, threads))) as iteration:
+            yield minimum(iteration * threads + grid.thread, const(last)), iteration * threads + grid.thread - last
 
     flushes, size = [], 0
     for value in step.schedule.bins:
         combiner = Combiner.of(step.region.producers[value].node.op.graphs[0])
         assert combiner.function
-        own = Memory(value.dtype, "scratch", 0, size, value.type.nbytes, Scope.GROUP)
+        own = Memory(value.dtype, "shared", 0, size, value.type.nbytes, Scope.BLOCK)
         neutral = build.identity(combiner.function, value.dtype)
         identity = builder.literal(np.copysign(neutral, -1) if neutral == 0 and is_float(value.dtype) else neutral)
         with each_bin(value) as (position, excess):

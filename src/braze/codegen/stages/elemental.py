@@ -16,12 +16,12 @@ from braze.plan.fusion.stage import Access, operand_accesses
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value lies, as one item sees it."""
+    """Where a value lies, as one thread sees it."""
 
     memory: Memory
     locate: Callable[[Expr], Expr] = lambda position: position
     excesses: tuple[Expr, ...] = ()
-    """Items for which one of these is positive must not write there."""
+    """Threads for which one of these is positive must not write there."""
 
     @property
     def is_private(self) -> bool:

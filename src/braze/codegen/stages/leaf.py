@@ -7,7 +7,7 @@ import numpy as np
 from braze.codegen.stages.elemental import Elemental, Place
 from braze.codegen.stages.layout import Layout
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Memory, Tile, TileKernel
 from braze.ir import ops
@@ -23,21 +23,21 @@ from braze.plan.schedules.schedule import Scope
 
 
 class RowKernel:
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], groups: int, items: int) -> None:
+    def __init__(self, step: RowStep, buffers: Mapping[Value, int], blocks: int, threads: int) -> None:
         self.step, self.builder = step, TileBuilder()
-        self.groups, self.items = groups, items
-        self.group, self.item = var(ir.GROUP, groups), var(ir.ITEM, items)
+        self.blocks, self.threads = blocks, threads
+        self.block, self.thread = var(ir.BLOCK, blocks), var(ir.THREAD, threads)
         self.symbols: dict[Var, int] = {}
-        self.scratch_bytes = 0
-        self.resident: int | None = None
+        self.shared_bytes = 0
+        self.min_blocks: int | None = None
         self._buffers = buffers
 
     def memory(self, value: Value) -> Memory:
         return Memory(value.dtype, "buffer", self._buffers[value])
 
     def allocate(self, dtype: DType, count: int) -> Memory:
-        memory = Memory(dtype, "scratch", 0, self.scratch_bytes, count * dtype.itemsize, Scope.GROUP)
-        self.scratch_bytes += round_up(memory.size, 16)
+        memory = Memory(dtype, "shared", 0, self.shared_bytes, count * dtype.itemsize, Scope.BLOCK)
+        self.shared_bytes += round_up(memory.size, 16)
         return memory
 
     def elements(self, operands: Sequence[Value], layout: Layout) -> list[Tile]:
@@ -83,4 +83,6 @@ class RowKernel:
     def finished(self) -> TileKernel:
         flags = ir.written_buffers(self._buffers, self.step.writes)
         body, symbols = self.builder.body, tuple(self.symbols)
-        return share_memory(TileKernel(body, flags, symbols, self.items, self.scratch_bytes, resident=self.resident))
+        return insert_barriers(
+            TileKernel(body, flags, symbols, self.threads, self.shared_bytes, min_blocks=self.min_blocks)
+        )

@@ -1,4 +1,4 @@
-"""Arithmetic on positions that depend on data or on a loop's turn, which index expressions cannot state."""
+"""Arithmetic on positions that depend on data or on a loop's iteration, which index expressions cannot state."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """One pass of a radix sort: a kernel counts each tile's digits, and another moves the tile's elements by them.
 
-A group has one item for each value of a digit.
+A block has one thread for each value of a digit.
 """
 
 from collections.abc import Mapping
@@ -28,25 +28,25 @@ _ADD = Combiner.of(build.combiner(Fn.ADD, I32))
 class _RadixKernel(StagedKernel):
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: RadixOp) -> None:
         super().__init__(step, buffers, op)
-        self.warp, self.member = self.item // WARP, self.item % WARP
+        self.warp, self.member = self.thread // WARP, self.thread % WARP
         self.own = self.staged_layout((self.warp * op.held + self.register) * WARP + self.member)
         (word,) = self.elements(step.node.operands[:1], self.own)
         shift = self.converted(self.number(self.symbol(op.shift, bit_width(word.dtype) - 1)).tile, word.dtype)
         shifted = self.builder.apply(ops.Elementwise(Fn.SHIFT_RIGHT_LOGICAL, word.dtype), word, shift)
         self.digit = Number(self.builder, self.converted(shifted, I32)) & DIGITS - 1
         table = axis_variables((self.row_count, DIGITS, op.tiles(self.length)))
-        self.entry = Layout(dict(zip(table, (self.first_row, self.item, self.tile_start // op.tile))))
+        self.entry = Layout(dict(zip(table, (self.first_row, self.thread, self.tile_start // op.tile))))
         """In a table that has one for each row, digit and tile."""
 
     def counter(self, digit: Tile, copy: Expr) -> Expr:
         return copy * DIGITS + self.builder.lookup(digit, DIGITS)
 
     def count(self, digit: Number, copy: Expr, mask: Tile) -> Memory:
-        """Each item counts its digits in the given copy of the counters."""
+        """Each thread counts its digits in the given copy of the counters."""
         builder, copies = self.builder, copy.high + 1
         counters, each = self.allocate(I32, copies * DIGITS), builder.variable(ir.UNROLLED, copies).expr
         with builder.step():
-            self.put([counters], each * DIGITS + self.item, [self.number(const(0)).tile])
+            self.put([counters], each * DIGITS + self.thread, [self.number(const(0)).tile])
         with builder.step():
             update = ir.Store((counters,), self.counter(digit.tile, copy), _ADD, atomic=True)
             builder.store(update, [self.number(const(1)).tile], mask)
@@ -58,11 +58,11 @@ class CountKernel(_RadixKernel):
         super().__init__(step, buffers, op)
         counters = self.count(self.digit, const(0), self.builder.mask(self.own.excesses))
         with self.builder.step():
-            self.store_results(self.take([counters], self.item), self.entry)
+            self.store_results(self.take([counters], self.thread), self.entry)
 
 
 class DistributeKernel(_RadixKernel):
-    """Orders the tile by digit in scratch, from where the elements of each digit leave together."""
+    """Orders the tile by digit in shared memory, from where the elements of each digit leave together."""
 
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: Distribute) -> None:
         super().__init__(step, buffers, op)
@@ -86,20 +86,20 @@ class DistributeKernel(_RadixKernel):
         """Each count becomes the place in the tile of the first that it counted. `offsets` lead on to the row."""
         builder = self.builder
         with builder.step():
-            positions = [self.item + warp * DIGITS for warp in range(_WARPS)]
+            positions = [self.thread + warp * DIGITS for warp in range(_WARPS)]
             counts = [Number(builder, builder.load(counters, position)) for position in positions]
             place = self._sum_before(sum(counts[1:], counts[0]))
-            self.put([offsets], self.item, [(self._sum_before(total) + start - place).tile])
+            self.put([offsets], self.thread, [(self._sum_before(total) + start - place).tile])
             for position, count in zip(positions, counts):
                 self.put([counters], position, [place.tile])
                 place += count
 
     def _sum_before(self, total: Number) -> Number:
-        """Over the earlier items of the group."""
+        """Over the earlier threads of the block."""
         builder, before = self.builder, self.number(const(0))
         for bit in (1 << level for level in range(WARP.bit_length() - 1)):
             other = Number(builder, builder.shuffle(total.tile, bit))
-            before, total = before + other * self.number(self.item // bit % 2), total + other
+            before, total = before + other * self.number(self.thread // bit % 2), total + other
         each = builder.variable(ir.UNROLLED, _WARPS).expr
         (totals,) = builder.exchange([total.tile], builder.mask([self.member]), self.warp, each)
         earlier = (self.number(each) < self.number(self.warp)).choose(Number(builder, totals), 0)

@@ -9,11 +9,11 @@ from operator import methodcaller, or_
 
 from braze.codegen.stages.accumulator import Accumulator
 from braze.codegen.stages.bins import private_bins
-from braze.codegen.stages.collectives import Owners, Reducing, reduce_across_groups, reduce_across_items
+from braze.codegen.stages.collectives import Owners, Reducing, reduce_across_blocks, reduce_across_threads
 from braze.codegen.stages.elemental import Elemental, Place
-from braze.codegen.stages.layout import Grid, Layout, generic_groups, owner_layout, skewed, transposed_layouts
+from braze.codegen.stages.layout import Grid, Layout, generic_blocks, owner_layout, peeled, transposed_layouts
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import share_memory
+from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
 from braze.ir import ops
@@ -33,38 +33,46 @@ def emit_kernel(step: KernelStep, buffers: Mapping[Value, int], target: Target) 
     """The kernel, and the values of its symbols. `buffers` numbers the memory of each value that it loads or stores."""
     assert step.schedule
     builder, schedule = TileBuilder(), step.schedule
-    may_be_generic = target.is_gpu and not step.region.crossing and step.sliced_by is None
-    generic = generic_groups(builder, schedule) if may_be_generic else None
-    groups, symbols = (generic[0], dict([generic[1]])) if generic else (schedule.groups, {})
+    may_be_generic = target.is_gpu and not step.region.column_reductions and step.sliced_by is None
+    generic = generic_blocks(builder, schedule) if may_be_generic else None
+    blocks, symbols = (generic[0], dict([generic[1]])) if generic else (schedule.blocks, {})
     last_vector = next((symbol.expr for symbol in symbols), None)
-    grid = Grid(builder, schedule, var(ir.GROUP, groups), var(ir.ITEM, schedule.items), last_vector)
+    grid = Grid(builder, schedule, var(ir.BLOCK, blocks), var(ir.THREAD, schedule.threads), last_vector)
     places = {value: Place(Memory(value.dtype, "buffer", number)) for value, number in buffers.items()}
     if step.prologue:
-        scratch_bytes = _emit_with_prologue(builder, step, grid, places, target)
+        shared_bytes = _emit_with_prologue(builder, step, grid, places, target)
     else:
-        with private_bins(builder, step, grid, places) as scratch_bytes:
+        with private_bins(builder, step, grid, places) as shared_bytes:
             RegionEmitter(builder, step, grid, places, target).emit()
     flags = ir.written_buffers(buffers, step.stored)
     kernel = TileKernel(
-        builder.body, flags, tuple(symbols), schedule.items, scratch_bytes, schedule.cluster, resident=schedule.resident
+        builder.body,
+        flags,
+        tuple(symbols),
+        schedule.threads,
+        shared_bytes,
+        schedule.cluster,
+        min_blocks=schedule.min_blocks,
     )
-    return share_memory(replace(kernel, whole_lines=schedule.whole_lines)), tuple(symbols.values())
+    return insert_barriers(replace(kernel, whole_lines=schedule.whole_lines)), tuple(symbols.values())
 
 
 def _emit_with_prologue(
     builder: TileBuilder, step: KernelStep, grid: Grid, places: dict[Value, Place], target: Target
 ) -> int:
-    """Returns the scratch that the prologue's results take. Items that it has no use for repeat others' work."""
+    """Returns the shared memory that the prologue's results take. Threads that it has no use for repeat
+    others' work.
+    """
     prologue, end = step.prologue, 0
     assert prologue and prologue.schedule
-    surplus = grid.item // prologue.schedule.items
+    surplus = grid.thread // prologue.schedule.threads
     for value in prologue.stored:
-        elements = value.type.size // prologue.schedule.groups
-        memory = Memory(value.dtype, "scratch", 0, end, round_up(elements * value.dtype.itemsize, 16), Scope.GROUP)
+        elements = value.type.size // prologue.schedule.blocks
+        memory = Memory(value.dtype, "shared", 0, end, round_up(elements * value.dtype.itemsize, 16), Scope.BLOCK)
         places[value], end = Place(memory, methodcaller("__mod__", elements), (surplus,)), end + memory.size
-    group = ZERO if step.sliced_by is None else grid.outer[step.sliced_by].group
+    block = ZERO if step.sliced_by is None else grid.outer[step.sliced_by].block
     emitters = [
-        RegionEmitter(builder, prologue, Grid(builder, prologue.schedule, group, grid.item), places, target),
+        RegionEmitter(builder, prologue, Grid(builder, prologue.schedule, block, grid.thread), places, target),
         RegionEmitter(builder, step, grid, places, target),
     ]
     for emitter in emitters:
@@ -91,19 +99,23 @@ class RegionEmitter:
         return Elemental(self.builder, layout, self.loaded, self.reduced)
 
     def _accumulator(self, stage: Stage, outside: Layout) -> Accumulator:
-        return Accumulator(stage, self.region, self.grid, self._elemental(outside), keeps_lanes=not self.target.is_gpu)
+        return Accumulator(
+            stage, self.region, self.grid, self._elemental(outside), keeps_vectors=not self.target.is_gpu
+        )
 
     def _is_private(self, stages: Sequence[Stage]) -> bool:
         return any(self.stored[out].is_private for stage in stages for out in stage.outputs if out in self.stored)
 
     def start_loads(self) -> None:
-        """Issue the first turn's loads from buffers, so that they arrive during whatever is emitted before the rest."""
-        (_, turns), *later = self.stretches
+        """Issue the first iteration's loads from buffers, so that they arrive during whatever is emitted before the
+        rest.
+        """
+        (_, iterations), *later = self.stretches
         schedule = self.schedule
-        if turns.terms or schedule.transposition or schedule.inner.skew or any(s.loop > 1 for s in schedule.outer):
+        if iterations.terms or schedule.transposition or schedule.inner.peel or any(s.loop > 1 for s in schedule.outer):
             return
-        if turns.constant > 1:
-            self.stretches = [(0, const(1)), (1, turns - 1), *later]
+        if iterations.constant > 1:
+            self.stretches = [(0, const(1)), (1, iterations - 1), *later]
         elemental = self._elemental(
             reduce(or_, (digits.layout(ZERO) for digits in (*self.grid.outer, self.grid.inner)))
         )
@@ -118,23 +130,25 @@ class RegionEmitter:
         rows: list[Stage] = []
         scalars: list[Stage] = []
         for stage in region.stages:
-            if any(output in self.stored for output in stage.outputs) and stage not in region.crossing:
+            if any(output in self.stored for output in stage.outputs) and stage not in region.column_reductions:
                 by_row = stage.is_reduction or (region.reductions and stage.axes == region.axes - region.inner_axes)
                 (rows if by_row else full if stage.axes == region.axes else scalars).append(stage)
 
-        crossing = [self._accumulator(stage, Layout()) for stage in region.crossing]
+        column_reductions = [self._accumulator(stage, Layout()) for stage in region.column_reductions]
         if self.schedule.transposition:
             self._store(full, self._transposing_elemental())
         else:
             with ExitStack() as loops:
-                counters = [loops.enter_context(self.builder.loop(digits.turns)) for digits in grid.outer]
-                self._emit_tile(counters, full, rows, crossing)
+                counters = [loops.enter_context(self.builder.loop(digits.iterations)) for digits in grid.outer]
+                self._emit_tile(counters, full, rows, column_reductions)
         for whole in (False, True):
-            accumulators = [accumulator for accumulator in crossing if (grid.inner in accumulator.splits) == whole]
+            accumulators = [
+                accumulator for accumulator in column_reductions if (grid.inner in accumulator.splits) == whole
+            ]
             self._finish(accumulators)
-            layout, repeat = (Layout(), grid.item) if whole else (grid.inner.layout(ZERO), grid.outer[-1].item)
-            self._store_once([accumulator.stage for accumulator in accumulators], layout, repeat, grid.outer_group)
-        self._store_once(scalars, Layout(), grid.group + grid.item)
+            layout, repeat = (Layout(), grid.thread) if whole else (grid.inner.layout(ZERO), grid.outer[-1].thread)
+            self._store_once([accumulator.stage for accumulator in accumulators], layout, repeat, grid.outer_block)
+        self._store_once(scalars, Layout(), grid.block + grid.thread)
 
     def _transposing_elemental(self) -> Elemental:
         (layout, target), (other_layout, source) = transposed_layouts(self.builder, self.grid, self.schedule)
@@ -149,7 +163,7 @@ class RegionEmitter:
         return Elemental(self.builder, layout, self.loaded, self.reduced, transposed_load)
 
     def _emit_tile(
-        self, counters: list[Expr], full: list[Stage], rows: list[Stage], crossing: list[Accumulator]
+        self, counters: list[Expr], full: list[Stage], rows: list[Stage], column_reductions: list[Accumulator]
     ) -> None:
         """One tile of the outer axes, with a pass over the inner axes for each phase.
 
@@ -163,35 +177,35 @@ class RegionEmitter:
         if owners:
             self._load_early([stage for stage in region.stages if stage.axes != region.axes], self._elemental(owned))
 
-        resident: dict[bool, Elemental] = {}
+        min_blocks: dict[bool, Elemental] = {}
         for phase in range(region.passes):
-            stages = [s for s in region.reductions if region.phases[s] == phase and s not in region.crossing]
+            stages = [s for s in region.reductions if region.phases[s] == phase and s not in region.column_reductions]
             accumulators = [self._accumulator(stage, outer) for stage in stages]
             for along, is_leftover in self._traverse(outer, accumulators):
-                elemental = resident.get(is_leftover) or self._elemental(outer | along)
+                elemental = min_blocks.get(is_leftover) or self._elemental(outer | along)
                 if grid.inner.split.loop == 1 < region.passes and not phase:
-                    resident[is_leftover] = elemental
+                    min_blocks[is_leftover] = elemental
                     self._load_early(region.stages, elemental)
                 for accumulator in accumulators:
                     accumulator.add(elemental, along)
                 if phase == region.passes - 1:
-                    for accumulator in crossing:
+                    for accumulator in column_reductions:
                         accumulator.add(elemental, elemental.layout)
                     self._store(full, elemental)
             self._finish(accumulators, owners)
-        self._store_once(rows, owned, ZERO if owners else grid.inner.item, grid.inner.group)
+        self._store_once(rows, owned, ZERO if owners else grid.inner.thread, grid.inner.block)
 
     def _traverse(self, outer: Layout, accumulators: Sequence[Accumulator]) -> Iterator[tuple[Layout, bool]]:
         """Yields each layout of the inner axes from inside its loop, and whether it is that of left-over elements."""
         inner = self.grid.inner
-        for first, turns in self.stretches:
-            with self.builder.loop(turns) as counter:
+        for first, iterations in self.stretches:
+            with self.builder.loop(iterations) as counter:
                 along = inner.layout(counter + first)
-                yield skewed(inner, outer, along) if inner.split.skew else along, False
+                yield peeled(inner, outer, along) if inner.split.peel else along, False
                 for accumulator in accumulators:
-                    accumulator.end_turn(counter)
-        if inner.split.skew:
-            yield skewed(inner, outer, None), True
+                    accumulator.end_iteration(counter)
+        if inner.split.peel:
+            yield peeled(inner, outer, None), True
 
     def _load_early(self, stages: Sequence[Stage], elemental: Elemental) -> None:
         """Start the loads that are needed only after a barrier, so that they arrive meanwhile."""
@@ -201,31 +215,31 @@ class RegionEmitter:
                 elemental.tile(read)
 
     def _owners(self, counters: list[Expr], rows: list[Stage]) -> tuple[Layout, Owners] | None:
-        """Results that meet in scratch, and go no further than the rows' stages, are spread one to an item."""
+        """Results that meet in shared memory, and go no further than the rows' stages, are spread one to a thread."""
         inner = self.grid.inner
         several = math.prod(split.registers for split in self.schedule.outer) > 1
-        meets = inner.split.items > 1 and inner.split.items * inner.item_stride > WARP
-        if not (several and meets) or self.region.passes > 1 or self.region.crossing or self._is_private(rows):
+        meets = inner.split.threads > 1 and inner.split.threads * inner.thread_stride > WARP
+        if not (several and meets) or self.region.passes > 1 or self.region.column_reductions or self._is_private(rows):
             return None
-        layout, result, own = owner_layout(self.builder, self.grid, counters, self.schedule.items)
-        return layout, Owners(result, own, self.grid.item // self.schedule.items)
+        layout, result, own = owner_layout(self.builder, self.grid, counters, self.schedule.threads)
+        return layout, Owners(result, own, self.grid.thread // self.schedule.threads)
 
     def _finish(self, accumulators: Sequence[Accumulator], owners: Owners | None = None) -> None:
-        """Complete reductions over the same splits, as far as one group can."""
+        """Complete reductions over the same splits, as far as one block can."""
         if accumulators:
-            spread = [digits for digits in accumulators[0].splits if digits.split.items > 1]
-            stride = min((digits.item_stride for digits in spread), default=1)
-            count = math.prod(digits.split.items for digits in spread)
-            in_item = [accumulator.in_item() for accumulator in accumulators]
-            results = reduce_across_items(self.builder, self.grid.item, stride, count, in_item, owners)
+            spread = [digits for digits in accumulators[0].splits if digits.split.threads > 1]
+            stride = min((digits.thread_stride for digits in spread), default=1)
+            count = math.prod(digits.split.threads for digits in spread)
+            in_thread = [accumulator.in_thread() for accumulator in accumulators]
+            results = reduce_across_threads(self.builder, self.grid.thread, stride, count, in_thread, owners)
             if self.schedule.cluster > 1:
-                in_group = [Reducing(each.combiner, tiles) for each, tiles in zip(in_item, results)]
-                results = reduce_across_groups(self.builder, self.grid.inner.group, self.grid.item, in_group)
+                in_block = [Reducing(each.combiner, tiles) for each, tiles in zip(in_thread, results)]
+                results = reduce_across_blocks(self.builder, self.grid.inner.block, self.grid.thread, in_block)
             for accumulator, tiles in zip(accumulators, results):
                 self.reduced.update(zip(accumulator.stage.outputs, tiles))
 
     def _store_once(self, stages: Sequence[Stage], layout: Layout, repeat: Expr, part: Expr = ZERO) -> None:
-        """Of the items that hold the same elements, the one whose `repeat` is zero stores them."""
+        """Of the threads that hold the same elements, the one whose `repeat` is zero stores them."""
         if self._is_private(stages):
             self._store(stages, self._elemental(layout), part, repeat)
         elif stages:
@@ -233,7 +247,7 @@ class RegionEmitter:
                 self._store(stages, self._elemental(layout), part)
 
     def _store(self, stages: Sequence[Stage], elemental: Elemental, part: Expr = ZERO, repeat: Expr = ZERO) -> None:
-        """Groups that differ only in `part` have the same elements, or different parts of a reduction.
+        """Blocks that differ only in `part` have the same elements, or different parts of a reduction.
 
         Everything is computed before anything is stored, since a result may take the memory of an input.
         """

@@ -27,7 +27,7 @@ _KERNELS: dict[type, Callable[..., RowKernel]] = {
 
 
 def emit_row_kernel(step: RowStep, buffers: Mapping[Value, int]) -> tuple[TileKernel, tuple[int, ...], int]:
-    """The kernel, the values of its symbols, and the number of its groups."""
+    """The kernel, the values of its symbols, and the number of its blocks."""
     op = step.node.op
     kernel = _KERNELS[type(op)](step, buffers, op)
-    return kernel.finished(), tuple(kernel.symbols.values()), kernel.groups
+    return kernel.finished(), tuple(kernel.symbols.values()), kernel.blocks

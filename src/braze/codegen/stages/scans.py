@@ -1,4 +1,4 @@
-"""Scans a tile: within each item's run of neighbours, across the warp, over its unrolled runs, then across warps.
+"""Scans a tile: within each thread's run of neighbours, across the warp, over its unrolled runs, then across warps.
 
 A combiner need have no identity, so a prefix comes with the number of elements in it, and counts only if there are any.
 """
@@ -22,18 +22,18 @@ Tiles = Sequence[Tile]
 
 class ScanKernel(RowKernel):
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: ScanOp) -> None:
-        super().__init__(step, buffers, op.schedule.groups, op.schedule.items)
+        super().__init__(step, buffers, op.schedule.blocks, op.schedule.threads)
         self.combiner, count = Combiner.of(op.combiner), len(op.combiner.results)
         self.operands, self.carried = step.node.operands[:count], step.node.operands[count:]
         # Totals are taken backwards, so that what the scan reads first is still in the cache.
-        group = self.groups - 1 - self.group if isinstance(op, TileTotals) else self.group
-        grid = Grid(self.builder, op.schedule, group, self.item)
+        block = self.blocks - 1 - self.block if isinstance(op, TileTotals) else self.block
+        grid = Grid(self.builder, op.schedule, block, self.thread)
         self.along, (self.across,) = grid.inner, grid.outer
         self.lines = self.across.layout(ZERO)
 
         split = self.along.split
-        self.in_warp = min(split.items, max(WARP // self.along.item_stride, 1))
-        self.warp, self.member = self.along.item // self.in_warp, self.along.item % self.in_warp
+        self.in_warp = min(split.threads, max(WARP // self.along.thread_stride, 1))
+        self.warp, self.member = self.along.thread // self.in_warp, self.along.thread % self.in_warp
         self.stretch = self.warp * split.unroll + self.along.unrolled
         """Numbers what a warp holds in one unrolled register."""
         if isinstance(op, ScanTiles):
@@ -44,7 +44,7 @@ class ScanKernel(RowKernel):
     def _emit_totals(self) -> None:
         elements = self.elements(self.operands, self._layout(self.along.tile_start(ZERO)))
         _, totals = self._scan(elements, elements, ZERO)
-        self.store_results(totals, self._in_totals(self.along.group) | Layout(excesses=(self.along.item,)))
+        self.store_results(totals, self._in_totals(self.along.block) | Layout(excesses=(self.along.thread,)))
 
     def _in_totals(self, tile: Expr) -> Layout:
         _, axis, _ = axis_variables((1, self.along.split.tiles, 1))
@@ -54,8 +54,8 @@ class ScanKernel(RowKernel):
         builder, along = self.builder, self.along
         carry = self.declare([operand.dtype for operand in self.operands], self.across.registers)
         if self.carried:
-            self.assign(carry, self.elements(self.carried, self._in_totals((along.group - 1) % along.split.tiles)))
-        with builder.loop(along.turns) as counter:
+            self.assign(carry, self.elements(self.carried, self._in_totals((along.block - 1) % along.split.tiles)))
+        with builder.loop(along.iterations) as counter:
             start = along.tile_start(counter)
             layout = self._layout(start)
             prefixes, totals = self._scan(self.elements(self.operands, layout), self.read(carry), start)
@@ -64,12 +64,12 @@ class ScanKernel(RowKernel):
 
     def _layout(self, start: Expr) -> Layout:
         """What lies past the end of a row repeats other elements, and reaches no prefix that is stored."""
-        split, lane = self.along.split, self.along.lane
-        start += (self.stretch * self.in_warp + self.member) * split.lanes
-        if split.extent % split.lanes == 0:
-            return self.lines | place(split, start, lane)
+        split, element = self.along.split, self.along.element
+        start += (self.stretch * self.in_warp + self.member) * split.width
+        if split.extent % split.width == 0:
+            return self.lines | place(split, start, element)
         last = split.extent - 1
-        return self.lines | Layout({split.axes[0]: minimum(start + lane, const(last))}, (start + lane - last,))
+        return self.lines | Layout({split.axes[0]: minimum(start + element, const(last))}, (start + element - last,))
 
     def _combine(self, left: Tiles, right: Tiles) -> Tiles:
         return self.builder.combine(self.combiner, left, right)
@@ -86,7 +86,7 @@ class ScanKernel(RowKernel):
     def _scan(self, elements: Tiles, carry: Tiles, start: Expr) -> tuple[Tiles, Tiles]:
         """The prefixes of a tile and their total, given the total of the `start` elements before it."""
         along = self.along
-        in_run = self._running(elements, along.lane)
+        in_run = self._running(elements, along.element)
         earlier_members, stretch_totals = self._across_warp(in_run[-1])
         *earlier_stretches, warp_total = self._running(stretch_totals, along.unrolled)
         before_warp, total = self._across_warps(warp_total, carry, start)
@@ -95,16 +95,16 @@ class ScanKernel(RowKernel):
         before = self.stack([before_warp, *extended], along.unrolled)
         with_members = self._extend(before, start + self.stretch, earlier_members)
         before = self.builder.select(self.builder.mask([self.member]), before, with_members)
-        return self._extend(before, start + self.stretch + self.member, self.stack(in_run, along.lane)), total
+        return self._extend(before, start + self.stretch + self.member, self.stack(in_run, along.element)), total
 
     def _across_warp(self, totals: Tiles) -> tuple[Tiles, Tiles]:
-        """The total of the members before this one, and of all. Blocks of members pair up, doubling each time."""
+        """The total of the members before this one, and of all. Spans of members pair up, doubling each time."""
         select, earlier = self.builder.select, totals
-        for block in (1 << level for level in range(self.in_warp.bit_length() - 1)):
-            others = [self.builder.shuffle(total, block * self.along.item_stride) for total in totals]
-            is_first = self.builder.mask([self.member // block % 2])
-            leads_block = self.builder.mask([self.member % block])
-            earlier = select(is_first, earlier, select(leads_block, others, self._combine(others, earlier)))
+        for span in (1 << level for level in range(self.in_warp.bit_length() - 1)):
+            others = [self.builder.shuffle(total, span * self.along.thread_stride) for total in totals]
+            is_first = self.builder.mask([self.member // span % 2])
+            leads_span = self.builder.mask([self.member % span])
+            earlier = select(is_first, earlier, select(leads_span, others, self._combine(others, earlier)))
             if self.combiner.function:  # those are commutative
                 totals = self._combine(totals, others)
             else:
@@ -116,7 +116,7 @@ class ScanKernel(RowKernel):
         builder, warps = self.builder, self.warp.high + 1
         totals = [list(own)]
         if warps > 1:
-            each, line = builder.variable(ir.UNROLLED, warps).expr, self.across.vector_offset + self.across.lane
+            each, line = builder.variable(ir.UNROLLED, warps).expr, self.across.vector_offset + self.across.element
             source, target = (warp * self.across.split.tile + line for warp in (self.warp, each))
             totals = self.unstack(builder.exchange(own, builder.mask([self.member]), source, target), each)
         before, total = carry, self._extend(carry, start, totals[0])

@@ -1,4 +1,6 @@
-"""A kernel that passes a tile of each row through scratch, so that it can reorder it and still use memory in order."""
+"""A kernel that passes a tile of each row through shared memory, so that it can reorder it and still use memory in
+order.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,9 +23,9 @@ class StagedKernel(RowKernel):
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: StagedOp, rows: int = 1) -> None:
         self.row_count, self.length = step.node.operands[0].shape
         tiles = op.tiles(self.length)
-        super().__init__(step, buffers, ceil_div(self.row_count, rows) * tiles, op.items * rows)
+        super().__init__(step, buffers, ceil_div(self.row_count, rows) * tiles, op.threads * rows)
         self.tile, self.held, self.capacity = op.tile, op.held, op.tile * rows
-        self.first_row, self.tile_start = self.group // tiles * rows, self.group % tiles * op.tile
+        self.first_row, self.tile_start = self.block // tiles * rows, self.block % tiles * op.tile
         self.register = self.builder.variable(ir.UNROLLED, op.held).expr
 
     def number(self, value: Expr) -> Number:
@@ -48,12 +50,12 @@ class StagedKernel(RowKernel):
         return Layout({axis: minimum(at, const(axis.high)) for axis, at in coordinates}, excesses)
 
     def staged_layout(self, flat: Expr) -> Layout:
-        """Of the element that has the place `flat` among the group's."""
+        """Of the element that has the place `flat` among the block's."""
         return self.layout(self.first_row + flat // self.tile, self.tile_start + flat % self.tile)
 
     @contextmanager
     def stripes(self, *, unrolled: bool = True) -> Iterator[Expr]:
-        """A step in which neighbouring items have neighbouring elements. Yields their places among the group's."""
-        turns = nullcontext(self.register) if unrolled else self.builder.loop(const(self.held))
-        with self.builder.step(), turns as turn:
-            yield turn * self.items + self.item
+        """A step in which neighbouring threads have neighbouring elements. Yields their places among the block's."""
+        iterations = nullcontext(self.register) if unrolled else self.builder.loop(const(self.held))
+        with self.builder.step(), iterations as iteration:
+            yield iteration * self.threads + self.thread

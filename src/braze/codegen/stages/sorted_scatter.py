@@ -1,4 +1,4 @@
-"""Combines the runs of sorted updates. An item walks along one chunk of them, for a few columns."""
+"""Combines the runs of sorted updates. A thread walks along one chunk of them, for a few columns."""
 
 from collections.abc import Mapping
 
@@ -18,32 +18,32 @@ from braze.ir.types import BOOL
 from braze.passes.rows.ops import CombineRuns
 from braze.plan.kernels.rows import RowStep
 
-_ITEMS, _IN_FLIGHT = 128, 8
+_THREADS, _IN_FLIGHT = 128, 8
 
 
 class RunKernel(RowKernel):
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: CombineRuns) -> None:
         updates, self.keys, _ = step.node.operands
-        count, width = updates.shape
-        chunks, vectors = ceil_div(count, op.chunk), width // op.lanes
-        super().__init__(step, buffers, ceil_div(chunks * vectors, _ITEMS), _ITEMS)
-        builder, number, self.op = self.builder, self.group * _ITEMS + self.item, op
-        lane = builder.variable(ir.LANE, op.lanes).expr
-        self.chunk, self.column = minimum(number // vectors, const(chunks - 1)), number % vectors * op.lanes + lane
+        count, columns = updates.shape
+        chunks, vectors = ceil_div(count, op.chunk), columns // op.width
+        super().__init__(step, buffers, ceil_div(chunks * vectors, _THREADS), _THREADS)
+        builder, number, self.op = self.builder, self.block * _THREADS + self.thread, op
+        element = builder.variable(ir.VECTOR, op.width).expr
+        self.chunk, self.column = minimum(number // vectors, const(chunks - 1)), number % vectors * op.width + element
         register = builder.variable(ir.UNROLLED, min(op.chunk & -op.chunk, _IN_FLIGHT)).expr
         held, first = register.high + 1, self.chunk * op.chunk
-        (self.total,), (self.continues,) = self.declare([updates.dtype], lane.variables), self.declare([BOOL], ())
+        (self.total,), (self.continues,) = self.declare([updates.dtype], element.variables), self.declare([BOOL], ())
 
         with builder.when(number - (chunks * vectors - 1)):
             self.first_key = self._key(first)
-            with builder.loop(const(ceil_div(min(op.chunk, count), held))) as turn:
-                step_number = turn * held + register
+            with builder.loop(const(ceil_div(min(op.chunk, count), held))) as iteration:
+                step_number = iteration * held + register
                 row = minimum(first + step_number, const(count - 1))
                 layout = Layout(dict(zip(axis_variables(updates.shape), (row, self.column))))
                 key, following = self._key(first + step_number), self._key(first + step_number + 1)
                 goes_on = builder.mask([step_number + 2 - op.chunk], self._apply(Fn.EQ, key, following))
-                for element in self.unstack([*self.elements([updates], layout), key, goes_on], register):
-                    self._take(*element)
+                for taken in self.unstack([*self.elements([updates], layout), key, goes_on], register):
+                    self._take(*taken)
 
     def _apply(self, fn: Fn, *operands: Tile) -> Tile:
         return self.builder.apply(ops.Elementwise(fn, fn.result_type(operands[-1].dtype)), *operands)

@@ -1,4 +1,4 @@
-"""Merge sort. Each item makes a stretch of a merge on its own, once it has found where that starts in both runs.
+"""Merge sort. Each thread makes a stretch of a merge on its own, once it has found where that starts in both runs.
 
 Every position is clamped as it is used, so even a comparator that is no order stays inside the arrays.
 """
@@ -23,7 +23,7 @@ from braze.plan.fusion.stage import Access
 from braze.plan.kernels.rows import RowStep
 
 _MOST_UNROLLED_COST = 40
-_PROBE_BITS = 4  # a search of device memory tries this power of two of places at once, since each turn waits long
+_PROBE_BITS = 4  # a search of device memory tries this power of two of places at once, since each iteration waits long
 
 Element = Sequence[Tile]
 
@@ -44,14 +44,14 @@ class _Runs(NamedTuple):
 
 
 class _Sorting(StagedKernel):
-    """A group's elements lie in scratch, and each item holds some neighbours in registers."""
+    """A block's elements lie in shared memory, and each thread holds some neighbours in registers."""
 
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: SortOp, rows: int = 1) -> None:
         super().__init__(step, buffers, op, rows)
         self.op, self.key_count = op, len(op.less.parameters) // 2
-        self.own = self.item * op.held + self.register
+        self.own = self.thread * op.held + self.register
         # A merge looks one element ahead.
-        self.scratch = [self.allocate(operand.dtype, self.capacity + 1) for operand in step.node.operands]
+        self.shared = [self.allocate(operand.dtype, self.capacity + 1) for operand in step.node.operands]
 
     def less(self, left: Element, right: Element) -> Number:
         graph, keys = self.op.less, [*left[: self.key_count], *right[: self.key_count]]
@@ -63,17 +63,17 @@ class _Sorting(StagedKernel):
         return ~self.less(keys(runs.in_second(place, in_first)), keys(in_first - 1))
 
     def fetch_keys(self, position: Number, ahead: int = 0) -> list[Tile]:
-        return self.take(self.scratch[: self.key_count], self.builder.lookup(position.tile, self.capacity) + ahead)
+        return self.take(self.shared[: self.key_count], self.builder.lookup(position.tile, self.capacity) + ahead)
 
     def declare_held(self) -> list[Tile]:
-        return self.declare([memory.dtype for memory in self.scratch], self.register.variables)
+        return self.declare([memory.dtype for memory in self.shared], self.register.variables)
 
     def put_held(self, held: Sequence[Tile]) -> None:
         with self.builder.step():
-            self.put(self.scratch, self.own, self.read(held))
+            self.put(self.shared, self.own, self.read(held))
 
     def merge(self, runs: _Runs, place: Number, halvings: Expr, held: Sequence[Tile]) -> None:
-        """Assign to `held` the elements from `place` on of the merge of two runs in scratch."""
+        """Assign to `held` the elements from `place` on of the merge of two runs in shared memory."""
         builder = self.builder
         with builder.step():
             bounds = [builder.declare(bound.tile, ()) for bound in runs.bounds(place)]
@@ -89,7 +89,7 @@ class _Sorting(StagedKernel):
             for _ in range(self.held):
                 from_second = (in_second < runs.end) & ((runs.middle <= in_first) | self.less(second, first))
                 source = from_second.choose(in_second, in_first)
-                values = self.take(self.scratch[self.key_count :], builder.lookup(source.tile, self.capacity))
+                values = self.take(self.shared[self.key_count :], builder.lookup(source.tile, self.capacity))
                 merged.append(builder.select(from_second.tile, second, first) + values)
                 in_first, in_second = (
                     from_second.choose(in_first, source + 1),
@@ -102,7 +102,7 @@ class _Sorting(StagedKernel):
 
     def write(self, returned: Sequence[int]) -> None:
         with self.stripes() as flat:
-            element = self.take(self.scratch, flat)
+            element = self.take(self.shared, flat)
             self.store_results([element[index] for index in returned], self.staged_layout(flat))
 
 
@@ -110,22 +110,22 @@ class SortKernel(_Sorting):
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: SortTiles) -> None:
         super().__init__(step, buffers, op, op.rows)
         with self.stripes(unrolled=step.stage.cost <= _MOST_UNROLLED_COST) as flat:
-            self.put(self.scratch, flat, self.elements(step.node.operands, self.staged_layout(flat)))
-        held, member = self.declare_held(), self.item % op.items
+            self.put(self.shared, flat, self.elements(step.node.operands, self.staged_layout(flat)))
+        held, member = self.declare_held(), self.thread % op.threads
         count = minimum(const(op.tile), self.length - self.tile_start)
         self._sort_held(held, count - member * op.held)
         self.put_held(held)
-        if op.items > 1:
-            with self.builder.loop(const(op.items.bit_length() - 1)) as level:
-                self._merge_level(held, level, self.number(self.item // op.items * op.tile + count))
+        if op.threads > 1:
+            with self.builder.loop(const(op.threads.bit_length() - 1)) as level:
+                self._merge_level(held, level, self.number(self.thread // op.threads * op.tile + count))
                 self.put_held(held)
         self.write(op.returned)
 
     def _sort_held(self, held: Sequence[Tile], count: Expr) -> None:
-        """Sorts an item's first `count` elements by swapping neighbours, odd and even pairs in turn."""
+        """Sorts a thread's first `count` elements by swapping neighbours, odd and even pairs in turn."""
         size = self.op.held
         with self.builder.step():
-            self.assign(held, self.take(self.scratch, self.own))
+            self.assign(held, self.take(self.shared, self.own))
         with self.builder.loop(const(ceil_div(size, 2))):
             elements = self.unstack(self.read(held), self.register)
             for upper in [*range(1, size, 2), *range(2, size, 2)]:
@@ -136,15 +136,15 @@ class SortKernel(_Sorting):
             self.assign(held, self.stack(elements, self.register))
 
     def _merge_level(self, held: Sequence[Tile], level: Expr, row_end: Number) -> None:
-        size, item = self.op.held, self.number(self.item)
-        items = self.number(const(1)) << self.number(level)  # for each run
-        begin = (item & items * -2) * size
-        runs = _Runs(*((begin + items * (size * index)).at_most(row_end) for index in range(3)))
-        self.merge(runs, (item * size).at_most(row_end), level + size.bit_length(), held)
+        size, thread = self.op.held, self.number(self.thread)
+        threads = self.number(const(1)) << self.number(level)  # for each run
+        begin = (thread & threads * -2) * size
+        runs = _Runs(*((begin + threads * (size * index)).at_most(row_end) for index in range(3)))
+        self.merge(runs, (thread * size).at_most(row_end), level + size.bit_length(), held)
 
 
 class MergeKernel(_Sorting):
-    """A group finds the parts of two runs that make one tile of their merge, and merges those in scratch."""
+    """A block finds the parts of two runs that make one tile of their merge, and merges those in shared memory."""
 
     def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: MergeRuns) -> None:
         super().__init__(step, buffers, op)
@@ -154,8 +154,8 @@ class MergeKernel(_Sorting):
 
         edge = self.builder.variable(ir.UNROLLED, 2).expr
         places = self.number(minimum(self.tile_start + edge * op.tile, const(self.length)))
-        turns = self.symbol(ceil_div((op.run * op.tile).bit_length(), _PROBE_BITS), 32 // _PROBE_BITS)
-        reached = self._search(runs, places, turns)
+        iterations = self.symbol(ceil_div((op.run * op.tile).bit_length(), _PROBE_BITS), 32 // _PROBE_BITS)
+        reached = self._search(runs, places, iterations)
         (start, first), (stop, last) = (
             [Number(self.builder, tile) for tile in tiles] for tiles in self.unstack([places.tile, reached.tile], edge)
         )
@@ -164,11 +164,11 @@ class MergeKernel(_Sorting):
         with self.stripes() as flat:
             offset = self.number(flat)
             self.put(
-                self.scratch,
+                self.shared,
                 flat,
                 self._load(step.node.operands, (offset < middle).choose(first, second - middle) + offset),
             )
-        held, place = self.declare_held(), self.number(self.item * op.held).at_most(end)
+        held, place = self.declare_held(), self.number(self.thread * op.held).at_most(end)
         self.merge(_Runs(zero, middle, end), place, const((op.tile // 2).bit_length()), held)
         self.put_held(held)
         self.write(range(len(held)))
@@ -176,14 +176,14 @@ class MergeKernel(_Sorting):
     def _load(self, operands: Sequence[Value], position: Number) -> list[Tile]:
         return self.elements(operands, self.layout(self.first_row, self.builder.lookup(position.tile, self.length)))
 
-    def _search(self, runs: _Runs, place: Number, turns: Expr) -> Number:
-        """Where the first run is when the merge reaches `place`. Every warp finds it, a digit a turn."""
+    def _search(self, runs: _Runs, place: Number, iterations: Expr) -> Number:
+        """Where the first run is when the merge reaches `place`. Every warp finds it, a digit an iteration."""
         builder, keys = self.builder, self.step.node.operands[: self.key_count]
         low, high = runs.bounds(place)
         found = builder.declare(low.tile, low.tile.dims)
-        with builder.loop(turns) as turn:
-            low, shift = Number(builder, builder.read(found)), self.number((turns - 1 - turn) * _PROBE_BITS)
-            probe = low + (self.number(self.item % (1 << _PROBE_BITS)) << shift)
+        with builder.loop(iterations) as iteration:
+            low, shift = Number(builder, builder.read(found)), self.number((iterations - 1 - iteration) * _PROBE_BITS)
+            probe = low + (self.number(self.thread % (1 << _PROBE_BITS)) << shift)
             within = probe.at_most(high)
             passed = (probe <= high) & self.has_passed(runs, place, within, lambda at: self._load(keys, at))
             masks = [1 << bit for bit in range(_PROBE_BITS)]

@@ -1,4 +1,6 @@
-"""The one pass that knows how items share memory: it gives each exchange its scratch, and derives every barrier."""
+"""The one pass that knows how threads share memory: it gives each exchange its shared memory, and derives every
+barrier.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from braze.ir.sizes import round_up
 from braze.plan.schedules.schedule import EXCHANGE_BYTES, Scope
 
 
-def share_memory(kernel: TileKernel) -> TileKernel:
+def insert_barriers(kernel: TileKernel) -> TileKernel:
     kernel = _expand_exchanges(kernel)
     body = kernel.body
     for exchanges in (False, True):  # between steps first, since those barriers may serve the exchanges too
@@ -25,11 +27,11 @@ def _bytes_exchanged(op: ir.TileOp, tile: ir.Tile) -> int:
 
 
 def _expand_exchanges(kernel: TileKernel) -> TileKernel:
-    """Replace each exchange by stores to scratch and loads from it."""
+    """Replace each exchange by stores to shared memory and loads from it."""
     end = peak = 0
-    # Other groups write the scratch of a cluster's exchange at any time, so nothing else may use it.
+    # Other blocks write the shared memory of a cluster's exchange at any time, so nothing else may use it.
     wide = [each for each in ir.walk(kernel.body) if isinstance(each.op, ir.Exchange) and each.op.peer]
-    wide_end = kernel.scratch_bytes
+    wide_end = kernel.shared_bytes
     start = wide_end + sum(_bytes_exchanged(each.op, tile) for each in wide for tile in each.results)
 
     def expand(instruction: Instruction) -> list[Instruction]:
@@ -48,7 +50,7 @@ def _expand_exchanges(kernel: TileKernel) -> TileKernel:
             else:
                 if end + size > EXCHANGE_BYTES:
                     done, loads, end = done + loads, [], 0
-                memory = Memory(value.dtype, "exchange", 0, start + end, size, Scope.GROUP)
+                memory = Memory(value.dtype, "exchange", 0, start + end, size, Scope.BLOCK)
                 end += size
                 peak = max(peak, end)
             done.append(Instruction(ir.Store((memory,), op.source, peer=op.peer), (value, mask)))
@@ -59,7 +61,7 @@ def _expand_exchanges(kernel: TileKernel) -> TileKernel:
         return list(itertools.chain.from_iterable(map(expand, body)))
 
     body = expand_all(kernel.body)
-    return replace(kernel, body=body, scratch_bytes=start + peak)
+    return replace(kernel, body=body, shared_bytes=start + peak)
 
 
 class _Touch(NamedTuple):
@@ -73,11 +75,11 @@ class _Touch(NamedTuple):
 
 
 Pending = frozenset[_Touch]
-"""What items may have done since the last barrier that covers it."""
+"""What threads may have done since the last barrier that covers it."""
 
 
 def _scope_between(pending: Pending, touches: Pending) -> Scope:
-    return max((old.memory.scope for new in touches for old in pending if new.conflicts(old)), default=Scope.ITEM)
+    return max((old.memory.scope for new in touches for old in pending if new.conflicts(old)), default=Scope.THREAD)
 
 
 def _beyond(scope: Scope, pending: Pending) -> Pending:
@@ -85,7 +87,7 @@ def _beyond(scope: Scope, pending: Pending) -> Pending:
 
 
 class _Barriers:
-    """Orders the accesses either to the scratch of exchanges, or to all other shared memory."""
+    """Orders the accesses either to the shared memory of exchanges, or to all other shared memory."""
 
     def __init__(self, exchanges: bool) -> None:
         self.exchanges = exchanges
@@ -103,9 +105,11 @@ class _Barriers:
         return frozenset(found)
 
     def _scope_to_enter(self, loop: Instruction, pending: Pending) -> Scope:
-        """A barrier wider than any that the loop's own writes need goes before it: teams may differ in their trips."""
+        """A barrier wider than any that the loop's own writes need goes before it: teams may differ in their
+        iterations.
+        """
         touches = self._touches(loop) if pending else pending
-        own = max((touch.memory.scope for touch in touches if touch.writes), default=Scope.ITEM)
+        own = max((touch.memory.scope for touch in touches if touch.writes), default=Scope.THREAD)
         return _scope_between(_beyond(own, pending), touches)
 
     def place(self, body: Sequence[Instruction], pending: Pending) -> tuple[list[Instruction], Pending, Pending]:
@@ -114,7 +118,9 @@ class _Barriers:
         leaving: Pending = frozenset()
         for instruction in body:
             op = instruction.op
-            if isinstance(op, ir.For | ir.While):  # a turn follows either the code before the loop, or another turn
+            if isinstance(
+                op, ir.For | ir.While
+            ):  # an iteration follows either the code before the loop, or another iteration
                 if scope := self._scope_to_enter(instruction, pending):
                     placed.append(Instruction(ir.Barrier(scope)))
                     pending = _beyond(scope, pending)
@@ -134,7 +140,7 @@ class _Barriers:
             else:
                 touches = self._touches(instruction)
                 scope = _scope_between(pending, touches)
-                if scope:  # before a branch rather than in it, where items could part ways
+                if scope:  # before a branch rather than in it, where threads could part ways
                     placed.append(Instruction(ir.Barrier(scope)))
                 if scope := op.scope if isinstance(op, ir.Barrier) else scope:
                     pending = _beyond(scope, pending)

@@ -129,7 +129,7 @@ class TileBuilder:
 
     def mma(self, op: ir.Mma, left: Tile, right: Tile, total: Tile) -> Tile:
         kept = {*left.dims, *right.dims, *total.dims} - {*op.depth, op.block}
-        return self._emit(op, [left, right, total], [total.dtype], [*kept, op.half, op.lane])[0]
+        return self._emit(op, [left, right, total], [total.dtype], [*kept, op.half, op.element])[0]
 
     def exchange(
         self, values: Sequence[Tile], mask: Tile, source: Expr, target: Expr, peer: Expr | None = None
@@ -165,7 +165,7 @@ class TileBuilder:
             yield counter.expr
 
     def when(self, excess: Expr, *, uniform: bool = False) -> AbstractContextManager[None]:
-        """A branch for the items where `excess` is at most zero, if that is not all of them."""
+        """A branch for the threads where `excess` is at most zero, if that is not all of them."""
         return self.branch(self.mask([excess]), uniform=uniform) if excess.high > 0 else nullcontext()
 
     def branch(self, condition: Tile, *, uniform: bool) -> AbstractContextManager[None]:

@@ -1,8 +1,8 @@
-"""The tile IR: the program of one work item, over small tiles that it holds in registers.
+"""The tile IR: the program of one thread, over small tiles that it holds in registers.
 
-A tile varies over some register variables: unrolled ones, and at most one that numbers the lanes of a
+A tile varies over some register variables: unrolled ones, and at most one that numbers the elements of a
 vector. Its layout is the index expression that says which element each register holds, in terms of
-those, the loop counters, the item and the group.
+those, the loop counters, the thread and the block.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ from braze.ir.interning import memoised
 from braze.ir.types import DType, dtype_name
 from braze.plan.schedules.schedule import Scope
 
-GROUP, ITEM, UNROLLED, LANE, COUNTER, SYMBOL = "group", "item", "u", "v", "c", "n"
-"""A variable's name starts with its level."""
+BLOCK, THREAD, UNROLLED, VECTOR, COUNTER, SYMBOL = "cta", "thread", "u", "v", "c", "top"
+"""A variable's name starts with its level. The terms of an index are added in the order of these names."""
 
 
 def is_register(variable: Var) -> bool:
-    return variable.name[0] in (UNROLLED, LANE)
+    return variable.name[0] in (UNROLLED, VECTOR)
 
 
-def is_lane(variable: Var) -> bool:
-    return variable.name[0] == LANE
+def is_vector(variable: Var) -> bool:
+    return variable.name[0] == VECTOR
 
 
 @dataclass(eq=False, slots=True)
@@ -52,15 +52,15 @@ class Memory(NamedTuple):
     """A range of bytes as an array of `dtype`."""
 
     dtype: DType
-    space: typing.Literal["buffer", "scratch", "exchange", "private"]
-    """One of the kernel's buffers; the group's shared memory, for long or for one exchange; or the item's own."""
+    space: typing.Literal["buffer", "shared", "exchange", "private"]
+    """One of the kernel's buffers; the block's shared memory, for long or for one exchange; or the thread's own."""
     number: int = 0
     """Of the buffer, or of the private array."""
     offset: int = 0
     size: int = 0
     """Where it matters: for private arrays, and for deriving barriers."""
-    scope: Scope = Scope.ITEM
-    """Which items may touch what one of them writes there."""
+    scope: Scope = Scope.THREAD
+    """Which threads may touch what one of them writes there."""
 
     def __repr__(self) -> str:
         extent = f"+{self.offset}:{self.size}" if self.offset or self.size else ""
@@ -140,7 +140,7 @@ class Store:
     combiner: Combiner | None = None
     atomic: Atomicity = False
     peer: Expr | None = None
-    """The group of the cluster whose scratch it writes, if not its own."""
+    """The block of the cluster whose shared memory it writes, if not its own."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Combine:
 
 @dataclass(frozen=True)
 class Fold:
-    """Reduces along register variables, then across the lanes of a warp: those reached by each xor mask."""
+    """Reduces along register variables, then across the vector elements of a warp: those reached by each xor mask."""
 
     combiner: Combiner
     dims: tuple[Var, ...]
@@ -161,14 +161,14 @@ class Fold:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """The operand as the item numbered `item ^ mask` has it, in the same warp."""
+    """The operand as the thread numbered `thread ^ mask` has it, in the same warp."""
 
     mask: int
 
 
 @dataclass(frozen=True)
 class Ballot:
-    """An int32 with a bit for each item of the warp: its boolean operand."""
+    """An int32 with a bit for each thread of the warp: its boolean operand."""
 
 
 @dataclass(frozen=True)
@@ -188,14 +188,14 @@ class Stack:
 
 @dataclass(frozen=True)
 class Exchange:
-    """Converts a layout. Takes tiles and a mask; where that holds, items put the elements at `source` in an
-    array that the group shares, and then all take those at `target`.
+    """Converts a layout. Takes tiles and a mask; where that holds, threads put the elements at `source` in an
+    array that the block shares, and then all take those at `target`.
     """
 
     source: Expr
     target: Expr
     peer: Expr | None = None
-    """To share the array with a cluster: a register variable that numbers its groups, each of which gets a copy."""
+    """To share the array with a cluster: a register variable that numbers its blocks, each of which gets a copy."""
 
 
 @dataclass(frozen=True)
@@ -214,16 +214,16 @@ class Contract:
 class Mma:
     """Takes two tiles and a total in float32, and adds their product to it on a warp's tensor cores.
 
-    A quad is four neighbouring items. Terms are summed along `depth`, which has a lane variable, and across a quad.
-    Quad q holds two rows of the left tile and of the result, and one column of the right tile for each `block`.
-    Item i of a quad gets the columns of quads 2i and 2i + 1, block after block, along `lane`.
+    A quad is four neighbouring threads. Terms are summed along `depth`, which has a vector element variable, and across
+    a quad. Quad q holds two rows of the left tile and of the result, and one column of the right tile for each `block`.
+    Thread i of a quad gets the columns of quads 2i and 2i + 1, block after block, along `element`.
     """
 
     depth: tuple[Var, ...]
     half: Var
     """Chooses between the two rows."""
     block: Var
-    lane: Var
+    element: Var
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ class If:
     """Takes a boolean that varies over no register."""
 
     uniform: bool = False
-    """Whether all the items that a barrier inside it waits for go the same way."""
+    """Whether all the threads that a barrier inside it waits for go the same way."""
 
 
 @dataclass(frozen=True)
@@ -267,7 +267,7 @@ class Proceed:
 
 @dataclass(frozen=True)
 class Step:
-    """One region of several in a kernel. Inside it, no item touches what another writes, but for exchanges."""
+    """One region of several in a kernel. Inside it, no thread touches what another writes, but for exchanges."""
 
 
 TileOp = (Literal | Index | Test | Load | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier) | (
@@ -298,7 +298,7 @@ class Copies(NamedTuple):
     """A launch that runs a kernel several times over. It takes the buffers of each copy, then the scalars."""
 
     copies: int
-    groups: int
+    blocks: int
     """Of each."""
 
 
@@ -310,13 +310,13 @@ class TileKernel:
     written: tuple[bool, ...]
     """For each buffer."""
     symbols: tuple[Var, ...]
-    items: int
-    scratch_bytes: int = 0
+    threads: int
+    shared_bytes: int = 0
     cluster: int = 1
     barrier_buffer: int | None = None
     """The buffer that counts arrivals at grid barriers, if there are any."""
-    resident: int | None = None
-    """If so few groups at a time on a multiprocessor will do."""
+    min_blocks: int | None = None
+    """If so few blocks at a time on a multiprocessor will do."""
     copies: Copies | None = None
     whole_lines: bool = False
     """Whether a load of a vector should bring its whole cache line into L2."""
@@ -324,13 +324,13 @@ class TileKernel:
     @cached_property
     def text(self) -> str:
         buffers = [f"{'out' if written else 'in'} buffer{index}" for index, written in enumerate(self.written)]
-        header = f"kernel({', '.join([*buffers, *map(str, self.symbols)])}) items={self.items}"
+        header = f"kernel({', '.join([*buffers, *map(str, self.symbols)])}) threads={self.threads}"
         spread = f" cluster={self.cluster}" * (self.cluster > 1)
-        spread += f" resident={self.resident}" * bool(self.resident)
+        spread += f" resident={self.min_blocks}" * bool(self.min_blocks)
         spread += f" {self.copies}" * bool(self.copies)
         spread += " whole lines" * self.whole_lines
         spread += f" barriers=buffer{self.barrier_buffer}" * (self.barrier_buffer is not None)
-        return "\n".join([f"{header} scratch={self.scratch_bytes}{spread}", *_lines(self.body, "  ")])
+        return "\n".join([f"{header} shared memory={self.shared_bytes}{spread}", *_lines(self.body, "  ")])
 
 
 def written_buffers(buffers: Mapping[Value, int], stored: Iterable[Value]) -> tuple[bool, ...]:

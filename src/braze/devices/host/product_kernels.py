@@ -36,8 +36,8 @@ class Tile(NamedTuple):
     vectors: int
 
 
-def _first_lanes(f: Function, count: Value, width: int) -> Value:
-    numbers = f.pack([constant("i32", lane) for lane in range(width)])
+def _first_elements(f: Function, count: Value, width: int) -> Value:
+    numbers = f.pack([constant("i32", element) for element in range(width)])
     return f.compare("slt", numbers, f.splat(f.cast("trunc", count, "i32"), width))
 
 
@@ -84,7 +84,7 @@ class _Packer:
             for variable, address in zip(loaded, addresses):
                 variable.set(f.load(self.type, address, 1))
         with f.when(f.binary("xor", is_whole, 1)):
-            mask = _first_lanes(f, length, self.width)
+            mask = _first_elements(f, length, self.width)
             for variable, address in zip(loaded, addresses):
                 variable.set(f.masked_load(address, mask, constant(self.type, 0)))
         return [_widened(f, variable.get(), self.dtype) for variable in loaded]
@@ -115,7 +115,7 @@ def transposing_packer(dtype: DType, width: int) -> Library:
     count = f.binary("udiv", f.add(f.sub(packer.end_line, packer.first_line), width - 1), width)
     with f.loop(0, count) as square:
         first, last = f.add(packer.first_line, f.mul(square, width)), f.sub(packer.end_line, 1)
-        lines = [packer.line(f.intrinsic("smin", f.add(first, lane), last)) for lane in range(width)]
+        lines = [packer.line(f.intrinsic("smin", f.add(first, element), last)) for element in range(width)]
         panel, column = (f.binary(opcode, f.mul(square, vector_bytes), packer.pitch) for opcode in ("udiv", "urem"))
         columns = f.offset(packer.block, f.add(f.mul(panel, packer.panel_pitch), column))
         with f.loop(*packer.piece_range) as piece:
@@ -128,7 +128,7 @@ def transposing_packer(dtype: DType, width: int) -> Library:
 
 
 def _transposed(f: Function, rows: list[Value]) -> list[Value]:
-    """Each round exchanges one bit of the row's number with that bit of the lane's."""
+    """Each round exchanges one bit of the row's number with that bit of the vector element's."""
     width, rows = len(rows), list(rows)
     for bit in (1 << power for power in range(width.bit_length() - 1)):
         for low in (number for number in range(width) if not number & bit):
@@ -160,7 +160,7 @@ def multiplier(dtype: DType, width: int, tile: Tile, left_strides: tuple[int, in
             for total, right in zip(row_totals, rights):
                 total.set(f.intrinsic("fmuladd", factor, right, total.get()))
 
-    masks = [_first_lanes(f, f.sub(columns, index * width), width) for index in range(tile.vectors)]
+    masks = [_first_elements(f, f.sub(columns, index * width), width) for index in range(tile.vectors)]
     earlier_masks = [f.binary("and", mask, f.splat(adds, width)) for mask in masks]
     for row, row_totals in enumerate(totals):
         with f.when(f.compare("sle", rows, row)):

@@ -1,14 +1,14 @@
 """What a simulated kernel and the simulator agree on.
 
-A kernel is `void kernel(ptr state, ptr scalars, i32 group, i32 item)`. It never sees a real address.
-Its pointers name a region (the scratch, or one buffer) and an offset in it, and each access asks the
+A kernel is `void kernel(ptr state, ptr scalars, i32 block, i32 thread)`. It never sees a real address.
+Its pointers name a region (the shared memory, or one buffer) and an offset in it, and each access asks the
 simulator for the real one. So an overrun is caught even where it would land in another buffer.
 """
 
 from enum import IntEnum
 
 from braze.native.records import record
-from braze.runtime.kernel import MAX_CLUSTER_GROUPS
+from braze.runtime.kernel import MAX_CLUSTER_BLOCKS
 
 Preamble = record("Preamble", "frame_bytes cluster cooperative")
 """Lies just before a kernel's entry: a bound on its stack, and the launch that it was made for."""
@@ -18,11 +18,11 @@ READ = "braze_sim_read"
 WRITE = "braze_sim_write"
 """As READ, for stores and atomics."""
 PRIVATE = "braze_sim_private"
-"""void (ptr state, ptr array, i64 array_size, ptr address, i64 size, i64 alignment), for an item's own stack."""
+"""void (ptr state, ptr array, i64 array_size, ptr address, i64 size, i64 alignment), for a thread's own stack."""
 MEET = "braze_sim_meet"
 """void (ptr state, i64 site)"""
 COUNT = "braze_sim_count"
-"""void (ptr state, ptr counter), which item 0 of each group calls before a grid barrier."""
+"""void (ptr state, ptr counter), which thread 0 of each block calls before a grid barrier."""
 SHUFFLE = "braze_sim_shuffle"
 """i32 (ptr state, i64 site, i32 word, i64 mask)"""
 MMA = "braze_sim_mma"
@@ -38,18 +38,18 @@ POISON = 0xFF
 """NaN in every common float type, and -1 in every integer."""
 
 # An address holds, from the lowest bit: its offset plus ORIGIN, READ_ONLY, its region plus one, and, if it
-# lies in the scratch of some group of the cluster, that group's rank plus one.
+# lies in the shared memory of some block of the cluster, that block's rank plus one.
 ORIGIN = 1 << 43
 READ_ONLY = 1 << 44
 REGION_SHIFT = 45
 PEER_SHIFT = 59
 REGION_MASK = (1 << PEER_SHIFT - REGION_SHIFT) - 1
-SCRATCH_REGION = 0
+SHARED_REGION = 0
 FIRST_BUFFER_REGION = 1
 
 
 class Wait(IntEnum):
-    """The ways to wait for other items, from the narrowest scope to the widest."""
+    """The ways to wait for other threads, from the narrowest scope to the widest."""
 
     SHUFFLE = 0
     MMA = 1
@@ -70,5 +70,5 @@ def region_start(region: int, written: bool) -> int:
 def locate(address: int) -> tuple[int, int]:
     """The region and the offset."""
     region = (address >> REGION_SHIFT) - 1
-    is_peers = 0 < address >> PEER_SHIFT <= MAX_CLUSTER_GROUPS and region & REGION_MASK == SCRATCH_REGION
-    return SCRATCH_REGION if is_peers else region, (address & (READ_ONLY - 1)) - ORIGIN
+    is_peers = 0 < address >> PEER_SHIFT <= MAX_CLUSTER_BLOCKS and region & REGION_MASK == SHARED_REGION
+    return SHARED_REGION if is_peers else region, (address & (READ_ONLY - 1)) - ORIGIN

@@ -37,7 +37,7 @@ def _check_launch(loader: LoaderSpec, spec: KernelSpec, target: Target) -> Itera
     if spec.work.cluster[1:] != (1, 1):
         yield f"has clusters of {spec.work.cluster}, but only those along x are simulated"
     if spec.cooperative and spec.work.group_count > target.cores:
-        yield f"is cooperative with {spec.work.group_count} groups, but only {target.cores} are sure to run at once"
+        yield f"is cooperative with {spec.work.group_count} blocks, but only {target.cores} are sure to run at once"
     if not loader.contract:
         yield from broken_promises([Argument(i not in spec.invariant) for i in range(len(spec.buffers))], spec)
 

@@ -13,7 +13,7 @@ from braze.devices.sim import abi
 from braze.devices.sim.checks import check_executable
 from braze.devices.sim.faults import raise_fault
 from braze.devices.sim.scheduler import scheduler
-from braze.devices.sim.state import STACKS_BYTES, Memory, State, scratch_stride, stack_stride
+from braze.devices.sim.state import STACKS_BYTES, Memory, State, shared_stride, stack_stride
 from braze.errors import DeviceError
 from braze.runtime.attention import Sdpa
 from braze.runtime.convolution import Conv
@@ -37,7 +37,7 @@ class SimDevice(CpuDevice):
         self.set_seed(DEFAULT_SEED)
 
     def set_seed(self, seed: int | None) -> None:
-        """Choose the order of groups and items in each later run. With None they go by their numbers."""
+        """Choose the order of blocks and threads in each later run. With None they go by their numbers."""
 
         def apply() -> None:
             self._memory.state.shuffled, self._memory.state.seed = seed is not None, seed or 0
@@ -60,7 +60,7 @@ class SimDevice(CpuDevice):
 
     def _launch_steps(self, entry: int, spec: KernelSpec) -> list[Step]:
         words: list[Slice | int] = [self._state, entry, *_shape(entry, spec)]
-        words += self._memory.scratch, spec.scratch_bytes, spec.scratch_bytes
+        words += self._memory.shared, spec.scratch_bytes, spec.scratch_bytes
         for index, buffer in enumerate(spec.buffers):
             words += buffer, buffer.size, 0 if index in spec.invariant else buffer.size
         return [
@@ -72,14 +72,14 @@ class SimDevice(CpuDevice):
 def _shape(entry: int, spec: KernelSpec) -> tuple[int, ...]:
     """The count of waves, and the words of `LAUNCH_SHAPE`."""
     made_for = abi.Preamble.from_address(entry - ctypes.sizeof(abi.Preamble))
-    groups, cluster, items = spec.work.group_count, spec.work.cluster[0], spec.work.item_count
+    blocks, cluster, threads = spec.work.group_count, spec.work.cluster[0], spec.work.item_count
     if made_for.cluster != cluster:
         raise DeviceError(f"Kernel {spec.name} was made for clusters of {made_for.cluster}, but is given {cluster}")
     if made_for.cooperative and not spec.cooperative:
         raise DeviceError(f"Kernel {spec.name} is cooperative, but its launch is not")
-    wave = max(groups, 1) if spec.cooperative else cluster
+    wave = max(blocks, 1) if spec.cooperative else cluster
     stack = stack_stride(made_for.frame_bytes, wave)
-    if wave * items * stack > STACKS_BYTES:
-        raise DeviceError(f"Kernel {spec.name} is too long to simulate with {wave * items} items at once")
-    item_bits, regions = (max(items, WARP) - 1).bit_length(), abi.FIRST_BUFFER_REGION + len(spec.buffers)
-    return groups // wave, wave, cluster, items, item_bits, stack, scratch_stride(spec.scratch_bytes), regions
+    if wave * threads * stack > STACKS_BYTES:
+        raise DeviceError(f"Kernel {spec.name} is too long to simulate with {wave * threads} threads at once")
+    thread_bits, regions = (max(threads, WARP) - 1).bit_length(), abi.FIRST_BUFFER_REGION + len(spec.buffers)
+    return blocks // wave, wave, cluster, threads, thread_bits, stack, shared_stride(spec.scratch_bytes), regions

@@ -17,10 +17,10 @@ def raise_fault(memory: Memory, spec: KernelSpec) -> None:
     if state.fault == Fault.DEADLOCK:
         what = _describe_deadlock(memory)
     else:
-        slot, item = divmod(state.current, 1 << state.item_bits)
-        what = f"item {item} of group {state.first_group + slot} {_describe_deed(state, spec)}"
+        slot, thread = divmod(state.current, 1 << state.thread_bits)
+        what = f"thread {thread} of block {state.first_block + slot} {_describe_deed(state, spec)}"
     state.fault = Fault.NONE
-    for records in (memory.items, memory.meetings):
+    for records in (memory.threads, memory.meetings):
         ctypes.memset(records, 0, ctypes.sizeof(records))
     raise DeviceError(f"In kernel {spec.name}, {what}")
 
@@ -49,8 +49,8 @@ def _describe_access(state: ctypes.Structure, spec: KernelSpec) -> str:
     access = f"{'reads' if state.fault == Fault.READ else 'writes'} {state.size} bytes"
     region, offset = abi.locate(state.address)
     buffer = region - abi.FIRST_BUFFER_REGION
-    if region == abi.SCRATCH_REGION:
-        name, size = "scratch", spec.scratch_bytes
+    if region == abi.SHARED_REGION:
+        name, size = "shared memory", spec.scratch_bytes
     elif 0 <= buffer < len(spec.buffers):
         name, size = f"buffer {buffer}", spec.buffers[buffer].size
     else:
@@ -65,23 +65,23 @@ def _describe_access(state: ctypes.Structure, spec: KernelSpec) -> str:
 
 def _describe_deadlock(memory: Memory, most: int = 4) -> str:
     state, by_plight = memory.state, defaultdict(list)
-    for slot in range(state.wave_groups):
-        first = slot << state.item_bits
-        sites = [item.site for item in memory.items[first : first + state.item_count]]
-        by_plight[_describe_group(sites)].append(state.first_group + slot)
-    if state.wave_groups == 1:
-        return f"group {state.first_group} deadlocks: {next(iter(by_plight))}"
-    clauses = [f"In groups {_ranges(groups)}, {plight}" for plight, groups in by_plight.items()]
-    return ". ".join(["groups deadlock", *clauses[:most]])
+    for slot in range(state.wave_blocks):
+        first = slot << state.thread_bits
+        sites = [thread.site for thread in memory.threads[first : first + state.thread_count]]
+        by_plight[_describe_block(sites)].append(state.first_block + slot)
+    if state.wave_blocks == 1:
+        return f"block {state.first_block} deadlocks: {next(iter(by_plight))}"
+    clauses = [f"In blocks {_ranges(blocks)}, {plight}" for plight, blocks in by_plight.items()]
+    return ". ".join(["blocks deadlock", *clauses[:most]])
 
 
-def _describe_group(sites: list[int]) -> str:
+def _describe_block(sites: list[int]) -> str:
     by_site = defaultdict(list)
     for number, site in enumerate(sites):
         by_site[site].append(number)
-    clauses = [f"items {_ranges(numbers)} {_doing(site)}" for site, numbers in by_site.items()]
+    clauses = [f"threads {_ranges(numbers)} {_doing(site)}" for site, numbers in by_site.items()]
     if len(sites) % WARP and sites[-1] and sites[-1] % len(abi.Wait) < abi.Wait.BARRIER:
-        clauses.append(f"the last warp has fewer than {WARP} items")
+        clauses.append(f"the last warp has fewer than {WARP} threads")
     return "; ".join(clauses)
 
 

@@ -42,17 +42,17 @@ def _define_access(module: Module, name: str, fault: Fault) -> None:
     f, state = define(module, name, "ptr", "i64", "i64", "i64")
     _, address, size, alignment = f.parameters
     index = f.sub(f.binary("and", f.binary("lshr", address, abi.REGION_SHIFT), abi.REGION_MASK), 1)
-    rank, ranks = f.sub(f.binary("lshr", address, abi.PEER_SHIFT), 1), state["cluster_groups"]
+    rank, ranks = f.sub(f.binary("lshr", address, abi.PEER_SHIFT), 1), state["cluster_blocks"]
     # For a write, READ_ONLY stays in the offset and so puts it out of bounds.
     offset_mask = (abi.READ_ONLY << (fault == Fault.WRITE)) - 1
     offset = f.sub(f.binary("and", address, offset_mask), abi.ORIGIN)
-    regions = f.select(f.compare("slt", rank, 0), state["region_count"], abi.SCRATCH_REGION + 1)
+    regions = f.select(f.compare("slt", rank, 0), state["region_count"], abi.SHARED_REGION + 1)
     with f.when(f.binary("and", f.compare("ult", index, regions), f.compare("slt", rank, ranks))):
         region = record_at(f, Region, state["regions"], index)
         slot = f.variable(slot_of(state, state["current"]))
         with f.when(f.compare("sge", rank, 0)):
             slot.set(f.add(f.sub(slot.get(), f.binary("urem", slot.get(), ranks)), rank))
-        skipped = f.select(f.compare("eq", index, abi.SCRATCH_REGION), f.mul(slot.get(), state["scratch_stride"]), 0)
+        skipped = f.select(f.compare("eq", index, abi.SHARED_REGION), f.mul(slot.get(), state["shared_stride"]), 0)
         real = f.offset(region["start"], f.add(skipped, offset))
         limit = region["writable_size" if fault == Fault.WRITE else "size"]
         with f.when(_is_legal(f, offset, size, limit, f.cast("ptrtoint", real, "i64"), alignment)):
@@ -64,7 +64,7 @@ def _define_access(module: Module, name: str, fault: Fault) -> None:
 
 
 def _perhaps_interrupt(state: View) -> None:
-    """Now and then, change places with a random ready item that is in the same span of `mixed_span` items."""
+    """Now and then, change places with a random ready thread that is in the same span of `mixed_span` threads."""
     f, ready, count = state.function, state["ready"], state["ready_count"]
     possible = f.binary("and", is_set(f, state["shuffled"]), is_set(f, count))
     with f.when(f.binary("and", possible, is_clear(f, random_below(state, WRITES_PER_INTERRUPTION)))):

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from braze.devices.sim.state import Fault, Item, State
+from braze.devices.sim.state import Fault, State, Thread
 from braze.native.builder import Function, Module, Value
 from braze.native.records import View
 
@@ -17,13 +17,13 @@ def record_at(f: Function, layout: type[ctypes.Structure], array: Value, index: 
     return View(f, layout, f.offset(array, index, f"[{ctypes.sizeof(layout)} x i8]"))
 
 
-def item_at(state: View, number: Value) -> View:
-    return record_at(state.function, Item, state["items"], number)
+def thread_at(state: View, number: Value) -> View:
+    return record_at(state.function, Thread, state["threads"], number)
 
 
 def slot_of(state: View, number: Value) -> Value:
-    """The place in the wave of an item's group."""
-    return state.function.binary("lshr", number, state["item_bits"])
+    """The place in the wave of a thread's block."""
+    return state.function.binary("lshr", number, state["thread_bits"])
 
 
 def random_below(state: View, bound: Value | int) -> Value:
@@ -34,8 +34,8 @@ def random_below(state: View, bound: Value | int) -> Value:
 
 
 def suspend(state: View) -> None:
-    """Let others run until the current item is on top of the ready ones again."""
-    state.function.call("run_next", "void", state.address, item_at(state, state["current"]).field_address("stack"))
+    """Let others run until the current thread is on top of the ready ones again."""
+    state.function.call("run_next", "void", state.address, thread_at(state, state["current"]).field_address("stack"))
 
 
 def abandon(state: View, fault: Fault) -> None:

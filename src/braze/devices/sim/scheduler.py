@@ -1,6 +1,6 @@
-"""The native code that runs a launch: one wave at a time, and in it one item at a time.
+"""The native code that runs a launch: one wave at a time, and in it one thread at a time.
 
-A wave is the groups that may wait for each other: one group, a cluster, or a cooperative grid. An item runs
+A wave is the blocks that may wait for each other: one block, a cluster, or a cooperative grid. A thread runs
 until it ends, has to wait, or is interrupted just before a write. Only then does the next need a stack of its
 own, so a kernel that never waits runs much as a plain loop.
 """
@@ -16,7 +16,7 @@ from braze.devices.sim.fibers import CONVENTIONS, Convention, define_switch, new
 from braze.devices.sim.guards import define_guards
 from braze.devices.sim.meetings import define_meetings
 from braze.devices.sim.products import define_mma
-from braze.devices.sim.routines import define, item_at, random_below, record_at, slot_of
+from braze.devices.sim.routines import define, random_below, record_at, slot_of, thread_at
 from braze.devices.sim.state import LAUNCH_SHAPE, Fault, Launch, Region, State
 from braze.errors import DeviceError
 from braze.native.builder import Module, Value, constant
@@ -42,16 +42,16 @@ def scheduler() -> Library:
 
 
 def _define_run_next(module: Module, convention: Convention) -> None:
-    """`run_next(state, save)` suspends the caller, for the top ready item or else for the launch."""
+    """`run_next(state, save)` suspends the caller, for the top ready thread or else for the launch."""
     f, state = define(module, "run_next", "void", "ptr")
     resumed = f.variable(state.field_address("scheduler"))
     with f.when(is_set(f, state["ready_count"])):
         state["current"] = number = f.load_word(state["ready"], state.increase("ready_count", -1))
-        item = item_at(state, number)
-        with f.when(is_clear(f, item["started"])):
+        thread = thread_at(state, number)
+        with f.when(is_clear(f, thread["started"])):
             stack_end = f.offset(state["stacks"], f.mul(state.increase("fibers", 1), state["stack_stride"]))
-            item["stack"] = new_fiber(f, convention, stack_end, "fiber")
-        resumed.set(item.field_address("stack"))
+            thread["stack"] = new_fiber(f, convention, stack_end, "fiber")
+        resumed.set(thread.field_address("stack"))
         _prefetch_stack(state)
     f.call("switch", "void", state.address, f.parameters[1], resumed.get())
 
@@ -60,7 +60,7 @@ def _prefetch_stack(state: View) -> None:
     """A grid's stacks fit in no cache, and each lies on a page of its own."""
     f = state.function
     soon = f.intrinsic("smax", f.sub(state["ready_count"], _PREFETCH_TURNS), constant("i64", 0))
-    stack = item_at(state, f.load_word(state["ready"], soon))["stack"]
+    stack = thread_at(state, f.load_word(state["ready"], soon))["stack"]
     read, keep, data = (constant("i32", number) for number in (0, 3, 1))
     for offset in range(0, _PREFETCH_BYTES, 64):
         f.call("llvm.prefetch.p0", "void", f.offset(stack, offset), read, keep, data)
@@ -70,16 +70,16 @@ def _define_fiber(module: Module) -> None:
     f, state = define(module, "fiber", "void")
     with f.while_(lambda: constant("i1", 1)):
         number = state["current"]
-        item, slot = item_at(state, number), slot_of(state, number)
-        item["started"] = 1
-        position = f.add(state["first_group"], slot), f.sub(number, f.binary("shl", slot, state["item_bits"]))
+        thread, slot = thread_at(state, number), slot_of(state, number)
+        thread["started"] = 1
+        position = f.add(state["first_block"], slot), f.sub(number, f.binary("shl", slot, state["thread_bits"]))
         f.call(state["kernel"], "void", state.address, state["scalars"], *(f.cast("trunc", x, "i32") for x in position))
-        item["started"] = 0
+        thread["started"] = 0
         state.increase("unfinished", -1)
 
         below = f.sub(state["ready_count"], 1)
         state["current"] = following = f.load_word(state["ready"], f.intrinsic("smax", below, constant("i64", 0)))
-        with f.when(f.binary("or", f.compare("slt", below, 0), is_set(f, item_at(state, following)["started"]))):
+        with f.when(f.binary("or", f.compare("slt", below, 0), is_set(f, thread_at(state, following)["started"]))):
             f.call("run_next", "void", state.address, state.field_address("discarded"))
         state["ready_count"] = below
 
@@ -109,18 +109,18 @@ def _define_launch(module: Module) -> None:
         state[field] = launch[field]
     state["regions"] = record_at(f, Launch, launch.address, 1).address
     state["scalars"] = record_at(f, Region, state["regions"], launch["region_count"]).address
-    scratch, groups = record_at(f, Region, state["regions"], abi.SCRATCH_REGION), launch["wave_groups"]
+    shared, blocks = record_at(f, Region, state["regions"], abi.SHARED_REGION), launch["wave_blocks"]
     with _each_wave(state, launch["waves"]) as wave:
-        state["first_group"], state["unfinished"] = f.mul(wave, groups), f.mul(groups, launch["item_count"])
+        state["first_block"], state["unfinished"] = f.mul(wave, blocks), f.mul(blocks, launch["thread_count"])
         state["ready_count"], state["fibers"] = 0, 0
-        f.call("memset", "ptr", scratch["start"], constant("i32", abi.POISON), f.mul(groups, launch["scratch_stride"]))
-        f.call("release_groups", "void", state.address, constant("i64", 0), groups)
+        f.call("memset", "ptr", shared["start"], constant("i32", abi.POISON), f.mul(blocks, launch["shared_stride"]))
+        f.call("release_blocks", "void", state.address, constant("i64", 0), blocks)
         f.call("run_next", "void", state.address, state.field_address("scheduler"))
         with f.when(is_set(f, state["unfinished"])):
             state["fault"] = f.select(is_set(f, state["fault"]), state["fault"], int(Fault.DEADLOCK))
             f.ret()
-    with f.when(f.compare("sgt", groups, 1)):  # the next kernel's stacks would lie on other pages
-        size = f.mul(f.mul(groups, launch["item_count"]), launch["stack_stride"])
+    with f.when(f.compare("sgt", blocks, 1)):  # the next kernel's stacks would lie on other pages
+        size = f.mul(f.mul(blocks, launch["thread_count"]), launch["stack_stride"])
         f.call("madvise", "i32", state["stacks"], size, constant("i32", mmap.MADV_DONTNEED))
 
 

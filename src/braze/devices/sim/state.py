@@ -12,7 +12,7 @@ from braze.ir.sizes import round_up
 from braze.native.records import record
 from braze.runtime.target import SIMULATED_H100, WARP, Target
 
-MAX_WAVE_GROUPS = SIMULATED_H100.cores
+MAX_WAVE_BLOCKS = SIMULATED_H100.cores
 STACKS_BYTES = 64 << 30
 """The addresses that are set aside for all stacks. Only the pages that are touched take memory."""
 _MAP_NORESERVE = 0x4000  # in `mmap` from Python 3.13
@@ -28,45 +28,47 @@ class Fault(IntEnum):
     COUNTER = 6
 
 
-LAUNCH_SHAPE = "wave_groups cluster_groups item_count item_bits stack_stride scratch_stride region_count"
-"""In a wave, an item's number has its number in its group in the low `item_bits`, and the group's slot above."""
+LAUNCH_SHAPE = "wave_blocks cluster_blocks thread_count thread_bits stack_stride shared_stride region_count"
+"""In a wave, a thread's number has its number in its block in the low `thread_bits`, and the block's slot above."""
 Launch = record("Launch", f"state:pointer kernel:pointer waves {LAUNCH_SHAPE}")
-"""The first words of a launch's step. A `Region` for the scratch and for each buffer follows, then the scalars."""
+"""The first words of a launch's step. A `Region` for the shared memory and for each buffer follows, then the
+scalars.
+"""
 Region = record("Region", "start:pointer size writable_size")
-Item = record("Item", "stack:pointer started site shuffles offered_even offered_odd terms:pointer")
+Thread = record("Thread", "stack:pointer started site shuffles offered_even offered_odd terms:pointer")
 """`site` is where it waits, or zero."""
 Meeting = record("Meeting", "site arrived")
-"""The items of a warp, group, cluster or grid that wait for the rest."""
+"""The threads of a warp, block, cluster or grid that wait for the rest."""
 State = record(
     "State",
     "fault address size alignment limit "  # what went wrong
     "shuffled seed random mixed_span "
-    f"kernel:pointer scalars:pointer regions:pointer {LAUNCH_SHAPE} first_group current unfinished "
-    "ready:pointer ready_count "  # a stack of the items that can run
-    "items:pointer meetings:pointer stacks:pointer fibers scheduler:pointer discarded:pointer",
+    f"kernel:pointer scalars:pointer regions:pointer {LAUNCH_SHAPE} first_block current unfinished "
+    "ready:pointer ready_count "  # a stack of the threads that can run
+    "threads:pointer meetings:pointer stacks:pointer fibers scheduler:pointer discarded:pointer",
 )
 """`meetings` has one of each kind for each warp, which also serves the larger unit that starts with that warp.
 `scheduler` is the stack on which the launch began."""
 
 
-def stack_stride(frame_bytes: int, wave_groups: int) -> int:
+def stack_stride(frame_bytes: int, wave_blocks: int) -> int:
     """With room for signal handlers. The odd pages and lines spread the stacks' ends over the sets of every cache."""
-    frame_bytes = MAX_FRAME_BYTES if wave_groups == 1 else frame_bytes  # so that most kernels use the same pages
+    frame_bytes = MAX_FRAME_BYTES if wave_blocks == 1 else frame_bytes  # so that most kernels use the same pages
     return round_up(frame_bytes, 8 << 10) + (68 << 10) + 5 * 64
 
 
-def scratch_stride(scratch_bytes: int) -> int:
-    return round_up(scratch_bytes, 32)
+def shared_stride(shared_bytes: int) -> int:
+    return round_up(shared_bytes, 32)
 
 
 class Memory:
     def __init__(self, target: Target) -> None:
-        most = MAX_WAVE_GROUPS * target.max_group_items
-        self.items = (Item * most)()
+        most = MAX_WAVE_BLOCKS * target.max_group_items
+        self.threads = (Thread * most)()
         self.meetings = (Meeting * (most // WARP * len(Wait)))()
         self._ready = (ctypes.c_int64 * most)()
-        self._scratch = Block(MAX_WAVE_GROUPS * scratch_stride(target.max_scratch_bytes) + 16)
-        self.scratch = self._scratch.address + 16  # as aligned as is promised, and no more
+        self._shared = Block(MAX_WAVE_BLOCKS * shared_stride(target.max_scratch_bytes) + 16)
+        self.shared = self._shared.address + 16  # as aligned as is promised, and no more
         try:
             self._stacks = mmap.mmap(-1, STACKS_BYTES, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         except OSError as error:
@@ -76,4 +78,4 @@ class Memory:
             self._stacks.madvise(mmap.MADV_NOHUGEPAGE)
         stacks = ctypes.c_char.from_buffer(self._stacks)
         self.state = state = State(stacks=ctypes.addressof(stacks), ready=ctypes.addressof(self._ready))
-        state.items, state.meetings = ctypes.addressof(self.items), ctypes.addressof(self.meetings)
+        state.threads, state.meetings = ctypes.addressof(self.threads), ctypes.addressof(self.meetings)

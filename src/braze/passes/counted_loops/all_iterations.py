@@ -1,4 +1,4 @@
-"""Computes values of a loop's body for all trips at once, outside the loop."""
+"""Computes values of a loop's body for all iterations at once, outside the loop."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -6,17 +6,16 @@ from dataclasses import replace
 from braze.ir import build, movement, ops
 from braze.ir.graph import Node, Value, make, set_source
 from braze.ir.indexing import IndexMap, axes, axis_variables
-from braze.passes.counted_loops.loop import CountedLoop
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of
 from braze.passes.library import TF32_PAYS
-from braze.passes.matching import number
-from braze.passes.trips.loop import CountedLoop, bytes_of
+from braze.passes.patterns import number
 
 _BATCHED = (ops.Elementwise, ops.View, ops.Gather, ops.Scatter, ops.Concatenate)
 _COMBINING = (ops.Dot, ops.Reduce, ops.Scan, ops.Sort)
 _LEAVES = (ops.Constant, ops.Undefined, ops.Iota)
 _SHORTEST_COSTLY = 5
 _FILLS_THE_DEVICE = {True: 1 << 30, False: 1 << 22}
-"""The work from which a product, or anything else, gains nothing by being joined with that of other trips."""
+"""The work from which a product, or anything else, gains nothing by being joined with that of other iterations."""
 _WIDE = 32
 
 
@@ -43,13 +42,13 @@ def _is_product(node: Node) -> bool:
 
 
 def scratch_bytes(nodes: Iterable[Node], loop: CountedLoop) -> int:
-    """The largest tensor that computing `nodes` for all trips may store on the way."""
+    """The largest tensor that computing `nodes` for all iterations may store on the way."""
     largest = 0
     for node in nodes:
         if not isinstance(node.op, ops.View):
             stored = node.results + node.operands if _is_product(node) else node.results
             largest = max(largest, *[value.type.nbytes * (value in loop.varying) for value in stored])
-    return loop.trips * largest
+    return loop.iterations * largest
 
 
 def _joined_product(node: Node) -> ops.Dot:
@@ -60,16 +59,16 @@ def _joined_product(node: Node) -> ops.Dot:
 
 
 class Batch:
-    """Holds each value either in rows, or once if it is the same on every trip."""
+    """Holds each value either in rows, or once if it is the same on every iteration."""
 
     def __init__(self, loop: CountedLoop, rows: dict[Value, Value]) -> None:
         self.loop, self._rows = loop, dict(rows)
         loop.budget.spent += bytes_of(rows.values())
         self._once = dict(zip(loop.invariants, loop.operands[len(loop.carries) :]))
-        trip = loop.flipped(axes((loop.trips,))[0])
+        iteration = loop.flipped(axes((loop.iterations,))[0])
         for index, counter in loop.counters.items():
             carry = loop.carries[index]
-            self._rows[carry] = build.iota((loop.trips,), trip * counter.step + counter.start, carry.dtype)
+            self._rows[carry] = build.iota((loop.iterations,), iteration * counter.step + counter.start, carry.dtype)
 
     def held(self, value: Value) -> Value:
         """Build `value` in the graph that is being traced, with all that it needs."""
@@ -91,7 +90,7 @@ class Batch:
 
     def rows(self, value: Value) -> Value:
         held = self.held(value)
-        shape = (self.loop.trips, *value.shape)
+        shape = (self.loop.iterations, *value.shape)
         return held if value in self._rows else movement.broadcast(held, shape, range(1, len(shape)))
 
     def _batched(self, node: Node) -> Sequence[Value]:
@@ -116,22 +115,22 @@ class Batch:
         return build.remake(op, [self.rows(operand) for operand in node.operands])
 
     def _map(self, index_map: IndexMap, target: Value) -> IndexMap:
-        shape = (self.loop.trips, *index_map.shape)
+        shape = (self.loop.iterations, *index_map.shape)
         row, *point = axes(shape)
         position = index_map.position.substitute(dict(zip(axis_variables(index_map.shape), point)))
         stride = 0 if target in self._once and target not in self._rows else target.type.size
         return IndexMap(shape, position + row * stride, index_map.starts)
 
     def _product(self, node: Node) -> Value:
-        """Against a matrix that stays the same, the trips are more rows of one product; otherwise, a batch."""
+        """Against a matrix that stays the same, the iterations are more rows of one product; otherwise, a batch."""
         left, right = node.operands
-        op, trips, (batch, m, n) = _joined_product(node), self.loop.trips, node.results[0].shape
+        op, iterations, (batch, m, n) = _joined_product(node), self.loop.iterations, node.results[0].shape
         if right not in self._rows:
             (product,) = make(op, movement.group_axes(self.rows(left), [1], [0, 2], [3]), self.held(right))
-            return movement.transpose(movement.reshape(product, (batch, trips, m, n)), (1, 0, 2, 3))
+            return movement.transpose(movement.reshape(product, (batch, iterations, m, n)), (1, 0, 2, 3))
         if left not in self._rows and n < _WIDE:
             columns = movement.group_axes(self.rows(right), [1], [0, 3], [2])
             (product,) = make(op, columns, movement.transpose(self.held(left), (0, 2, 1)))
-            return movement.transpose(movement.reshape(product, (batch, trips, n, m)), (1, 0, 3, 2))
+            return movement.transpose(movement.reshape(product, (batch, iterations, n, m)), (1, 0, 3, 2))
         (product,) = make(op, *[movement.group_axes(self.rows(side), [0, 1], [2], [3]) for side in (left, right)])
-        return movement.reshape(product, (trips, batch, m, n))
+        return movement.reshape(product, (iterations, batch, m, n))

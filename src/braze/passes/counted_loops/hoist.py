@@ -14,7 +14,7 @@ from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, r
 from braze.passes.patterns import reachable
 
 _TINY, _LONG_CHAIN = 256, 24
-"""A chain of so many instructions, on so few elements, keeps the rest of the device waiting on each trip."""
+"""A chain of so many instructions, on so few elements, keeps the rest of the device waiting on each iteration."""
 
 
 def _candidates(loop: CountedLoop) -> set[Value]:
@@ -52,7 +52,7 @@ def _values_to_read(loop: CountedLoop) -> list[Value]:
     budget, stored, scratch = loop.most_bytes, 0, 0
     for node in reversed(body.nodes if candidates else ()):
         for value in filter(needed.__contains__, node.results):
-            size = value.type.nbytes * (loop.trips if value in loop.varying else 1)
+            size = value.type.nbytes * (loop.iterations if value in loop.varying else 1)
             shared = node in moved and value not in loop.repeatable and not isinstance(node.op, ops.View)
             if shared or (value in candidates and stored + size + scratch <= budget):
                 read.append(value)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
-from braze.passes.matching import reachable
+from braze.passes.counted_loops.hoist import hoist
+from braze.passes.counted_loops.loop import CountedLoop
+from braze.passes.counted_loops.products import split_products
+from braze.passes.counted_loops.scanned_operands import read_in_place
+from braze.passes.counted_loops.sink import sink
+from braze.passes.counted_loops.sums import WiderTypes
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.simplify import simplify
-from braze.passes.trips.hoisting import hoist
-from braze.passes.trips.loop import CountedLoop
-from braze.passes.trips.products import split_products
-from braze.passes.trips.reading import read_in_place
-from braze.passes.trips.sinking import sink
-from braze.passes.trips.sums import WiderTypes
+from braze.passes.patterns import reachable
+from braze.passes.simplification.simplify import simplify
 
 _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
 """Builds new results for a loop, given also its node and that node's graph, or declines with None."""

@@ -1,4 +1,4 @@
-"""A loop with a known number of trips: what in its body depends on the trip, and how to rebuild it."""
+"""A loop with a known number of iterations: what in its body depends on the iteration, and how to rebuild it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Node, Op, Value, inline, make, trace
 from braze.ir.indexing import identity_position, start_variables
 from braze.ir.types import I32, TensorType, fits, is_integer
-from braze.passes.counters import Counter, bounds_in_body, find_counters
-from braze.passes.folding import ON_EXPRESSIONS
-from braze.passes.matching import function_of, number, rounds_by_context, without_reshape
 from braze.passes.memory_budget import ALWAYS_ALLOWED_BYTES, MemoryBudget
+from braze.passes.patterns import function_of, number, rounds_by_context, without_reshape
+from braze.passes.simplification.constants import ON_EXPRESSIONS
+from braze.passes.simplification.counters import Counter, bounds_in_body, find_counters
 
 _LARGEST_COUNTER = 1 << 29  # so that the distance between two of its values is an int32
 _MOST_REPEATED_COST = 16
@@ -28,11 +28,11 @@ BodyBuilder = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequ
 
 @dataclass(frozen=True)
 class CountedLoop:
-    """What all trips give is kept in rows, one a trip, in the order in which the loop walks its operands."""
+    """What all iterations give is kept in rows, one an iteration, in the order in which the loop walks its operands."""
 
     op: ops.While
     operands: tuple[Value, ...]
-    trips: int
+    iterations: int
     counters: dict[int, Counter]
     budget: MemoryBudget
 
@@ -54,12 +54,12 @@ class CountedLoop:
         return self.op.body.parameters[len(self.op.body.results) :]
 
     @cached_property
-    def trip(self) -> Var:
-        return Var("trip", self.trips)
+    def iteration(self) -> Var:
+        return Var("trip", self.iterations)
 
     @cached_property
     def varying(self) -> set[Value]:
-        """The values that may differ from trip to trip."""
+        """The values that may differ from iteration to iteration."""
         found = set(self.carries)
         for node in self.op.body.nodes:
             if node.op.is_effectful or not found.isdisjoint(node.operands):
@@ -68,7 +68,7 @@ class CountedLoop:
 
     @cached_property
     def given(self) -> set[Value]:
-        """The parameters that are known for every trip before the loop runs."""
+        """The parameters that are known for every iteration before the loop runs."""
         return {*self.invariants, *(self.carries[index] for index in self.counters)}
 
     @cached_property
@@ -84,8 +84,8 @@ class CountedLoop:
 
     @cached_property
     def _indices(self) -> dict[Value, Expr]:
-        """The integer values whose elements are all one function of the trip."""
-        found = {self.carries[index]: self.trip.expr * c.step + c.start for index, c in self.counters.items()}
+        """The integer values whose elements are all one function of the iteration."""
+        found = {self.carries[index]: self.iteration.expr * c.step + c.start for index, c in self.counters.items()}
         for value in self.repeatable:
             operands, fn = [found[operand] for operand in value.operands if operand in found], function_of(value)
             if not is_integer(value.dtype) or len(operands) < len(value.operands):
@@ -102,7 +102,7 @@ class CountedLoop:
         return found
 
     def position(self, node: Node) -> Expr | None:
-        """Where a Gather reads or a Scatter writes, in terms of the trip, if nothing else decides that."""
+        """Where a Gather reads or a Scatter writes, in terms of the iteration, if nothing else decides that."""
         if not isinstance(node.op, ops.Gather | ops.Scatter):
             return None
         variables, starts = start_variables(node.op.map.starts), {}
@@ -115,10 +115,10 @@ class CountedLoop:
 
     @cached_property
     def _steps(self) -> dict[Value, int]:
-        """For each parameter that is scanned, how far its position moves on each trip."""
+        """For each parameter that is scanned, how far its position moves on each iteration."""
         positions = ((node.operands[0], at) for node in self.op.body.nodes if (at := self.position(node)))
         parameters = set(self.op.body.parameters)
-        return {value: step for value, at in positions if value in parameters and (step := at.stride(self.trip))}
+        return {value: step for value, at in positions if value in parameters and (step := at.stride(self.iteration))}
 
     @cached_property
     def backwards(self) -> bool:
@@ -130,13 +130,13 @@ class CountedLoop:
         return min(self.budget.limit, max(ALWAYS_ALLOWED_BYTES, 2 * bytes_of(self._steps)))
 
     def flipped(self, index: Expr) -> Expr:
-        """The row of a trip, and equally the trip of a row."""
-        return self.trips - 1 - index if self.backwards else index
+        """The row of an iteration, and equally the iteration of a row."""
+        return self.iterations - 1 - index if self.backwards else index
 
     def row(self, parameters: Sequence[Value]) -> Value:
         """The number of the current row, in a copy of the body that has these parameters."""
         index, counter = min(self.counters.items(), key=lambda item: abs(item[1].step))
-        first = counter.after(self.trips - 1) if self.backwards else counter.start
+        first = counter.after(self.iterations - 1) if self.backwards else counter.start
         now = build.convert(parameters[index], I32)
         ends = (now, first) if (counter.step < 0) == self.backwards else (first, now)
         return build.apply(Fn.DIV, build.apply(Fn.SUB, *ends), abs(counter.step))
@@ -148,24 +148,24 @@ class CountedLoop:
         return used_once and not condition.users[condition.parameters[index]]
 
     def filled_at(self, index: int) -> Expr | None:
-        """Where each trip writes a carry, if the loop never reads it and writes each element once."""
+        """Where each iteration writes a carry, if the loop never reads it and writes each element once."""
         carry, node = self.carries[index], self.op.body.results[index].node
         if not isinstance(node.op, ops.Scatter) or node.op.combiner or len(node.results) > 1:
             return None
         if node.operands[0] is not carry or number(node.operands[2]) != 1 or not self.is_only_updated(index):
             return None
         position = self.position(node)
-        points = self.trips * math.prod(node.op.map.shape)
+        points = self.iterations * math.prod(node.op.map.shape)
         return position if position and points == carry.type.size and _reaches_all(position, points) else None
 
     @cached_property
     def stacks(self) -> dict[int, Value]:
-        """The carries that are filled with one row a trip, and the value that each gets."""
+        """The carries that are filled with one row an iteration, and the value that each gets."""
         found = {}
         for index, result in enumerate(self.op.body.results):
             if position := self.filled_at(index):
                 update = result.operands[1]
-                if position == self.flipped(self.trip.expr) * update.type.size + identity_position(update.shape):
+                if position == self.flipped(self.iteration.expr) * update.type.size + identity_position(update.shape):
                     found[index] = without_reshape(update)
         return found
 

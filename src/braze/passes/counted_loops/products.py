@@ -27,7 +27,9 @@ def _has_early_piece(node: Node, loop: CountedLoop, known: set[Value]) -> bool:
     if joined.op != ops.Concatenate(len(joined.shape) - 1) or joined.shape[-1] != depth or right in loop.varying:
         return False
     early = [piece for piece in joined.operands if piece in known]
-    fits = is_movable(node) and loop.trips * result.type.size * max(result.dtype.itemsize, 4) <= loop.most_bytes // 2
+    fits = (
+        is_movable(node) and loop.iterations * result.type.size * max(result.dtype.itemsize, 4) <= loop.most_bytes // 2
+    )
     is_split = len(joined.operands) == 2 and len(early) == 1 and early[0].shape[-1] >= _LEAST_SHARE * depth
     return is_split and fits and is_float(left.dtype) and is_float(result.dtype)
 

@@ -51,7 +51,7 @@ def read_in_place(loop: CountedLoop, outer: Graph) -> Sequence[Value] | None:
     scanned: dict[Node, Value] = {}
     for index, (parameter, value) in enumerate(zip(loop.invariants, loop.operands[count:]), count):
         if len(users[parameter]) == 1 and (reader := users[parameter][0]) and isinstance(reader.op, ops.Gather):
-            once = reader.operands[0] is parameter and reader.results[0].type.size * loop.trips <= value.type.size
+            once = reader.operands[0] is parameter and reader.results[0].type.size * loop.iterations <= value.type.size
             private = len(outer.users[value]) == 1 and not condition.users[condition.parameters[index]]
             if (
                 once

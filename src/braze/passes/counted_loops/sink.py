@@ -15,10 +15,10 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline
 from braze.ir.types import I32
-from braze.passes.matching import reachable, without_reshape
-from braze.passes.trips.batching import Batch, is_movable, scratch_bytes, work
-from braze.passes.trips.loop import CountedLoop, bytes_of, chain_cost, empty_rows, write_row
-from braze.passes.trips.sums import Accumulation, Term, WiderTypes, find_accumulations
+from braze.passes.counted_loops.all_iterations import Batch, is_movable, scratch_bytes, work
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, empty_rows, write_row
+from braze.passes.counted_loops.sums import Accumulation, Term, WiderTypes, find_accumulations
+from braze.passes.patterns import reachable, without_reshape
 
 _CHEAP = 8
 _SMALL_ROW = 16 << 10
@@ -66,7 +66,7 @@ class _Cut:
         self.below.update(nodes)
         self.scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
         self.stored.update(dict.fromkeys(values))
-        self.stored_bytes += bytes_of(values) * self.loop.trips
+        self.stored_bytes += bytes_of(values) * self.loop.iterations
 
     def keep(self, values: Iterable[Value]) -> None:
         reachable([value.node for value in values], self.inside)
@@ -77,7 +77,7 @@ class _Cut:
 
     def fits(self, nodes: Sequence[Node] = (), values: Sequence[Value] = (), scratch: int = 0) -> bool:
         scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
-        return self.stored_bytes + bytes_of(values) * self.loop.trips + scratch <= self.loop.most_bytes
+        return self.stored_bytes + bytes_of(values) * self.loop.iterations + scratch <= self.loop.most_bytes
 
 
 def _terms(sums: Sequence[Accumulation]) -> list[Term]:
@@ -114,7 +114,7 @@ def _pays_to_sum_below(accumulation: Accumulation, new: Sequence[Value]) -> bool
         return bytes_of(new) < total.nbytes
     if accumulation.wide:
         return bytes_of(new) < max(total.nbytes, _BYTES_OF_A_LAUNCH)
-    return bytes_of(new) + accumulation.bytes_per_trip < _BYTES_OF_A_LAUNCH
+    return bytes_of(new) + accumulation.bytes_per_iteration < _BYTES_OF_A_LAUNCH
 
 
 def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[list[Accumulation], set[int]]:
@@ -123,7 +123,7 @@ def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[l
     cut = _cut(loop, candidates, loop.stacks.keys())
     sums, stacks = [], set()
     for accumulation in candidates:
-        (nodes, new), scratch = cut.needs(accumulation.inputs), loop.trips * accumulation.bytes_per_trip
+        (nodes, new), scratch = cut.needs(accumulation.inputs), loop.iterations * accumulation.bytes_per_iteration
         if _pays_to_sum_below(accumulation, new) and cut.fits(nodes, new, scratch):
             cut.move(nodes, new, scratch)
             sums.append(accumulation)
@@ -170,7 +170,7 @@ def _storing(
 
     A value and the carry that lags it share one buffer, which has a row more for the initial value.
     """
-    body, count, trips = loop.op.body, len(loop.carries), loop.trips
+    body, count, iterations = loop.op.body, len(loop.carries), loop.iterations
     laggards = set(lagging.values())
     written = [value for value in stored if value not in laggards]
     shift = 0 if loop.backwards else 1
@@ -178,9 +178,9 @@ def _storing(
 
     def buffer_for(value: Value) -> Value:
         if value not in lagging:
-            return empty_rows(trips, value)
+            return empty_rows(iterations, value)
         initial = movement.reshape(loop.operands[loop.carries.index(lagging[value])], value.shape)
-        return write_row(empty_rows(trips + 1, value), build.constant(trips * (1 - shift), I32), initial)
+        return write_row(empty_rows(iterations + 1, value), build.constant(iterations * (1 - shift), I32), initial)
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         return [operands[skipped[node]]] if node in skipped else build.remake(op, operands)
@@ -196,8 +196,8 @@ def _storing(
     results = loop.rebuilt([buffer_for(value) for value in written], [], new_body)
     rows = dict(zip(written, results[count:]))
     for value, carry in lagging.items():
-        rows[carry] = movement.slice_axis(rows[value], 0, range(1 - shift, trips + 1 - shift))
-        rows[carry] = movement.reshape(rows[carry], (trips, *carry.shape))
-        rows[value] = movement.slice_axis(rows[value], 0, range(shift, trips + shift))
+        rows[carry] = movement.slice_axis(rows[value], 0, range(1 - shift, iterations + 1 - shift))
+        rows[carry] = movement.reshape(rows[carry], (iterations, *carry.shape))
+        rows[value] = movement.slice_axis(rows[value], 0, range(shift, iterations + shift))
     _, built = results[0].op.graphs
     return [loop.operands[i] if built.results[i] is built.parameters[i] else results[i] for i in range(count)], rows

@@ -23,10 +23,10 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.types import BF16, F16, F32, F64, DType
-from braze.passes.branching import unless_any
-from braze.passes.matching import as_view, function_of, number
-from braze.passes.trips.batching import Batch, work
-from braze.passes.trips.loop import CountedLoop, bytes_of, read_row
+from braze.passes.counted_loops.all_iterations import Batch, work
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, read_row
+from braze.passes.fallback import unless_any
+from braze.passes.patterns import as_view, function_of, number
 from braze.runtime.target import Target
 
 WiderTypes = Mapping[DType, DType]
@@ -80,7 +80,7 @@ class Accumulation:
         return [value for term in self.terms for value in term.inputs]
 
     @property
-    def bytes_per_trip(self) -> int:
+    def bytes_per_iteration(self) -> int:
         """The memory that `total` takes for each iteration, besides the rows of the inputs."""
         if self.wide is None:
             return bytes_of(term.source for term in self.terms)
@@ -91,7 +91,7 @@ class Accumulation:
         start = self.loop.operands[self.carry]
         if self.wide is None:
             return self._in_order(start, *(batch.rows(term.source) for term in self.terms))[0]
-        self.loop.budget.spent += self.loop.trips * self.bytes_per_trip
+        self.loop.budget.spent += self.loop.iterations * self.bytes_per_iteration
         rows = [batch.rows(value) for value in self.inputs]
         joined, is_doubtful = self._joined(self.wide, start, rows)
         (total,) = unless_any(is_doubtful, [joined], self._in_order, [start, *rows])
@@ -100,8 +100,8 @@ class Accumulation:
     def _in_order(self, start: Value, *arrays: Value) -> Sequence[Value]:
         """Builds the loop that adds the terms. `arrays` hold their rows or, in a branch, the rows of their inputs."""
 
-        def step(trip: Value, total: Value, *arrays: Value) -> list[Value]:
-            row = build.apply(Fn.SUB, self.loop.trips - 1, trip) if self.loop.backwards else trip
+        def step(iteration: Value, total: Value, *arrays: Value) -> list[Value]:
+            row = build.apply(Fn.SUB, self.loop.iterations - 1, iteration) if self.loop.backwards else iteration
             if self.wide:  # or else the products would be hoisted, and take memory for a branch that seldom runs
                 (row,) = make(ops.Barrier(), row)
             rows = (read_row(array, row) for array in arrays)
@@ -110,7 +110,7 @@ class Accumulation:
                 total = term.added_to(total, source)
             return [total]
 
-        return build.counted_loop(self.loop.trips, step, start, *arrays)
+        return build.counted_loop(self.loop.iterations, step, start, *arrays)
 
     def _joined(self, wide: DType, start: Value, rows: Sequence[Value]) -> tuple[Value, Value]:
         """Builds the total from one product for each term, and whether its error may be more than its rounding."""
@@ -138,7 +138,7 @@ def _squares(value: Value, dtype: DType, axes: Sequence[int]) -> Value:
 
 def _length(loop: CountedLoop, products: Sequence[Term]) -> int:
     """Returns how many multiplications make one element of the total."""
-    return loop.trips * sum(term.inputs[0].shape[2] for term in products)
+    return loop.iterations * sum(term.inputs[0].shape[2] for term in products)
 
 
 def _extra_bits(wide: DType, narrow: DType) -> int:
@@ -149,7 +149,7 @@ def _joined_type(loop: CountedLoop, terms: Sequence[Term], wider: WiderTypes) ->
     dtype = terms[0].after.dtype
     if dtype not in wider or not all(isinstance(term.source.op, ops.Dot) for term in terms):
         return None
-    is_large = loop.trips * bytes_of(term.source for term in terms) > _FEW_BYTES
+    is_large = loop.iterations * bytes_of(term.source for term in terms) > _FEW_BYTES
     is_quick = wider[dtype] != F64 or all(work(term.source.node) < _MOST_FLOAT64_WORK for term in terms)
     # Tensor cores round a running sum towards zero, so its error grows with its length even if nothing cancels.
     is_short = _length(loop, terms) <= 8 << _extra_bits(wider[dtype], dtype)

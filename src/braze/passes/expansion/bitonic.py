@@ -1,4 +1,4 @@
-"""Expands a Sort into a bitonic network: a counted loop in which each element meets one partner a trip."""
+"""Expands a Sort into a bitonic network: a counted loop in which each element meets one partner an iteration."""
 
 from collections.abc import Sequence
 
@@ -20,11 +20,11 @@ def expand_sort(op: ops.Sort, operands: Sequence[Value]) -> list[Value]:
     less = on_elements(op.less, keys, op.less.results)
     places = build.iota(shape, axes(shape)[op.axis])
 
-    def trip(step: Value, *rows: Value) -> list[Value]:
+    def iteration(step: Value, *rows: Value) -> list[Value]:
         mask = movement.gather(build.constant(masks, places.dtype), shape, [step], (len(masks),), lambda _, s: s)
         return _exchange(less, rows, op.axis, mask)
 
-    order, *sorted_keys = build.counted_loop(len(masks), trip, places, *[operands[key] for key in keys])
+    order, *sorted_keys = build.counted_loop(len(masks), iteration, places, *[operands[key] for key in keys])
     results = dict(zip(keys, sorted_keys))
     return [results.get(index) or permuted(operand, op.axis, order) for index, operand in enumerate(operands)]
 

@@ -13,7 +13,7 @@ from braze.passes.precision import wide_combiner, widen
 from braze.passes.rows.ops import ScanTiles
 from braze.plan.schedules.schedule import Schedule, Split
 
-_LANES, _SHORTEST = 8, 24
+_WIDTH, _SHORTEST = 8, 24
 _LONGEST_WALK = 2048
 """A longer row is cut into blocks, which gives work to all cores and keeps the error of a sum small."""
 
@@ -33,14 +33,14 @@ def scan_by_walking(op: ops.Scan, operands: Sequence[Value]) -> list[Value]:
 
 def _prefixes(combiner: Graph, values: Sequence[Value]) -> list[Value]:
     rows, length = values[0].shape
-    size = min(round_up(length, _LANES), _LONGEST_WALK)
+    size = min(round_up(length, _WIDTH), _LONGEST_WALK)
     blocks = ceil_div(length, size)
     shape, lines = (rows, blocks, size), (rows * blocks, size, 1)
     row, block, place = axes(shape)
     # The last block runs on into repeated elements, which reach no prefix that is kept.
     padded = [movement.reshape(movement.view(v, shape, [row, (block * size + place) % length]), lines) for v in values]
     before, along, after = axis_variables(lines)
-    schedule = Schedule((Split((before, after)),), Split((along,), loop=size // _LANES, lanes=_LANES), True)
+    schedule = Schedule((Split((before, after)),), Split((along,), loop=size // _WIDTH, width=_WIDTH), True)
     returned = tuple(enumerate(value.dtype for value in values))
     prefixes = [movement.reshape(each, shape) for each in make(ScanTiles(combiner, schedule, returned), *padded)]
     if blocks > 1:

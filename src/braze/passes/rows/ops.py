@@ -42,7 +42,7 @@ class TileTotals(ScanOp):
 
 @dataclass(frozen=True)
 class ScanTiles(ScanOp):
-    """Inclusive prefixes. If groups share a row, the prefixes of its `TileTotals` follow as operands."""
+    """Inclusive prefixes. If blocks share a row, the prefixes of its `TileTotals` follow as operands."""
 
     returned: tuple[tuple[int, DType], ...]
     """For each result, its operand and its type, which may be narrower than the combiner's."""
@@ -55,14 +55,14 @@ class ScanTiles(ScanOp):
 class StagedOp(RowOp):
     """Works along the rows of matrices."""
 
-    items: int
+    threads: int
     """For each tile: a power of two."""
     held: int
-    """The elements for each item."""
+    """The elements for each thread."""
 
     @property
     def tile(self) -> int:
-        return self.items * self.held
+        return self.threads * self.held
 
     def tiles(self, length: int) -> int:
         return ceil_div(length, self.tile)
@@ -70,7 +70,7 @@ class StagedOp(RowOp):
 
 @dataclass(frozen=True)
 class SortOp(StagedOp):
-    """Is stable. An item holds neighbouring elements: an odd number, so that items start in different banks."""
+    """Is stable. A thread holds neighbouring elements: an odd number, so that threads start in different banks."""
 
     less: Graph
     """Takes the leading operands, which are the keys, of one element and then of the other."""
@@ -81,7 +81,7 @@ class SortTiles(SortOp):
     """Sorts each tile of each row."""
 
     rows: int
-    """For each group."""
+    """For each block."""
     returned: tuple[int, ...]
     """The operands that have a result."""
 
@@ -138,7 +138,7 @@ class CombineRuns(RowOp):
     fn: Fn | None
     """None keeps the last."""
     chunk: int
-    lanes: int
+    width: int
     places: int
     """The key of the updates that are masked. All others are less."""
     unit: int

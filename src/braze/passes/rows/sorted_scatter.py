@@ -49,7 +49,7 @@ def _by_runs(op: ops.Scatter, operands: Sequence[Value], target: Target, tuning:
     window = [a for a, v in enumerate(variables) if v in told_apart and a not in indexed and position.stride(v)]
     window = [axis for axis in window if position.coefficient(variables[axis]) > 0]
     listed = [axis for axis in range(len(shape)) if axis not in window]
-    count, width = (math.prod(shape[axis] for axis in group) for group in (listed, window))
+    count, columns = (math.prod(shape[axis] for axis in group) for group in (listed, window))
 
     def flattened(group: Sequence[int], flat: Expr) -> dict[Var, Expr]:
         return dict(zip((variables[axis] for axis in group), delinearise(flat, [shape[axis] for axis in group])))
@@ -64,10 +64,10 @@ def _by_runs(op: ops.Scatter, operands: Sequence[Value], target: Target, tuning:
 
     rows = movement.group_axes(update, listed, window)
     rows = movement.gather(rows, rows.shape, [movement.broadcast(order, rows.shape, [0])], (count,), _row_at_start)
-    column = flattened(window, axes((width,))[0])
+    column = flattened(window, axes((columns,))[0])
     offset = sum((at * position.coefficient(variable) for variable, at in column.items()), ZERO)
-    lanes = math.gcd(shape[window[-1]] if window else 1, target.vector_bytes // widen(update).dtype.itemsize)
-    runs = CombineRuns(build.combiner_function(op.combiner), tuning.run_chunk, lanes, places, unit, offset)
+    width = math.gcd(shape[window[-1]] if window else 1, target.vector_bytes // widen(update).dtype.itemsize)
+    runs = CombineRuns(build.combiner_function(op.combiner), tuning.run_chunk, width, places, unit, offset)
     while True:
         base, *heads = make(runs, widen(rows), keys, base)
         if not heads:

@@ -18,7 +18,7 @@ MOST_KEYS = 32
 LONGEST_MERGE = 1 << 28
 """A merge adds positions, and probes past the end of its runs, in int32."""
 _MOST_HELD, _HELD_WORDS = 17, 34
-_QUICK_HELD = 5  # when there are items to spare, the time is that of one item's work
+_QUICK_HELD = 5  # when there are threads to spare, the time is that of one thread's work
 
 
 def as_rows(value: Value, axis: int) -> Value:
@@ -62,19 +62,21 @@ def sort_rows(
     rows, length = operands[0].shape
     words = sum(ceil_div(operand.dtype.itemsize, 4) for operand in operands)
     most_held = (min(_MOST_HELD, max(_HELD_WORDS // words, 1)) - 1) | 1
-    most_items = min(
-        2 * tuning.row_items, floor_power_of_two(target.max_scratch_bytes // (4 * words * (most_held + 1)))
+    most_threads = min(
+        2 * tuning.row_threads, floor_power_of_two(target.max_scratch_bytes // (4 * words * (most_held + 1)))
     )
-    is_small = rows * length <= target.cores * tuning.busy_items * _QUICK_HELD // 2
-    items = min(most_items, ceil_power_of_two(ceil_div(length, min(_QUICK_HELD, most_held) if is_small else most_held)))
-    held = ceil_div(length, items * ceil_power_of_two(ceil_div(length, items * most_held))) | 1
-    group_items = max(min(most_items // 4, items * floor_power_of_two(rows // target.cores)), items, WARP)
-    if items * held >= length:
-        return make(SortTiles(items, held, order.less, group_items // items, tuple(returned)), *operands)
+    is_small = rows * length <= target.cores * tuning.busy_threads * _QUICK_HELD // 2
+    threads = min(
+        most_threads, ceil_power_of_two(ceil_div(length, min(_QUICK_HELD, most_held) if is_small else most_held))
+    )
+    held = ceil_div(length, threads * ceil_power_of_two(ceil_div(length, threads * most_held))) | 1
+    block_threads = max(min(most_threads // 4, threads * floor_power_of_two(rows // target.cores)), threads, WARP)
+    if threads * held >= length:
+        return make(SortTiles(threads, held, order.less, block_threads // threads, tuple(returned)), *operands)
 
-    operands = make(SortTiles(items, held, order.less, 1, tuple(range(len(operands)))), *operands)
-    merging = min(items, tuning.row_items)
-    run = items // merging
+    operands = make(SortTiles(threads, held, order.less, 1, tuple(range(len(operands)))), *operands)
+    merging = min(threads, tuning.row_threads)
+    run = threads // merging
     while run * merging * held < length:
         operands, run = make(MergeRuns(merging, held, order.less, run), *operands), 2 * run
     return [operands[index] for index in returned]

@@ -19,8 +19,8 @@ class Counter:
     start: int
     step: int
 
-    def after(self, trips: int) -> int:
-        return self.start + trips * self.step
+    def after(self, iterations: int) -> int:
+        return self.start + iterations * self.step
 
 
 def _constant(value: Value, op: ops.While, operands: Sequence[Value]) -> int | None:
@@ -66,8 +66,8 @@ def trip_count(op: ops.While, operands: Sequence[Value], counters: dict[int, Cou
         return None
     counter = counters[tested[0]]
     distance = (limit - counter.start) * (1 if counter.step > 0 else -1) + (function_of(test) is Fn.LE)
-    trips = max(0, ceil_div(distance, abs(counter.step)))
-    return trips if fits((counter.after(trips),) * 2, tested[1].dtype) else None
+    iterations = max(0, ceil_div(distance, abs(counter.step)))
+    return iterations if fits((counter.after(iterations),) * 2, tested[1].dtype) else None
 
 
 def bounds_in_body(op: ops.While, counters: dict[int, Counter]) -> dict[int, Bounds]:

@@ -76,20 +76,20 @@ def _pruned(loop: _Loop, kept: Sequence[int]) -> _Loop:
     return _Loop(op, [loop.operands[index] for index in kept], [loop.origins[index] for index in carries])
 
 
-def _is_short_and_pointwise(body: Graph, trips: int) -> bool:
-    """Whether all trips together would fuse into one modest kernel, as the rounds of a hash do."""
+def _is_short_and_pointwise(body: Graph, iterations: int) -> bool:
+    """Whether all iterations together would fuse into one modest kernel, as the rounds of a hash do."""
 
     def fuses(node: Node) -> bool:
         if isinstance(node.op, ops.View):
             return node.operands[0].type.size <= SMALL or is_broadcast(node.results[0])
         return isinstance(node.op, Parameter | ops.Elementwise | ops.Constant | ops.Iota)
 
-    return trips * len(body.nodes) <= _MOST_UNROLLED_NODES and all(map(fuses, body.nodes))
+    return iterations * len(body.nodes) <= _MOST_UNROLLED_NODES and all(map(fuses, body.nodes))
 
 
-def _unrolled(loop: _Loop, trips: int, rewriter: Rewriter) -> dict[int, Value]:
+def _unrolled(loop: _Loop, iterations: int, rewriter: Rewriter) -> dict[int, Value]:
     values = list(loop.operands)
-    for _ in range(trips):
+    for _ in range(iterations):
         values[: len(loop.origins)] = rewriter.inline(loop.op.body, values)
     return dict(zip(loop.origins, values))
 
@@ -103,16 +103,16 @@ def simplify_while(
     applied: dict[int, Bounds] | None = None
     while True:  # simplifying the body may reveal more; most loops need one round
         counters = find_counters(loop.op, loop.operands)
-        trips = trip_count(loop.op, loop.operands, counters)
-        loop.op = replace(loop.op, trip_count=trips)
-        if trips is not None and (trips <= 1 or _is_short_and_pointwise(loop.op.body, trips)):
-            return results | _unrolled(loop, trips, rewriter)
+        iterations = trip_count(loop.op, loop.operands, counters)
+        loop.op = replace(loop.op, trip_count=iterations)
+        if iterations is not None and (iterations <= 1 or _is_short_and_pointwise(loop.op.body, iterations)):
+            return results | _unrolled(loop, iterations, rewriter)
         unchanged = _unchanged_carries(loop)
         results.update((loop.origins[index], loop.operands[index]) for index in unchanged)
         for index, counter in counters.items():
             dtype = loop.operands[index].dtype
-            if trips is not None and fits((counter.after(trips),) * 2, dtype):
-                results[loop.origins[index]] = build.constant(counter.after(trips), dtype)
+            if iterations is not None and fits((counter.after(iterations),) * 2, dtype):
+                results[loop.origins[index]] = build.constant(counter.after(iterations), dtype)
         bounds = bounds_in_body(loop.op, counters)
         if applied is not None and not unchanged and all(loop.origins[index] in applied for index in bounds):
             break

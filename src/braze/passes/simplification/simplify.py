@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
-from braze.passes import algebra, folding, indexed, reductions
-from braze.passes.branches import simplify_case
-from braze.passes.loops import simplify_while
-from braze.passes.matching import Rewrite
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.patterns import Rewrite
 from braze.passes.ranges import Ranges
 from braze.passes.simplification import algebra, constants, movement, reductions
 from braze.passes.simplification.branches import simplify_case

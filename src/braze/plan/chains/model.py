@@ -9,18 +9,18 @@ from functools import cached_property, lru_cache
 from braze.cost.tuning import Tuning
 from braze.ir.sizes import ceil_div, floor_power_of_two, round_up
 from braze.ir.types import DType, Shape
-from braze.plan.chains.ops import BLOCK_ROWS, QUAD, RESULT_LANES, Tiling, depth_vectors, padded_width, vector_lanes
+from braze.plan.chains.ops import BLOCK_ROWS, QUAD, RESULT_WIDTH, Tiling, depth_vectors, load_width, padded_width
 from braze.runtime.target import CORE_REGISTERS, WARP, Target
 
 _CYCLES_PER_US = 1750
 _SCHEDULERS = 4  # of a multiprocessor; the cycles below are those of one
 # Measured on an H200, where the times of a pass's instructions add up rather than overlap.
 _MMA_CYCLES, _LIBRARY_MMA_CYCLES = 7.0, 5.0
-_FRAGMENT_CYCLES = 6.0  # to read the right operand of one from scratch, which all the blocks of rows share
+_FRAGMENT_CYCLES = 6.0  # to read the right operand of one from shared memory, which all the blocks of rows share
 _MAP_CYCLES = 1.15  # for an instruction
-_STAGING_CYCLES, _STORE_CYCLES = 0.6, 4.0  # for each byte that an item moves
+_STAGING_CYCLES, _STORE_CYCLES = 0.6, 4.0  # for each byte that a thread moves
 _LOAD_CYCLES, _TILE_CYCLES, _TURN_CYCLES = 900, 50, 20
-_ELEMENTS = 32  # for an item on each turn
+_ELEMENTS = 32  # for a thread on each turn
 _UNALIGNED_STORES = 5.0  # how much longer they take
 _MOST_REGISTERS, _SPARE_REGISTERS = 240, 24  # nearer the limit of 255, some spill
 
@@ -44,24 +44,24 @@ class Work:
     """Of the sides that are as large as the product."""
 
     @property
-    def lanes(self) -> int:
+    def width(self) -> int:
         return max(
             [
-                RESULT_LANES,
-                *(vector_lanes(dtype) for _, dtype in self.seconds),
-                *(vector_lanes(dtype) for dtype in self.stored if dtype.itemsize > 1),
+                RESULT_WIDTH,
+                *(load_width(dtype) for _, dtype in self.seconds),
+                *(load_width(dtype) for dtype in self.stored if dtype.itemsize > 1),
             ]
         )
 
     @cached_property
     def column_bytes(self) -> int:
-        """What each column takes in scratch."""
+        """What each column takes in shared memory."""
         right = depth_vectors(self.depth, self.dtype) * QUAD * 16
         return right + sum(padded_width(width) * dtype.itemsize for width, dtype in self.seconds)
 
     @property
     def mmas(self) -> float:
-        """The matrix instructions for each element that an item takes."""
+        """The matrix instructions for each element that a thread takes."""
         return self.column_bytes / 128
 
     @property
@@ -81,28 +81,29 @@ def best_tiling(work: Work, target: Target, tuning: Tuning) -> tuple[float, Tili
 
 
 def _tilings(work: Work, target: Target, tuning: Tuning) -> Iterator[Tiling]:
-    columns, lanes = work.shape[2], work.lanes
+    columns, width = work.shape[2], work.width
     affordable = min(_ELEMENTS, 2 * tuning.code_budget // max(work.cost, 1))
-    for warps, blocks, ahead in itertools.product(tuning.chain_warps, tuning.chain_blocks, tuning.chain_item_bytes):
-        if blocks > min(tuning.chain_blocks) and 2 * blocks * lanes > max(affordable, _ELEMENTS // 2):
+    for warps, blocks, ahead in itertools.product(tuning.chain_warps, tuning.chain_blocks, tuning.chain_thread_bytes):
+        if blocks > min(tuning.chain_blocks) and 2 * blocks * width > max(affordable, _ELEMENTS // 2):
             continue
-        items = warps * WARP
-        staged = max(QUAD * lanes, floor_power_of_two(min(items * ahead // work.column_bytes, columns)))
-        strips = floor_power_of_two(min(affordable // (2 * blocks * lanes), staged // (QUAD * lanes)))
-        registers = _SPARE_REGISTERS + blocks * (2 * work.row_registers() + 3 * strips * lanes)
-        registers += staged * work.column_bytes // (4 * items)
-        scratch = 3 * staged * work.column_bytes // 2  # with padding, at worst
-        resident = min(CORE_REGISTERS // (round_up(registers, 8) * items), target.max_scratch_bytes // scratch)
-        if registers <= _MOST_REGISTERS and resident:
+        threads = warps * WARP
+        staged = max(QUAD * width, floor_power_of_two(min(threads * ahead // work.column_bytes, columns)))
+        strips = floor_power_of_two(min(affordable // (2 * blocks * width), staged // (QUAD * width)))
+        registers = _SPARE_REGISTERS + blocks * (2 * work.row_registers() + 3 * strips * width)
+        registers += staged * work.column_bytes // (4 * threads)
+        shared = 3 * staged * work.column_bytes // 2  # with padding, at worst
+        min_blocks = min(CORE_REGISTERS // (round_up(registers, 8) * threads), target.max_scratch_bytes // shared)
+        if registers <= _MOST_REGISTERS and min_blocks:
             tiles, row_tiles = (
                 ceil_div(columns, staged),
                 work.shape[0] * ceil_div(work.shape[1], warps * blocks * BLOCK_ROWS),
             )
             waves = (
-                max(1, count * target.cores // row_tiles) for count in (0, 1, resident, 2 * resident, 6 * resident)
+                max(1, count * target.cores // row_tiles)
+                for count in (0, 1, min_blocks, 2 * min_blocks, 6 * min_blocks)
             )
             for each in dict.fromkeys(ceil_div(tiles, parts) for parts in waves):
-                yield Tiling(warps, blocks, lanes, strips, staged, each, resident)
+                yield Tiling(warps, blocks, width, strips, staged, each, min_blocks)
 
 
 def _time(work: Work, tiling: Tiling, target: Target, tuning: Tuning) -> float:
@@ -110,15 +111,15 @@ def _time(work: Work, tiling: Tiling, target: Target, tuning: Tuning) -> float:
     parts, size = tiling.parts(columns), math.prod(work.shape)
     element = work.mmas * (_MMA_CYCLES + _FRAGMENT_CYCLES / tiling.blocks) + work.cost * _MAP_CYCLES
     element += _STAGING_CYCLES * work.column_bytes / tiling.rows
-    stored = work.stored_bytes * (_UNALIGNED_STORES if columns % work.lanes else 1)
+    stored = work.stored_bytes * (_UNALIGNED_STORES if columns % work.width else 1)
     element += _STORE_CYCLES * (stored + work.side_bytes) / size
     tile = element * tiling.staged * tiling.blocks * BLOCK_ROWS / WARP
     tile += _TILE_CYCLES + _TURN_CYCLES * tiling.staged // tiling.turn
-    groups = ceil_div(batch * parts * ceil_div(rows, tiling.rows), target.cores)
-    sharing = max(1, min(groups, tiling.resident) * tiling.warps / _SCHEDULERS)
-    busy = max(1, groups * tiling.warps / _SCHEDULERS) * tiling.tiles * tile * (0.8 + 0.45 / min(sharing, 4))
-    waves = ceil_div(groups, tiling.resident)
-    cycles = max(busy, waves * tiling.tiles * _LOAD_CYCLES) + _LOAD_CYCLES * (1 + waves / tiling.resident)
+    blocks = ceil_div(batch * parts * ceil_div(rows, tiling.rows), target.cores)
+    sharing = max(1, min(blocks, tiling.min_blocks) * tiling.warps / _SCHEDULERS)
+    busy = max(1, blocks * tiling.warps / _SCHEDULERS) * tiling.tiles * tile * (0.8 + 0.45 / min(sharing, 4))
+    waves = ceil_div(blocks, tiling.min_blocks)
+    cycles = max(busy, waves * tiling.tiles * _LOAD_CYCLES) + _LOAD_CYCLES * (1 + waves / tiling.min_blocks)
     results = 4 * batch * parts * rows * (work.totals + sum(width for width, _ in work.seconds))
     operands = batch * (rows * work.depth * work.dtype.itemsize + columns * work.column_bytes)
     moving = (operands + work.side_bytes + results + stored) / tuning.device_bytes_per_us

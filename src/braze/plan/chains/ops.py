@@ -14,45 +14,45 @@ from braze.runtime.target import WARP
 BLOCK_ROWS = 16
 """The rows of one matrix instruction."""
 QUAD = 4
-"""The neighbouring items that share a row in one."""
-RESULT_LANES = 4
-"""The neighbouring results that an item holds, unless a second product needs more."""
+"""The neighbouring threads that share a row in one."""
+RESULT_WIDTH = 4
+"""The neighbouring results that a thread holds, unless a second product needs more."""
 PIVOT_SLACK = 4.0
 """How far a logit may be above the pivot. With none, some row of a warp would move its pivot on most turns."""
 
 
-def vector_lanes(dtype: DType) -> int:
+def load_width(dtype: DType) -> int:
     return 16 // dtype.itemsize
 
 
 def depth_vectors(depth: int, dtype: DType) -> int:
-    """How many vectors of each row an item holds."""
-    return ceil_div(depth, QUAD * vector_lanes(dtype))
+    """How many vectors of each row a thread holds."""
+    return ceil_div(depth, QUAD * load_width(dtype))
 
 
 def padded_width(width: int) -> int:
-    return round_up(width, QUAD * RESULT_LANES)
+    return round_up(width, QUAD * RESULT_WIDTH)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A warp keeps its rows of the left operand in registers, while the right one passes through scratch."""
+    """A warp keeps its rows of the left operand in registers, while the right one passes through shared memory."""
 
     warps: int
     blocks: int
     """Of rows, for each warp."""
-    lanes: int
-    """The neighbouring columns that an item takes on each turn."""
+    width: int
+    """The neighbouring columns that a thread takes on each turn."""
     strips: int
     """How many such runs it takes."""
     staged: int
-    """The columns that are in scratch at once: a tile."""
+    """The columns that are in shared memory at once: a tile."""
     tiles: int
-    """For each group. If a row has more, several groups each reduce a part of it."""
-    resident: int
+    """For each block. If a row has more, several blocks each reduce a part of it."""
+    min_blocks: int
 
     @property
-    def items(self) -> int:
+    def threads(self) -> int:
         return self.warps * WARP
 
     @property
@@ -62,7 +62,7 @@ class Tiling:
     @property
     def turn(self) -> int:
         """The columns that a warp takes at a time."""
-        return self.strips * QUAD * self.lanes
+        return self.strips * QUAD * self.width
 
     def parts(self, columns: int) -> int:
         return ceil_div(columns, self.staged * self.tiles)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from braze.ir.graph import Value
 from braze.plan.fusion.region import Region, join
 from braze.plan.fusion.strides import traffic
-from braze.plan.schedules.scheduler import CostModel
+from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.steps import KernelStep, Step, dependencies_of, without_junctions
 
 _SIBLINGS = 4  # how many earlier readers of a value each reader is paired with
@@ -39,29 +39,29 @@ def _candidates(kernels: list[KernelStep]) -> list[tuple[tuple[KernelStep, Kerne
             if key in pieces:
                 saved.setdefault((pieces[key], step), 0)
             pieces[key] = step
-    return sorted(saved.items(), key=lambda item: -max(item[1], _NEGLIGIBLE))
+    return sorted(saved.items(), key=lambda thread: -max(thread[1], _NEGLIGIBLE))
 
 
-def _joined(first: Region, second: Region, model: CostModel) -> Region | str:
+def _joined(first: Region, second: Region, scheduler: Scheduler) -> Region | str:
     """One region for both, or the reason against it."""
     if not (region := join(first, second)):
         return "their axes do not correspond"
-    return region.flaw() or model.objection_to_merging(region, (first, second)) or region
+    return region.flaw() or scheduler.objection_to_merging(region, (first, second)) or region
 
 
-def _joined_in_turn(steps: Sequence[Step], model: CostModel) -> Region | None:
+def _joined_in_turn(steps: Sequence[Step], scheduler: Scheduler) -> Region | None:
     regions = [step.region for step in steps if isinstance(step, KernelStep) and not step.schedule]
     if len(regions) < len(steps):
         return None
     merged, *others = regions
     for region in others:
-        if isinstance(outcome := _joined(merged, region, model), str):
+        if isinstance(outcome := _joined(merged, region, scheduler), str):
             return None
         merged = outcome
     return merged
 
 
-def merge_regions(steps: list[Step], model: CostModel) -> list[Step]:
+def merge_regions(steps: list[Step], scheduler: Scheduler) -> list[Step]:
     dependencies = dependencies_of(steps)
     merged_into: dict[Step, KernelStep] = {}
     refused: set[tuple[Step, ...]] = set()
@@ -81,7 +81,7 @@ def merge_regions(steps: list[Step], model: CostModel) -> list[Step]:
     def merge_span(first: KernelStep, second: KernelStep) -> None:
         """Take in the steps between them now. Left for their turn, small ones may join a kernel that parts the two."""
         if (span := tuple(dependencies.span(first, second, _MOST_SEARCHED) or ())) and span not in refused:
-            if region := _joined_in_turn(span, model):
+            if region := _joined_in_turn(span, scheduler):
                 merge(span, region)
             else:
                 refused.add(span)
@@ -95,9 +95,9 @@ def merge_regions(steps: list[Step], model: CostModel) -> list[Step]:
                 continue
             if not dependencies.can_merge(first, second):
                 first.refusals[second] = "another step must run between them"
-                if saved >= model.tuning.least_spanned_bytes:
+                if saved >= scheduler.tuning.least_spanned_bytes:
                     merge_span(first, second)
-            elif isinstance(outcome := _joined(first.region, second.region, model), str):
+            elif isinstance(outcome := _joined(first.region, second.region, scheduler), str):
                 refused.add((first, second))
                 first.refusals[second] = outcome
             else:

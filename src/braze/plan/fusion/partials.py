@@ -1,4 +1,4 @@
-"""Reductions that span several groups: each group stores a partial result, and a new stage combines them."""
+"""Reductions that span several blocks: each block stores a partial result, and a new stage combines them."""
 
 from dataclasses import replace
 
@@ -15,11 +15,11 @@ _PARTIAL = -2
 
 
 def part_count(stage: Stage, region: Region, schedule: Schedule) -> int:
-    """How many groups contribute to each result of a reduction."""
+    """How many blocks contribute to each result of a reduction."""
     over_inner = not stage.reduced_axes.isdisjoint(region.inner_axes)
     over_outer = not stage.reduced_axes <= region.inner_axes
-    clusters = schedule.inner.groups // schedule.cluster
-    return (clusters if over_inner else 1) * (schedule.outer_groups if over_outer else 1)
+    clusters = schedule.inner.blocks // schedule.cluster
+    return (clusters if over_inner else 1) * (schedule.outer_blocks if over_outer else 1)
 
 
 def split_off_partials(region: Region, schedule: Schedule) -> tuple[Region, list[Region]]:

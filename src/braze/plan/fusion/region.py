@@ -1,6 +1,6 @@
 """A region: stages that share one kernel, over shared axes.
 
-The axes fall into outer ones and inner ones. A group of work items holds all of the inner axes, so a
+The axes fall into outer ones and inner ones. A block of threads holds all of the inner axes, so a
 reduction over them can be used in the same kernel. Every stage spans all axes, the outer ones, or
 none. A reduction that crosses the outer axes leaves partial results for a later kernel.
 """
@@ -78,7 +78,7 @@ class Region:
         return max(self.reductions, key=claim).reduced_axes if self.reductions else frozenset()
 
     @cached_property
-    def crossing(self) -> list[Stage]:
+    def column_reductions(self) -> list[Stage]:
         return [stage for stage in self.reductions if stage.reduced_axes != self.inner_axes]
 
     @cached_property
@@ -101,22 +101,22 @@ class Region:
             return "they run over different axes"
         if not all(stage.axes == self.axes and stage.reduced_axes for stage in self.reductions):
             return "a reduction would span only part of the kernel"
-        if not all(stage.reduced_axes in (outer, self.axes) for stage in self.crossing):
+        if not all(stage.reduced_axes in (outer, self.axes) for stage in self.column_reductions):
             return "they reduce over different axes"
         for producer, _, position in self.edges:
             if producer.is_partial_writer:
                 return "a scatter or a concatenation must be complete before it is read"
-            if producer in self.crossing:
-                return "a reduction across groups must end before it is read"
+            if producer in self.column_reductions:
+                return "a reduction across blocks must end before it is read"
             if position != producer.destination:
-                return "elements are read by other work items than those that compute them"
+                return "elements are read by other threads than those that compute them"
         bases = {storage(base) for stage in self.stages for base in stage.bases}
         if not (bases.isdisjoint(self.producers) and bases.isdisjoint(load.value for load in self.loads)):
             return "a scatter updates in place an array that the other uses"
         return None
 
     def may_overwrite(self, written: Value, read: Value) -> bool:
-        """Whether `written` can take the memory of `read`: each element is read only by the item that replaces it."""
+        """Whether `written` can take the memory of `read`: each element is read only by the thread that replaces it."""
         writer = self.producers[written]
         if writer.is_partial_writer or writer.is_reduction or written.type.size != read.type.size:
             return False

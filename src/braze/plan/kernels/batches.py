@@ -1,7 +1,7 @@
-"""Kernels in which each item takes one *record*: its small part of every array in a long batch.
+"""Kernels in which each thread takes one *record*: its small part of every array in a long batch.
 
 Products of tiny matrices have more axes than one region allows. Here any number of regions run one after another in
-an item's registers, if all they share is the batch.
+a thread's registers, if all they share is the batch.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from braze.plan.steps import CallStep, KernelStep, Step, dependencies_of, users_
 _LONGEST_SUM = 32
 _NEIGHBOURS = 8  # that are tried of each value's readers
 _LARGEST_RECORD_BYTES = 256
-_SMALL_RECORD_BYTES = 128  # a group takes more records that are smaller, or starting groups would be the limit
+_SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or starting blocks would be the limit
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,9 +32,9 @@ class RecordStep(CallStep):
     batch: Var
     regions: list[Region]
     """In order. An access that depends on `batch` stays within that record."""
-    items: int
-    per_item: int
-    """The records that each item takes."""
+    threads: int
+    per_thread: int
+    """The records that each thread takes."""
     stored: list[Value]
 
     @property
@@ -46,8 +46,8 @@ class RecordStep(CallStep):
         return self.stored
 
     def share(self, value: Value) -> int:
-        """The elements that each item holds."""
-        return value.type.size // self.batch.extent * self.per_item
+        """The elements that each thread holds."""
+        return value.type.size // self.batch.extent * self.per_thread
 
 
 def _inputs(regions: list[Region]) -> list[Value]:
@@ -80,7 +80,11 @@ def _batch_digits(position: Expr, size: int, batch: Var) -> Substitution | None:
 def _by_record(region: Region, batch: Var) -> Region | None:
     """The same region with `batch` among its axes, if each record is independent of the others."""
     value, position = region.stages[-1].writes[0]
-    if value.type.size % batch.extent or region.crossing or any(stage.is_partial_writer for stage in region.stages):
+    if (
+        value.type.size % batch.extent
+        or region.column_reductions
+        or any(stage.is_partial_writer for stage in region.stages)
+    ):
         return None
     if not (digits := _batch_digits(position, value.type.size // batch.extent, batch)):
         return None
@@ -94,7 +98,7 @@ def _by_record(region: Region, batch: Var) -> Region | None:
     return along if all(batch in stage.destination.variables for stage in along.stages) else None
 
 
-def _fit_one_item(regions: list[Region], batch: Var, tuning: Tuning, records: int = 1) -> bool:
+def _fit_one_thread(regions: list[Region], batch: Var, tuning: Tuning, records: int = 1) -> bool:
     values, inputs = record_values(regions, batch), _inputs(regions)
     words = {value: value.type.size // batch.extent * max(value.dtype.itemsize // 4, 1) for value in values}
     held = sum(words.get(value, 0) for value in inputs) + 2 * max(words.values())
@@ -133,7 +137,7 @@ def _has_ragged_rows(region: Region, tuning: Tuning) -> bool:
 
 
 def _shares_much(regions: list[Region], batch: Var) -> bool:
-    """Whether an item would load more of what all records share than of its own."""
+    """Whether a thread would load more of what all records share than of its own."""
     records = record_values(regions, batch)
     shared = sum(value.type.size for value in _inputs(regions) if value not in records)
     return shared * batch.extent > 2 * sum(value.type.size for value in records)
@@ -148,7 +152,7 @@ class _Gathering:
 
     def _admitted(self, step: Step, batch: Var, regions: Iterable[Region]) -> Region | None:
         region = _by_record(step.region, batch) if isinstance(step, KernelStep) and step in self.free else None
-        return region if region and _fit_one_item([*regions, region], batch, self.tuning) else None
+        return region if region and _fit_one_thread([*regions, region], batch, self.tuning) else None
 
     def _neighbours(self, region: Region, batch: Var) -> list[Step]:
         """The steps that touch the same records. Producers come last, so that they are tried first."""
@@ -178,9 +182,9 @@ class _Gathering:
         stored = [value for value in outputs if value in self.results or not members.keys() >= set(self.users[value])]
         last = max((region.stages[-1].node for region in regions), key=lambda node: node.serial)
         record_bytes = sum(value.type.nbytes for value in record_values(regions, batch)) // batch.extent
-        items = self.tuning.record_items * min(floor_power_of_two(_SMALL_RECORD_BYTES // record_bytes), 2)
-        per_item = 2 if _shares_much(regions, batch) and _fit_one_item(regions, batch, self.tuning, 2) else 1
-        step = RecordStep(last, batch=batch, regions=regions, items=items, per_item=per_item, stored=stored)
+        threads = self.tuning.record_threads * min(floor_power_of_two(_SMALL_RECORD_BYTES // record_bytes), 2)
+        per_thread = 2 if _shares_much(regions, batch) and _fit_one_thread(regions, batch, self.tuning, 2) else 1
+        step = RecordStep(last, batch=batch, regions=regions, threads=threads, per_thread=per_thread, stored=stored)
         dependencies.merge(seed, seed, step)
         self.free -= members.keys()
 

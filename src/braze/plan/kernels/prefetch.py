@@ -1,4 +1,6 @@
-"""A light loop reads the inputs of several trips at once. An item would otherwise wait for memory on each trip."""
+"""A light loop reads the inputs of several iterations at once. A thread would otherwise wait for memory on each
+iteration.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +12,7 @@ from braze.plan.fusion.partition import is_call
 from braze.plan.fusion.recompute import cost_of
 
 _MOST_COST = 96
-"""Of a trip. The code is repeated for each."""
+"""Of an iteration. The code is repeated for each."""
 _MOST_ELEMENTS = 48
 _ARITHMETIC = (ops.Constant, ops.Iota, ops.View, ops.Elementwise)
 
@@ -35,19 +37,19 @@ def _early_reads(body: Graph, counters: Sequence[int]) -> list[Value]:
 
 
 def _in_blocks(op: ops.While, operands: Sequence[Value], most: int) -> Sequence[Value] | None:
-    body, count, trips = op.body, len(op.body.results), op.trip_count or 0
+    body, count, iterations = op.body, len(op.body.results), op.trip_count or 0
     if any(map(is_call, body.nodes)):
         return None
     work = (cost_of(node) * node.operands[-1].type.size for node in body.nodes if node.operands)
     reads = _early_reads(body, counters := _counters(body))
-    block = min(most, trips // 2, _MOST_ELEMENTS // max(sum(read.type.size for read in reads), 1))
+    block = min(most, iterations // 2, _MOST_ELEMENTS // max(sum(read.type.size for read in reads), 1))
     if not reads or block < 2 or sum(work) > _MOST_COST:
         return None
     early = Graph(body.parameters, [*(body.results[index] for index in counters), *reads])
 
-    def several_trips(_: Value, *given: Value) -> Sequence[Value]:
+    def several_iterations(_: Value, *given: Value) -> Sequence[Value]:
         ahead, loaded = list(given), []
-        for _trip in range(block):
+        for _iteration in range(block):
             values = inline(early, ahead)
             loaded += values[len(counters) :]
             for index, value in zip(counters, values):
@@ -58,20 +60,20 @@ def _in_blocks(op: ops.While, operands: Sequence[Value], most: int) -> Sequence[
             return [next(held)] if node.results[0] in reads else make(op, *operands)
 
         state = list(given)
-        for _trip in range(block):
+        for _iteration in range(block):
             state[:count] = inline(body, state, rule)
         return state[:count]
 
-    carries, invariants = build.counted_loop(trips // block, several_trips, *operands), operands[count:]
-    if not trips % block:
+    carries, invariants = build.counted_loop(iterations // block, several_iterations, *operands), operands[count:]
+    if not iterations % block:
         return carries
-    return build.counted_loop(trips % block, lambda _, *given: inline(body, given), *carries, *invariants)
+    return build.counted_loop(iterations % block, lambda _, *given: inline(body, given), *carries, *invariants)
 
 
-def read_ahead(graph: Graph, most_trips: int) -> Graph:
+def prefetch_inputs(graph: Graph, most_iterations: int) -> Graph:
     """Leaves the loops inside other loops as they are."""
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        return (isinstance(op, ops.While) and _in_blocks(op, operands, most_trips)) or make(op, *operands)
+        return (isinstance(op, ops.While) and _in_blocks(op, operands, most_iterations)) or make(op, *operands)
 
     return rebuild(graph, rule)

@@ -1,7 +1,7 @@
-"""Moves a tiny reduction into the start of each kernel that uses it, where every group computes it for itself.
+"""Moves a tiny reduction into the start of each kernel that uses it, where every block computes it for itself.
 
 That saves a launch between, say, a normalisation and the products after it. All copies have one schedule, and so the
-same bits. If each group uses only one *slice* of the results, as in a batch, it computes only that.
+same bits. If each block uses only one *slice* of the results, as in a batch, it computes only that.
 """
 
 import math
@@ -17,31 +17,31 @@ from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import size_of
 from braze.plan.schedules.schedule import Schedule, Split
-from braze.plan.schedules.scheduler import CostModel, bytes_read, dividing_lanes, partition_axes
+from braze.plan.schedules.scheduler import Scheduler, bytes_read, dividing_width, partition_axes
 from braze.plan.steps import KernelStep, Step, users_and_writers
 from braze.runtime.target import WARP
 
-_MOST_ITEMS = 256
+_MOST_THREADS = 256
 _MOST_USERS = 4
-_MOST_SCRATCH = 16 << 10
+_MOST_SHARED = 16 << 10
 
 
-def _group_for_each(region: Region, slices: int, items: int) -> Schedule:
+def _block_for_each(region: Region, slices: int, threads: int) -> Schedule:
     outer, inner = partition_axes(region, region.inner_axes)
-    along = Split(inner, lanes=dividing_lanes(inner, 8))
-    along = replace(along, items=min(items, ceil_power_of_two(along.tiles)))
-    rows, room = size_of(outer) // slices, items // along.items
+    along = Split(inner, width=dividing_width(inner, 8))
+    along = replace(along, threads=min(threads, ceil_power_of_two(along.tiles)))
+    rows, room = size_of(outer) // slices, threads // along.threads
     across = room if slices == 1 else math.gcd(room, rows)
-    kept = Split(outer, unroll=ceil_div(rows, across), items=across)
+    kept = Split(outer, unroll=ceil_div(rows, across), threads=across)
     return Schedule((kept,), replace(along, unroll=along.tiles), inner_is_minor=True)
 
 
-def _may_move(step: KernelStep, model: CostModel) -> bool:
+def _may_move(step: KernelStep, scheduler: Scheduler) -> bool:
     region = step.region
     return (
         bool(region.reductions)
-        and region.size <= model.tuning.largest_prologue * model.target.cores
-        and not (region.crossing or step.prologue or any(stage.is_partial_writer for stage in region.stages))
+        and region.size <= scheduler.tuning.largest_prologue * scheduler.target.cores
+        and not (region.column_reductions or step.prologue or any(stage.is_partial_writer for stage in region.stages))
         and not any(map(is_partial, region.producers))
     )
 
@@ -61,51 +61,51 @@ def _writes_slices(step: KernelStep, slices: int) -> bool:
 
 
 def _slicings(step: KernelStep, user: KernelStep) -> Iterator[tuple[int, int]]:
-    """Each outer split of `user` that gives a group one slice of the step's results: its number and its extent."""
+    """Each outer split of `user` that gives a block one slice of the step's results: its number and its extent."""
     loads = [load for load in user.region.loads if load.value in step.stored]
     for index, split in enumerate(user.schedule.outer if user.schedule and not user.schedule.transposition else ()):
-        if split.groups == split.extent > 1 and _writes_slices(step, split.extent):
+        if split.blocks == split.extent > 1 and _writes_slices(step, split.extent):
             number = linearise([axis.expr for axis in split.axes], [axis.extent for axis in split.axes])
             if all(position // (value.type.size // split.extent) == number for value, position in loads):
                 yield index, split.extent
 
 
-def _can_take(user: KernelStep, step: KernelStep, slices: int, model: CostModel) -> bool:
-    """Its groups must run in one wave, or each wave would wait for the prologue."""
+def _can_take(user: KernelStep, step: KernelStep, slices: int, scheduler: Scheduler) -> bool:
+    """Its blocks must run in one wave, or each wave would wait for the prologue."""
     if not (schedule := user.schedule) or user.prologue or schedule.bins:
         return False
-    tuning, updated = model.tuning, {old for old, _ in user.updates}
-    most = min(tuning.largest_prologue, tuning.prologue_elements * min(schedule.items, _MOST_ITEMS))
+    tuning, updated = scheduler.tuning, {old for old, _ in user.updates}
+    most = min(tuning.largest_prologue, tuning.prologue_elements * min(schedule.threads, _MOST_THREADS))
     return (
-        schedule.items >= WARP
-        and schedule.groups * schedule.items <= model.target.cores * model.target.max_core_items // 2
+        schedule.threads >= WARP
+        and schedule.blocks * schedule.threads <= scheduler.target.cores * scheduler.target.max_core_items // 2
         and step.region.size <= most * slices
-        and sum(value.type.nbytes for value in step.stored) <= _MOST_SCRATCH * slices
-        and schedule.groups * bytes_read(step.region) // slices <= max(bytes_read(user.region) // 4, 2 << 20)
+        and sum(value.type.nbytes for value in step.stored) <= _MOST_SHARED * slices
+        and schedule.blocks * bytes_read(step.region) // slices <= max(bytes_read(user.region) // 4, 2 << 20)
         and len({*step.reads, *user.reads, *user.writes}) <= MOST_BUFFERS
         and updated.isdisjoint([*step.reads, *step.writes])
     )
 
 
-def _absorb(step: KernelStep, users: list[KernelStep], model: CostModel) -> bool:
+def _absorb(step: KernelStep, users: list[KernelStep], scheduler: Scheduler) -> bool:
     sliced_by, slices = next(_slicings(step, users[0]), (None, 1)) if len(users) == 1 else (None, 1)
-    if not all(_can_take(user, step, slices, model) for user in users):
+    if not all(_can_take(user, step, slices, scheduler) for user in users):
         return False
-    items = min(user.schedule.items for user in users if user.schedule)
-    step.schedule = _group_for_each(step.region, slices, min(items, _MOST_ITEMS))
+    threads = min(user.schedule.threads for user in users if user.schedule)
+    step.schedule = _block_for_each(step.region, slices, min(threads, _MOST_THREADS))
     for user in users:
         user.prologue, user.sliced_by = step, sliced_by
     return True
 
 
-def absorb_prologues(steps: list[Step], results: Set[Value], model: CostModel) -> list[Step]:
-    movable = [step for step in steps if isinstance(step, KernelStep) and _may_move(step, model)]
+def absorb_prologues(steps: list[Step], results: Set[Value], scheduler: Scheduler) -> list[Step]:
+    movable = [step for step in steps if isinstance(step, KernelStep) and _may_move(step, scheduler)]
     users_of = users_and_writers(steps)[0] if movable else {}
     absorbed: set[Step] = set()
     for step in movable:
         users = {user: None for value in step.stored for user in users_of[value]}
         kernels = [user for user in users if isinstance(user, KernelStep) and user not in absorbed]
         is_free = not step.prologue and results.isdisjoint(step.stored)
-        if is_free and 0 < len(kernels) == len(users) <= _MOST_USERS and _absorb(step, kernels, model):
+        if is_free and 0 < len(kernels) == len(users) <= _MOST_USERS and _absorb(step, kernels, scheduler):
             absorbed.add(step)
     return [step for step in steps if step not in absorbed]

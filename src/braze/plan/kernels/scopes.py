@@ -1,4 +1,4 @@
-"""Chooses the scope at which a loop runs, from a rough estimate of one trip's cycles at each."""
+"""Chooses the scope at which a loop runs, from a rough estimate of one iteration's cycles at each."""
 
 import math
 from collections.abc import Iterator
@@ -20,19 +20,19 @@ from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.schedules.team import team_tuning
 from braze.runtime.target import WARP, Target
 
-_USUAL_TRIPS = 8
+_USUAL_ITERATIONS = 8
 _MOST_CODE = 60_000
 _MOST_SPREAD_COST = 300
 # Cycles, from measurements on Hopper.
 _LAUNCH = 2600
 _CONDITIONAL = 9000
-_STEP = {Scope.ITEM: 0, Scope.WARP: 60, Scope.GROUP: 160, Scope.CLUSTER: 1500, Scope.GRID: 3300}
+_STEP = {Scope.THREAD: 0, Scope.WARP: 60, Scope.BLOCK: 160, Scope.CLUSTER: 1500, Scope.GRID: 3300}
 _DEVICE_BYTES, _CORE_BYTES = 2400, 40  # a cycle
 
 
 @dataclass(frozen=True)
 class _Work:
-    """A stage, and how often it runs in one trip."""
+    """A stage, and how often it runs in one iteration."""
 
     runs: float
     domain: int
@@ -67,7 +67,7 @@ def _profile(graph: Graph, tuning: Tuning, runs: float, profile: _Profile) -> _P
 
 def _profile_call(op: object, tuning: Tuning, runs: float, profile: _Profile) -> None:
     if isinstance(op, ops.While):
-        runs *= op.trip_count or _USUAL_TRIPS
+        runs *= op.trip_count or _USUAL_ITERATIONS
         profile.conditionals += runs * (op.trip_count is None)
         profile.diverges |= isinstance(op, EachSlice)
         for graph in [op.body] if op.trip_count else op.graphs:
@@ -87,52 +87,52 @@ def _graph_cycles(profile: _Profile, target: Target) -> float:
 
 def _team_cycles(profile: _Profile, team: Team, target: Target) -> float:
     latency = issued = streamed = 0.0
-    workers = team.items * team.groups
+    workers = team.threads * team.blocks
     for work in profile.work:
-        if team.items == 1 or (work.private and (work.reduced == 1 or work.domain <= 2 * PRIVATE_ELEMENTS)):
-            own, busy = work.domain * work.cost * (1 if work.domain <= 64 else 2), team.items
+        if team.threads == 1 or (work.private and (work.reduced == 1 or work.domain <= 2 * PRIVATE_ELEMENTS)):
+            own, busy = work.domain * work.cost * (1 if work.domain <= 64 else 2), team.threads
             latency += work.runs * 2 * own
         else:
             own = max(ceil_div(work.domain, workers), work.serial) * (work.cost + 1) + 8
-            busy = min(team.items, max(work.domain, WARP))
+            busy = min(team.threads, max(work.domain, WARP))
             shuffles = math.log2(min(work.reduced, max(1, workers * work.reduced // work.domain)))
-            meets = 0.7 if work.domain > PRIVATE_ELEMENTS or team.groups == 1 else 0
+            meets = 0.7 if work.domain > PRIVATE_ELEMENTS or team.blocks == 1 else 0
             latency += work.runs * (
-                1.5 * own + meets * (_STEP[team.scope] + team.items / 2 * (team.groups == 1)) + 26 * shuffles
+                1.5 * own + meets * (_STEP[team.scope] + team.threads / 2 * (team.blocks == 1)) + 26 * shuffles
             )
         issued += work.runs * own * busy / WARP
-        if team.groups > 1 or work.bytes > target.max_scratch_bytes // 2:
-            streamed += work.runs * work.bytes / team.groups
-    per_core = ceil_div(team.kernel_groups, target.cores) * team.per_group
-    waves = max(1.0, per_core * team.items / 1024)
-    latency *= 1.25 if team.groups == 1 and team.items > 256 else 1  # it has few registers to hide latency with
-    latency += profile.collectives * (2 * _STEP[Scope.GROUP] + _STEP[team.meeting])
+        if team.blocks > 1 or work.bytes > target.max_scratch_bytes // 2:
+            streamed += work.runs * work.bytes / team.blocks
+    per_core = ceil_div(team.kernel_blocks, target.cores) * team.per_block
+    waves = max(1.0, per_core * team.threads / 1024)
+    latency *= 1.25 if team.blocks == 1 and team.threads > 256 else 1  # it has few registers to hide latency with
+    latency += profile.collectives * (2 * _STEP[Scope.BLOCK] + _STEP[team.meeting])
     busy_cycles = max(
-        per_core * issued / 3.2, per_core * streamed / _CORE_BYTES, streamed * team.groups / _DEVICE_BYTES
+        per_core * issued / 3.2, per_core * streamed / _CORE_BYTES, streamed * team.blocks / _DEVICE_BYTES
     )
     return max(latency * waves, busy_cycles) + 0.3 * min(latency * waves, busy_cycles)
 
 
 def _teams(slices: int, profile: _Profile, target: Target) -> Iterator[Team]:
-    for items in (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
-        if 1 < items < WARP and (profile.diverges or slices < target.cores):
+    for threads in (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
+        if 1 < threads < WARP and (profile.diverges or slices < target.cores):
             continue
-        threads = slices * items
-        spread = min(128, ceil_power_of_two(ceil_div(threads, target.cores)))
+        all_threads = slices * threads
+        spread = min(128, ceil_power_of_two(ceil_div(all_threads, target.cores)))
         if not profile.collectives:
-            yield Team(slices, items, max(items, WARP, spread) if items <= WARP else items)
+            yield Team(slices, threads, max(threads, WARP, spread) if threads <= WARP else threads)
             continue
-        for meeting, most in ((Scope.GROUP, 1), (Scope.CLUSTER, target.cluster_groups), (Scope.GRID, target.cores)):
-            group_items = max(items, WARP, ceil_power_of_two(ceil_div(threads, min(most, target.cores))))
-            if group_items <= (512 if items <= WARP else items) and (meeting != Scope.CLUSTER or most > 1):
-                team = Team(slices, items, group_items, 1, meeting)
-                if (team.kernel_groups == 1) == (meeting == Scope.GROUP):
+        for meeting, most in ((Scope.BLOCK, 1), (Scope.CLUSTER, target.cluster_blocks), (Scope.GRID, target.cores)):
+            block_threads = max(threads, WARP, ceil_power_of_two(ceil_div(all_threads, min(most, target.cores))))
+            if block_threads <= (512 if threads <= WARP else threads) and (meeting != Scope.CLUSTER or most > 1):
+                team = Team(slices, threads, block_threads, 1, meeting)
+                if (team.kernel_blocks == 1) == (meeting == Scope.BLOCK):
                     yield team
     if slices == 1 and target.cores > 1:
-        for items in (256, 512, 1024):
-            yield Team(1, items, items, target.cores, Scope.GRID)
-            if target.cluster_groups > 1:
-                yield Team(1, items, items, min(target.cluster_groups, target.cores), Scope.CLUSTER)
+        for threads in (256, 512, 1024):
+            yield Team(1, threads, threads, target.cores, Scope.GRID)
+            if target.cluster_blocks > 1:
+                yield Team(1, threads, threads, min(target.cluster_blocks, target.cores), Scope.CLUSTER)
 
 
 def _pays_to_spread(profile: _Profile) -> bool:
@@ -169,9 +169,12 @@ def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Slice
         if sliced.count == 1 and not tuning.loop_scope:
             limit = _graph_cycles(profile, target)
         for team in _teams(sliced.count, profile, target):
-            code = sum(work.cost * min(work.domain, 16 if team.items == 1 else 2) for work in profile.work)
-            wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_items in (None, team.items)
-            wanted &= code <= _MOST_CODE and (team.groups == 1 or bool(tuning.loop_scope) or _pays_to_spread(profile))
+            code = sum(work.cost * min(work.domain, 16 if team.threads == 1 else 2) for work in profile.work)
+            wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (
+                None,
+                team.threads,
+            )
+            wanted &= code <= _MOST_CODE and (team.blocks == 1 or bool(tuning.loop_scope) or _pays_to_spread(profile))
             if wanted and (cycles := _team_cycles(profile, team, target)) < limit:
                 options.append((cycles, sliced, team))
     options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))

@@ -1,4 +1,4 @@
-"""A team: the work items that run one slice of a loop together."""
+"""A team: the threads that run one slice of a loop together."""
 
 from dataclasses import dataclass
 
@@ -11,32 +11,32 @@ PRIVATE_ELEMENTS = 4
 
 
 def is_private(type: TensorType) -> bool:
-    """Whether every item of a team computes such a value for itself, and keeps it in registers."""
+    """Whether every thread of a team computes such a value for itself, and keeps it in registers."""
     return type.size <= PRIVATE_ELEMENTS
 
 
 @dataclass(frozen=True)
 class Team:
     slices: int
-    items: int
-    """In each of its groups."""
-    group_items: int
-    """Of the kernel's groups, which may hold several teams."""
-    groups: int = 1
+    threads: int
+    """In each of its blocks."""
+    block_threads: int
+    """Of the kernel's blocks, which may hold several teams."""
+    blocks: int = 1
     """More than one only if there is one slice."""
-    meeting: Scope = Scope.GROUP
-    """Where all the groups of the kernel can meet. `GROUP` if there is only one, or they never need to."""
+    meeting: Scope = Scope.BLOCK
+    """Where all the blocks of the kernel can meet. `BLOCK` if there is only one, or they never need to."""
 
     @property
     def scope(self) -> Scope:
-        if self.groups > 1:
+        if self.blocks > 1:
             return self.meeting
-        return Scope.ITEM if self.items == 1 else Scope.WARP if self.items <= WARP else Scope.GROUP
+        return Scope.THREAD if self.threads == 1 else Scope.WARP if self.threads <= WARP else Scope.BLOCK
 
     @property
-    def per_group(self) -> int:
-        return self.group_items // self.items
+    def per_block(self) -> int:
+        return self.block_threads // self.threads
 
     @property
-    def kernel_groups(self) -> int:
-        return self.groups * ceil_div(self.slices, self.per_group)
+    def kernel_blocks(self) -> int:
+        return self.blocks * ceil_div(self.slices, self.per_block)

@@ -16,7 +16,7 @@ Rests = Sequence[tuple[int, int]]
 """Sizes in rising order, each with the steps for which a buffer up to that size rests."""
 _RESTS = ((4 << 10, 1024), (1 << 20, 24))
 _MOST_FITTED = 4096
-"""Fitting buffers into gaps takes quadratic time."""
+"""Measures buffers into gaps takes quadratic time."""
 
 
 def pack_arena(

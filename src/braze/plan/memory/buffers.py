@@ -57,7 +57,7 @@ class Placed:
     private: Buffer | None = None
     """A loop's predicate, or a library's workspace."""
     repeats: int | None = None
-    """How often the body of a counted loop runs. It may hold two trips."""
+    """How often the body of a counted loop runs. It may hold two iterations."""
     twins: tuple[Placed, ...] = ()
     """The steps right after it that its launch also runs: the same kernel, on other memory."""
     is_twin: bool = False
@@ -105,9 +105,9 @@ def may_double(body: Plan) -> bool:
 
 
 def alternating_carries(body: Plan, in_kernel: bool) -> set[int]:
-    """Those whose old value is still needed when the new one is written, so that a trip would end with a copy.
+    """Those whose old value is still needed when the new one is written, so that an iteration would end with a copy.
 
-    Between kernels the counter alternates too: in place, it would wait for one trip and hold up the next.
+    Between kernels the counter alternates too: in place, it would wait for one iteration and hold up the next.
     """
     origins: dict[Value, Value] = {}
     for step in body.steps:
@@ -238,16 +238,21 @@ class _Walk:
         return _Walk(self.whole, plan, parameters, destinations).actions
 
     def _place_counted(
-        self, step: CallStep, trips: int, used: dict[Value, Buffer], carries: list[Buffer], invariants: list[Buffer]
+        self,
+        step: CallStep,
+        iterations: int,
+        used: dict[Value, Buffer],
+        carries: list[Buffer],
+        invariants: list[Buffer],
     ) -> Placed:
-        """Carries that cannot be updated in place alternate between two buffers, with two trips to a body."""
+        """Carries that cannot be updated in place alternate between two buffers, with two iterations to a body."""
         (body,) = step.bodies
-        doubles = trips >= 4 and may_double(body)
+        doubles = iterations >= 4 and may_double(body)
         exchanged = _exchanged_carries(body) if doubles else {}
         alternating = alternating_carries(body, self.whole.in_kernel) - exchanged.keys() if doubles else set()
         if not (alternating or exchanged):
-            return Placed(step, used, [self._nested(body, carries + invariants, carries)], repeats=trips)
-        if trips % 2:
+            return Placed(step, used, [self._nested(body, carries + invariants, carries)], repeats=iterations)
+        if iterations % 2:
             self.actions += self._nested(body, carries + invariants, carries)
         others = [
             self.whole.temporary(carry.type) if index in alternating else carries[exchanged.get(index, index)]
@@ -256,7 +261,7 @@ class _Walk:
         there = self._nested(body, carries + invariants, others)
         back = self._nested(body, others + invariants, carries)
         self._tick(others)
-        return Placed(step, used, [there + back], repeats=trips // 2)
+        return Placed(step, used, [there + back], repeats=iterations // 2)
 
     def _can_move_into(self, source: Buffer, destination: Buffer) -> bool:
         """Whether what was computed in `source` could have been computed in `destination` all along."""

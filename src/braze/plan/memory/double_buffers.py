@@ -1,4 +1,4 @@
-"""A loop with no known count makes two trips a turn, if each alone would end by copying large carries back.
+"""A loop with no known count makes two iterations an iteration, if each alone would end by copying large carries back.
 
 The second is in a branch, which writes where the first one read.
 """
@@ -12,7 +12,7 @@ from braze.plan.memory.buffers import alternating_carries, may_double
 from braze.plan.steps import Plan
 
 
-class SecondTrip(ops.Case):
+class SecondIteration(ops.Case):
     """Its first branch runs at most once, so only the other decides what is updated in place."""
 
 
@@ -39,11 +39,11 @@ def _spent_carries(body: Graph) -> dict[Value, Value]:
     }
 
 
-def two_trips(op: ops.While) -> Graph:
+def unroll_by_two(op: ops.While) -> Graph:
     types, count = [parameter.type for parameter in op.body.parameters], len(op.body.results)
     spent = _spent_carries(op.body)  # a branch may update only what it returns
     stays = Graph(op.body.parameters, [*op.body.parameters[:count], *spent.values()])
-    branch = SecondTrip((stays, Graph(op.body.parameters, [*op.body.results, *spent])))
+    branch = SecondIteration((stays, Graph(op.body.parameters, [*op.body.results, *spent])))
 
     def body(*operands: Value) -> tuple[Value, ...]:
         between = [*inline(op.body, operands), *operands[count:]]

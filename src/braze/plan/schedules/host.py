@@ -1,4 +1,4 @@
-"""Chooses schedules for `host`, where a group is one task with loops of vector code."""
+"""Chooses schedules for `host`, where a block is one task with loops of vector code."""
 
 from dataclasses import replace
 
@@ -8,29 +8,29 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Access, Stage, size_of
 from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
 from braze.plan.schedules.schedule import Schedule, Split
-from braze.plan.schedules.scheduler import Axes, CostModel, colliding_axes, partition_axes
+from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, partition_axes
 
 _FEWEST_TASKS = 4
 """Less work does not repay waking a worker."""
 _SHORT = 8
-"""An axis up to this long may be unrolled, and lanes this far apart are still loaded as whole vectors."""
+"""An axis up to this long may be unrolled, and elements this far apart are still loaded as whole vectors."""
 _FEW_VECTORS = 4
 """A row of no more is unrolled whole, so that its masks are constant and its values stay in registers."""
 _CHEAP_UPDATE = 4
 """An ordered scatter that costs no more gains nothing from vectors."""
 _FOLD_COST = 12
-"""Of combining the lanes of a vector."""
+"""Of combining the elements of a vector."""
 
 
-class HostModel(CostModel):
+class HostScheduler(Scheduler):
     def is_ordered(self, stage: Stage) -> bool:
         return bool(colliding_axes(stage))
 
-    def can_cross(self, region: Region) -> bool:
+    def can_reduce_columns(self, region: Region) -> bool:
         return False
 
     @property
-    def _lanes(self) -> int:
+    def _width(self) -> int:
         return min(self.target.vector_bytes // 4, 16)
 
     def _tasks(self, region: Region) -> int:
@@ -47,10 +47,10 @@ class HostModel(CostModel):
         if (
             along_rows
             and merged.size >= self.tuning.smallest_turned_domain
-            and size_of(merged.axes - merged.inner_axes) >= self._lanes
+            and size_of(merged.axes - merged.inner_axes) >= self._width
         ):
             by_row = sum(stage.cost for stage in merged.stages if stage.axes not in (merged.axes, frozenset()))
-            vectors = ceil_div(size_of(merged.inner_axes), self._lanes)
+            vectors = ceil_div(size_of(merged.inner_axes), self._width)
             if by_row > 2 * _FOLD_COST + vectors * (merged.cost - by_row):
                 return "most of the work would be done a row at a time, without vectors"
         return super().objection_to_merging(merged, parts)
@@ -71,24 +71,26 @@ class HostModel(CostModel):
         writes = [write for stage in region.stages if not stage.is_reduction for write in stage.writes]
 
         def instructions(axis: Var) -> float:
-            lanes = min(self._lanes, floor_power_of_two(axis.extent))
+            width = min(self._width, floor_power_of_two(axis.extent))
 
             def moving(access: Access, longest_stride: int) -> int:
                 stride = usual_stride(access.position, axis)
-                return max(stride, 1) if stride <= longest_stride else 2 * lanes
+                return max(stride, 1) if stride <= longest_stride else 2 * width
 
             each = region.cost + sum(moving(load, _SHORT) for load in region.loads)
             each += sum(moving(write, minor.extent if minor in write.position.variables else 1) for write in writes)
             folds = _FOLD_COST * len(region.reductions) / size_of(inner) if axis in inner else 0
-            return each * ceil_div(axis.extent, lanes) / axis.extent + folds
+            return each * ceil_div(axis.extent, width) / axis.extent + folds
 
         return min(reversed(region.ordered_axes), key=instructions)
 
     def _vectorised(self, region: Region, axes: Axes, most_unroll: int = 1) -> Split:
         accesses = region.loads + [write for stage in region.stages for write in stage.writes]
         jumping = sum(usual_stride(access.position, axes[-1]) > _SHORT for access in accesses if traffic(access) > 64)
-        pays = region.cost + 8 >= 4 * jumping  # or else lane-by-lane accesses would outweigh the vector arithmetic
-        split = Split(axes, lanes=min(self._lanes, floor_power_of_two(axes[-1].extent)) if pays else 1)
+        pays = (
+            region.cost + 8 >= 4 * jumping
+        )  # or else element-by-element accesses would outweigh the vector arithmetic
+        split = Split(axes, width=min(self._width, floor_power_of_two(axes[-1].extent)) if pays else 1)
         if self._is_large(region) and split.tiles <= min(_FEW_VECTORS, 4 * self._copies(region)):
             return replace(split, unroll=split.tiles)
         return replace(split, unroll=ceil_div(split.tiles, ceil_div(split.tiles, most_unroll)))
@@ -119,7 +121,9 @@ class HostModel(CostModel):
         if region.ordered_axes[-1] in outer:  # each pass reads all the indices, so it takes many cache lines of a row
             unroll = min(_SHORT * self._copies(region), 4 * _SHORT) if self._is_large(region) else 1
             return [Split(outer[:-1]), self._vectorised(region, outer[-1:], unroll)], Split(inner)
-        computes = self._is_large(region) and region.cost > _CHEAP_UPDATE  # as vectors, whose lanes are stored in order
+        computes = (
+            self._is_large(region) and region.cost > _CHEAP_UPDATE
+        )  # as vectors, whose elements are stored in order
         return [Split(outer)], self._vectorised(region, inner) if computes else Split(inner)
 
     def _splits(self, region: Region) -> tuple[list[Split], Split]:
@@ -139,8 +143,8 @@ class HostModel(CostModel):
             last.append(Split((minor,), unroll=minor.extent))
         elif vector == minor and (rows := self._unrolled_rows(region, major, vector)):
             major, last = tuple(axis for axis in major if axis not in rows.axes), [rows, *last]
-        # One loop over several axes divides to find them, which shows when little is done at each turn.
-        if major and self._is_large(region) and region.size < 32 * self._lanes * size_of(major):
+        # One loop over several axes divides to find them, which shows when little is done at each iteration.
+        if major and self._is_large(region) and region.size < 32 * self._width * size_of(major):
             return [*(Split((axis,)) for axis in major), *last], along
         return [Split(major), *last], along
 
@@ -150,7 +154,7 @@ class HostModel(CostModel):
         tasks = self._tasks(region)
         for index, split in enumerate(splits):
             splits[index] = replace(split, loop=ceil_div(split.tiles, tasks))
-            tasks = max(1, tasks // splits[index].groups)
+            tasks = max(1, tasks // splits[index].blocks)
         parts = tasks if region.reductions and self.splits(region) else 1
         along = replace(along, loop=ceil_div(along.tiles, parts))
-        return Schedule(tuple(splits), along, along.lanes > 1, None, ordered)
+        return Schedule(tuple(splits), along, along.width > 1, None, ordered)

@@ -10,43 +10,45 @@ from braze.ir.sizes import ceil_power_of_two, floor_power_of_two
 from braze.ir.types import BF16, F16, F32
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
-from braze.plan.schedules.measures import Fitting, shared_out
+from braze.plan.schedules.measures import Measures, shared_out
 from braze.plan.schedules.schedule import Schedule, Split, Transposition
-from braze.plan.schedules.scheduler import colliding_axes, dividing_lanes
+from braze.plan.schedules.scheduler import colliding_axes, dividing_width
 from braze.plan.schedules.search import LINE_BYTES
 from braze.runtime.target import WARP
 
 _LONGEST_HELD = 8
 
 
-class Maps(Fitting):
+class Maps(Measures):
     def schedule(self) -> Schedule:
         return self._transposing_map() or self._map()
 
     def _map(self) -> Schedule:
         region = self.region
         axes = tuple(region.ordered_axes)
-        spare = floor_power_of_two(2 * region.size // self.busy_items)
+        spare = floor_power_of_two(2 * region.size // self.busy_threads)
         elements = min(self.tuning.map_elements, self.most_elements, spare)
         if colliding := [stage for stage in region.stages if colliding_axes(stage) and stage.node.op.graphs]:
             return self._atomic_map(colliding, elements)
         if holding := self._holding_map():
             return holding
-        lanes = self.lanes(axes, elements)
+        width = self.width(axes, elements)
         if self._walks_records():
-            elements, lanes = elements // lanes, 1
-        if spare >= 4 * elements and (reusing := self._reusing_map(lanes)):
+            elements, width = elements // width, 1
+        if spare >= 4 * elements and (reusing := self._reusing_map(width)):
             return reusing
         streams = len(self.bulk_accesses)
-        unroll = 1 if lanes * self.element_bytes >= self.target.vector_bytes and streams > 2 else elements // lanes
-        if streams <= 2 and spare >= 4 * elements and lanes * self.element_bytes < 4:
-            affordable = self.most_elements // lanes
-            unroll = max(unroll, min(self.loads_in_flight(unroll, lanes * self.element_bytes), affordable))
-        items = self.tuning.map_items if spare > 1 else min(self.tuning.map_items, 128) if axes else 1
-        return Schedule((Split(axes, unroll=unroll, items=items, lanes=lanes),))
+        unroll = 1 if width * self.element_bytes >= self.target.vector_bytes and streams > 2 else elements // width
+        if streams <= 2 and spare >= 4 * elements and width * self.element_bytes < 4:
+            affordable = self.most_elements // width
+            unroll = max(unroll, min(self.loads_in_flight(unroll, width * self.element_bytes), affordable))
+        threads = self.tuning.map_threads if spare > 1 else min(self.tuning.map_threads, 128) if axes else 1
+        return Schedule((Split(axes, unroll=unroll, threads=threads, width=width),))
 
     def _walks_records(self) -> bool:
-        """Whether most accesses take one field of neighbouring records. Lanes would spread a warp over more lines."""
+        """Whether most accesses take one field of neighbouring records. Vector elements would spread a warp over more
+        lines.
+        """
         if self.region.size < self.tuning.smallest_tiled_domain or not self.region.axes:
             return False
         minor = self.region.ordered_axes[-1]
@@ -54,23 +56,27 @@ class Maps(Fitting):
         return 3 * sum(self.target.vector_bytes < step < LINE_BYTES for step in steps) > len(steps)
 
     def _atomic_map(self, scatters: list[Stage], elements: int) -> Schedule:
-        """Atomics coalesce only across items. An item takes neighbouring updates, which often share a place."""
+        """Atomics coalesce only across threads. A thread takes neighbouring updates, which often share a place."""
         *major, minor = axes = tuple(self.region.ordered_axes)
         if bins := self._worth_binning(scatters):
-            lanes = self.lanes(axes, elements) if minor in colliding_axes(scatters[0]) else 1
-            split = Split(axes, unroll=min(elements, 4 * lanes) // lanes, items=1024, lanes=lanes)
+            width = self.width(axes, elements) if minor in colliding_axes(scatters[0]) else 1
+            split = Split(axes, unroll=min(elements, 4 * width) // width, threads=1024, width=width)
             per_core = 2 if 2 * sum(value.type.nbytes for value in bins) < self.target.max_scratch_bytes else 1
             return Schedule((shared_out(split, per_core * self.target.cores),), bins=bins)
         if minor in colliding_axes(scatters[0]) or not major:
-            return Schedule((Split(axes, items=self.tuning.map_items, lanes=dividing_lanes(axes, min(elements, 4))),))
-        lanes = self.lanes((minor,), self.tuning.atomic_lanes) if self._adds_vectors(scatters) else 1
-        along = Split((minor,), items=min(ceil_power_of_two(minor.extent // lanes), WARP), lanes=lanes)
+            return Schedule(
+                (Split(axes, threads=self.tuning.map_threads, width=dividing_width(axes, min(elements, 4))),)
+            )
+        width = self.width((minor,), self.tuning.atomic_width) if self._adds_vectors(scatters) else 1
+        along = Split((minor,), threads=min(ceil_power_of_two(minor.extent // width), WARP), width=width)
         run = (
             min(elements, floor_power_of_two(major[0].extent))
             if len(major) == 1
-            else dividing_lanes(tuple(major), elements)
+            else dividing_width(tuple(major), elements)
         )
-        return Schedule((Split(tuple(major), items=self.tuning.map_items // along.items, lanes=run),), along, True)
+        return Schedule(
+            (Split(tuple(major), threads=self.tuning.map_threads // along.threads, width=run),), along, True
+        )
 
     def _adds_vectors(self, scatters: list[Stage]) -> bool:
         return self.target.has_vector_atomics and all(
@@ -79,7 +85,7 @@ class Maps(Fitting):
         )
 
     def _worth_binning(self, scatters: list[Stage]) -> tuple[Value, ...]:
-        """Results so small that every group has many updates for each of their elements."""
+        """Results so small that every block has many updates for each of their elements."""
         bins = tuple(stage.outputs[0] for stage in scatters)
         simple = all(build.combiner_function(stage.node.op.graphs[0]) for stage in scatters)
         hot = (
@@ -88,21 +94,23 @@ class Maps(Fitting):
         fit = sum(value.type.nbytes + 16 for value in bins) <= self.target.max_scratch_bytes
         return bins if simple and hot and fit and all(value.dtype.itemsize >= 4 for value in bins) else ()
 
-    def _reusing_map(self, lanes: int) -> Schedule | None:
-        """Give each item several rows of the same columns, if much of what it would load is the same in all."""
+    def _reusing_map(self, width: int) -> Schedule | None:
+        """Give each thread several rows of the same columns, if much of what it would load is the same in all."""
         *outer, minor = self.region.ordered_axes
         by_column = sum(load.value.dtype.itemsize for load in self.region.loads if load.position.variables == {minor})
-        unroll = min(self.tuning.reuse_unroll, self.most_elements // lanes)
+        unroll = min(self.tuning.reuse_unroll, self.most_elements // width)
         if not outer or unroll < 2 or by_column < sum(access.value.dtype.itemsize for access in self.bulk_accesses):
             return None
-        vectors = minor.extent // lanes
-        along = Split((minor,), items=min(vectors & -vectors, self.tuning.map_items), lanes=lanes)
-        if along.items < min(vectors, 8):
+        vectors = minor.extent // width
+        along = Split((minor,), threads=min(vectors & -vectors, self.tuning.map_threads), width=width)
+        if along.threads < min(vectors, 8):
             return None
-        return Schedule((Split(tuple(outer), unroll=unroll, items=self.tuning.map_items // along.items),), along, True)
+        return Schedule(
+            (Split(tuple(outer), unroll=unroll, threads=self.tuning.map_threads // along.threads),), along, True
+        )
 
     def _holding_map(self) -> Schedule | None:
-        """An item takes all of a short axis, if otherwise distant groups would each use part of the same memory."""
+        """A thread takes all of a short axis, if otherwise distant blocks would each use part of the same memory."""
         axes = self.region.ordered_axes
         if self.region.size < self.tuning.smallest_held_domain or len(axes) < 2:
             return None
@@ -113,8 +121,8 @@ class Maps(Fitting):
             transposes &= rest[-1].extent >= WARP or short not in axes[-2:]
             rereads = short == axes[0] and any(position.stride(short) is None for position in positions)
             if transposes or (rereads and size_of(rest) >= self.tuning.smallest_held_domain):
-                lanes = 1 if transposes else self.lanes(rest, min(self.most_elements, 16) // short.extent)
-                along = Split(rest, items=self.tuning.map_items, lanes=lanes)
+                width = 1 if transposes else self.width(rest, min(self.most_elements, 16) // short.extent)
+                along = Split(rest, threads=self.tuning.map_threads, width=width)
                 return Schedule((Split((short,), unroll=short.extent),), along, inner_is_minor=True)
         return None
 
@@ -137,12 +145,12 @@ class Maps(Fitting):
         other = max(others, key=gains.__getitem__)
         if not gains[other] or minor.extent * other.extent < 512:
             return None
-        items = 256
-        lanes = [self.lanes((axis,), min(4, self.most_elements)) for axis in (minor, other)]
-        # A short side is taken whole, and the long side grows until the tile divides among the items.
+        threads = 256
+        width = [self.width((axis,), min(4, self.most_elements)) for axis in (minor, other)]
+        # A short side is taken whole, and the long side grows until the tile divides among the threads.
         short, long = sorted((minor, other), key=lambda axis: axis.extent)
         sides = {short: short.extent if (short.extent <= 64 and short.extent % 8 == 0) or short.extent < 16 else 32}
-        sides[long] = max(32, items * max(lanes) // math.gcd(sides[short], items * max(lanes)))
+        sides[long] = max(32, threads * max(width) // math.gcd(sides[short], threads * max(width)))
         if sides[short] * sides[long] < 2048 and long.extent > 2 * sides[long]:
             sides[long] *= 2
         if self.element_bytes < 4 and sides[short] * sides[long] <= 2048 and self.most_elements >= 16:
@@ -154,4 +162,4 @@ class Maps(Fitting):
             return None
         rest = Split(tuple(axis for axis in others if axis != other))
         tile = (Split((axis,), unroll=sides[axis]) for axis in (other, minor))
-        return Schedule((rest, *tile), transposition=Transposition(items, *lanes))
+        return Schedule((rest, *tile), transposition=Transposition(threads, *width))

@@ -9,15 +9,15 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Access
 from braze.plan.fusion.strides import traffic
 from braze.plan.schedules.schedule import Split
-from braze.plan.schedules.scheduler import Axes, dividing_lanes
+from braze.plan.schedules.scheduler import Axes, dividing_width
 from braze.runtime.target import Target
 
 
-def shared_out(split: Split, groups: int) -> Split:
-    return replace(split, loop=ceil_div(split.tiles, max(groups, 1)))
+def shared_out(split: Split, blocks: int) -> Split:
+    return replace(split, loop=ceil_div(split.tiles, max(blocks, 1)))
 
 
-class Fitting:
+class Measures:
     def __init__(self, region: Region, target: Target, tuning: Tuning) -> None:
         self.region, self.target, self.tuning = region, target, tuning
 
@@ -33,19 +33,19 @@ class Fitting:
         return max(access.value.dtype.itemsize for access in self.bulk_accesses)
 
     @cached_property
-    def busy_items(self) -> int:
-        """A small reduction takes fewer, since it runs beside others and each item adds to its exchange."""
+    def busy_threads(self) -> int:
+        """A small reduction takes fewer, since it runs beside others and each thread adds to its exchange."""
         is_small = self.region.reductions and self.region.size < self.tuning.smallest_blocked_domain
-        return self.target.cores * max(1, self.tuning.busy_items // (4 if is_small else 1))
+        return self.target.cores * max(1, self.tuning.busy_threads // (4 if is_small else 1))
 
     @cached_property
     def most_elements(self) -> int:
-        """For one item, within the budget for code."""
+        """For one thread, within the budget for code."""
         return floor_power_of_two(self.tuning.code_budget // self.region.cost)
 
     def loads_in_flight(self, usual: int, load_bytes: int) -> int:
-        """For one item. Narrow loads must be more, or memory's latency is what limits a kernel."""
+        """For one thread. Narrow loads must be more, or memory's latency is what limits a kernel."""
         return max(usual, min(self.tuning.bytes_in_flight // load_bytes, 16))
 
-    def lanes(self, axes: Axes, most: int) -> int:
-        return dividing_lanes(axes, min(most, self.target.vector_bytes // self.element_bytes))
+    def width(self, axes: Axes, most: int) -> int:
+        return dividing_width(axes, min(most, self.target.vector_bytes // self.element_bytes))

@@ -9,16 +9,16 @@ from braze.cost.tuning import Tuning
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import size_of
-from braze.plan.schedules.measures import Fitting, shared_out
+from braze.plan.schedules.measures import Measures, shared_out
 from braze.plan.schedules.schedule import Schedule, Split
-from braze.plan.schedules.scheduler import Axes, bytes_read, dividing_lanes, partition_axes
+from braze.plan.schedules.scheduler import Axes, bytes_read, dividing_width, partition_axes
 from braze.plan.schedules.search import LINE_BYTES, Estimator, best_blocked, powers_of_two, reuse_axes
 from braze.runtime.target import WARP, Target
 
 Sharing = Literal["alone", "cluster", "kernels"]
 
 
-class Spread(Fitting):
+class Spread(Measures):
     @cached_property
     def reduces_rows(self) -> bool:
         return not self.region.inner_axes.isdisjoint(self.region.ordered_axes[-1:])
@@ -28,7 +28,7 @@ class Spread(Fitting):
         """Whether it meets each element of its inputs many times, as a product does."""
         region = self.region
         largest = max((size_of(load.position.variables) for load in region.loads), default=0)
-        if region.crossing or region.size < max(2 * largest, self.tuning.smallest_blocked_domain):
+        if region.column_reductions or region.size < max(2 * largest, self.tuning.smallest_blocked_domain):
             return False
         return bool(reuse_axes(region, partition_axes(region, region.inner_axes)[0]))
 
@@ -40,27 +40,32 @@ class Spread(Fitting):
     def sharing(self) -> Sharing:
         """The quickest way to spread reductions that have too few results to fill the device."""
         region, tuning, cores = self.region, self.tuning, self.target.cores
-        groups = size_of(region.axes - region.inner_axes)
+        blocks = size_of(region.axes - region.inner_axes)
         if not self.reduces_rows:
-            groups = ceil_div(groups * self.element_bytes, tuning.strip_bytes)
-        if groups >= cores:
+            blocks = ceil_div(blocks * self.element_bytes, tuning.strip_bytes)
+        if blocks >= cores:
             return "alone"
         work = max(bytes_read(region), region.size * region.cost // 8)
         limit = work / tuning.device_bytes_per_us
 
         is_odd = any(axis.extent % 2 for axis in region.ordered_axes[-1:])
-        is_one_row = self.reduces_rows and len(region.inner_axes) == 1  # a skew aligns it
+        is_one_row = self.reduces_rows and len(region.inner_axes) == 1  # a peel aligns it
         lacks_vectors = is_odd and not is_one_row and limit > tuning.launch_us
-        rate = tuning.group_bytes_per_us / (2 if lacks_vectors else 1)
-        if self._element_cost > tuning.heaviest_clustered_row:  # a group can exceed its share of memory, not of work
+        rate = tuning.block_bytes_per_us / (2 if lacks_vectors else 1)
+        if self._element_cost > tuning.heaviest_clustered_row:  # a block can exceed its share of memory, not of work
             rate = min(rate, tuning.device_bytes_per_us / cores)
 
-        def time(groups: int) -> float:
-            return max(limit, work / min(groups, cores) / rate)
+        def time(blocks: int) -> float:
+            return max(limit, work / min(blocks, cores) / rate)
 
-        times: dict[Sharing, float] = {"alone": time(groups), "kernels": limit + tuning.launch_us}
-        if self.target.cluster_groups > 1 and self.reduces_rows and not region.crossing and not self.is_blocked:
-            times["cluster"] = time(groups * self.target.cluster_groups) + tuning.cluster_us
+        times: dict[Sharing, float] = {"alone": time(blocks), "kernels": limit + tuning.launch_us}
+        if (
+            self.target.cluster_blocks > 1
+            and self.reduces_rows
+            and not region.column_reductions
+            and not self.is_blocked
+        ):
+            times["cluster"] = time(blocks * self.target.cluster_blocks) + tuning.cluster_us
         return min(times, key=times.__getitem__)
 
 
@@ -72,13 +77,17 @@ class Reductions(Spread):
 
     def schedule(self) -> Schedule:
         schedule = (self._blocked if self.is_blocked else self._rows if self.reduces_rows else self._columns)()
-        sharing = max(ceil_div(schedule.groups, self.target.cores), self.tuning.resident_items // schedule.items)
+        sharing = max(ceil_div(schedule.blocks, self.target.cores), self.tuning.resident_threads // schedule.threads)
         is_long = schedule.inner.loop * schedule.inner.registers >= 8
-        return replace(schedule, resident=min(sharing, 8)) if is_long and sharing * schedule.items <= 1024 else schedule
+        return (
+            replace(schedule, min_blocks=min(sharing, 8))
+            if is_long and sharing * schedule.threads <= 1024
+            else schedule
+        )
 
     @cached_property
     def _revisits_long_rows(self) -> bool:
-        is_long = size_of(self.region.inner_axes) > self.tuning.longest_crossed_row
+        is_long = size_of(self.region.inner_axes) > self.tuning.longest_column_reduced_row
         return is_long and self.reduces_rows and self.region.passes > 1
 
     @cached_property
@@ -89,15 +98,15 @@ class Reductions(Spread):
         most = floor_power_of_two(self.tuning.code_budget // self._element_cost)
         return 2 * most if most < 4 else most
 
-    def _filling_cluster(self, groups: int) -> int:
-        """How many groups should stand for each of `groups`."""
-        return max(1, min(self.target.cluster_groups, self.tuning.cluster_fill * self.target.cores // groups))
+    def _filling_cluster(self, blocks: int) -> int:
+        """How many blocks should stand for each of `blocks`."""
+        return max(1, min(self.target.cluster_blocks, self.tuning.cluster_fill * self.target.cores // blocks))
 
     def _blocked(self) -> Schedule:
         room = 2 * self.target.cores if self.splits else 0
 
         def finish(schedule: Schedule) -> Schedule:
-            return replace(schedule, inner=shared_out(schedule.inner, room // schedule.outer_groups))
+            return replace(schedule, inner=shared_out(schedule.inner, room // schedule.outer_blocks))
 
         estimator = Estimator(self.region, self.target.cores, lambda access: False)
         return best_blocked(estimator, self.tuning.code_budget, 512, finish)
@@ -108,26 +117,29 @@ class Reductions(Spread):
         rows = size_of(outer)
         whole = self._vectorised_row(outer, inner)
         if self.splits:
-            split = self._streamed(replace(whole, items=256))
+            split = self._streamed(replace(whole, threads=256))
             return Schedule((Split(outer),), shared_out(split, ceil_div(8 * self.target.cores, rows)), True)
         size = self.element_bytes
         along = min(self._row_candidates(whole), key=lambda split: self._row_time(rows, size, split))
-        if not region.crossing and (spread := self._clustered_row(rows, whole, along)):
+        if not region.column_reductions and (spread := self._clustered_row(rows, whole, along)):
             return Schedule((Split(outer),), spread, inner_is_minor=True, clustered=True)
-        items = max(256 if region.crossing else 128 if rows * along.items > self.busy_items // 4 else WARP, along.items)
-        across = Split(outer, items=items // along.items)
-        if not region.crossing and along.loop == 1 and rows * along.items >= 16 * self.busy_items:
+        threads = max(
+            256 if region.column_reductions else 128 if rows * along.threads > self.busy_threads // 4 else WARP,
+            along.threads,
+        )
+        across = Split(outer, threads=threads // along.threads)
+        if not region.column_reductions and along.loop == 1 and rows * along.threads >= 16 * self.busy_threads:
             affordable = min(max(16, 64 // size), self.most_elements) // along.registers
             wanted = self.loads_in_flight(self.tuning.short_rows, along.registers * size)
             across = replace(across, unroll=max(1, min(wanted, affordable)))
-        if region.crossing:
-            across = replace(across, unroll=self.tuning.crossed_rows)
-            across = shared_out(across, self.target.cores * self.tuning.crossing_items // items)
+        if region.column_reductions:
+            across = replace(across, unroll=self.tuning.column_reduced_rows)
+            across = shared_out(across, self.target.cores * self.tuning.column_threads // threads)
         return Schedule((across,), along, inner_is_minor=True)
 
     def _clustered_row(self, rows: int, whole: Split, alone: Split) -> Split | None:
         """A row spread over a cluster: to fill the device, or to stay in registers between its passes."""
-        region, tuning, most = self.region, self.tuning, self.target.cluster_groups
+        region, tuning, most = self.region, self.tuning, self.target.cluster_blocks
         fewest = self._filling_cluster(rows) if self.sharing == "cluster" else 1
         words = max(1, bytes_read(region) // (4 * region.size))  # that each pass would read again
         is_heavy = self._element_cost > tuning.heaviest_clustered_row * words
@@ -135,22 +147,24 @@ class Reductions(Spread):
             return None
         streams = sum(not region.inner_axes.isdisjoint(load.position.variables) for load in region.loads)
         held = min(2 * tuning.cluster_registers // (1 + streams), 3 * self.most_elements)
-        for items in (count for count in powers_of_two(self.target.max_group_items) if count >= tuning.cluster_items):
-            vectors = ceil_div(whole.extent, items * whole.lanes)
-            if (groups := max(fewest, ceil_div(vectors, max(held // whole.lanes, 1)))) <= most:
-                return replace(whole, items=items, unroll=ceil_div(vectors, groups))
-        streamed = self._streamed(replace(whole, items=2 * tuning.cluster_items))
+        for threads in (
+            count for count in powers_of_two(self.target.max_group_items) if count >= tuning.cluster_threads
+        ):
+            vectors = ceil_div(whole.extent, threads * whole.width)
+            if (blocks := max(fewest, ceil_div(vectors, max(held // whole.width, 1)))) <= most:
+                return replace(whole, threads=threads, unroll=ceil_div(vectors, blocks))
+        streamed = self._streamed(replace(whole, threads=2 * tuning.cluster_threads))
         return shared_out(streamed, fewest) if fewest > 1 else None
 
     def _vectorised_row(self, outer: Axes, inner: Axes) -> Split:
-        """With the widest vectors that its length allows or, if it is long, that a skew allows."""
+        """With the widest vectors that its length allows or, if it is long, that a peel allows."""
         widest = floor_power_of_two(min(self.most_elements, self.target.vector_bytes // self.element_bytes))
-        plain = Split(inner, lanes=dividing_lanes(inner, widest))
+        plain = Split(inner, width=dividing_width(inner, widest))
         if (
-            plain.lanes == widest
+            plain.width == widest
             or len(inner) > 1
-            or plain.extent < self.tuning.shortest_skewed_row
-            or self.region.crossing
+            or plain.extent < self.tuning.shortest_peeled_row
+            or self.region.column_reductions
         ):
             return plain
         starts = {
@@ -158,40 +172,40 @@ class Reductions(Spread):
         }
         if len(starts) != 1 or not (start := starts.pop()).is_affine or not start.variables <= set(outer):
             return plain
-        skewed = Split(inner, lanes=widest, skew=(0 - start) % widest)
-        return skewed if skewed.extent > WARP * widest and skewed.extent < plain.extent else plain
+        peeled = Split(inner, width=widest, peel=(0 - start) % widest)
+        return peeled if peeled.extent > WARP * widest and peeled.extent < plain.extent else plain
 
     def _streamed(self, split: Split) -> Split:
-        """Keep several loads in flight on each turn of a loop."""
-        most = min(self.most_elements // split.lanes, max(4, 8 // split.lanes))
-        split = replace(split, unroll=max(1, min(most, split.extent // (split.items * split.lanes))))
+        """Keep several loads in flight on each iteration of a loop."""
+        most = min(self.most_elements // split.width, max(4, 8 // split.width))
+        split = replace(split, unroll=max(1, min(most, split.extent // (split.threads * split.width))))
         return replace(split, loop=split.tiles)
 
     def _row_candidates(self, whole: Split) -> list[Split]:
         candidates = []
-        narrower = [] if whole.skew else [replace(whole, lanes=lanes) for lanes in {max(whole.lanes // 2, 1), 1}]
+        narrower = [] if whole.peel else [replace(whole, width=width) for width in {max(whole.width // 2, 1), 1}]
         for split in (whole, *narrower):
-            for items in powers_of_two(self.target.max_group_items):
-                if (WARP if split.skew else 1) <= items < 2 * split.extent // split.lanes:
-                    spread = replace(split, items=items)
+            for threads in powers_of_two(self.target.max_group_items):
+                if (WARP if split.peel else 1) <= threads < 2 * split.extent // split.width:
+                    spread = replace(split, threads=threads)
                     candidates.append(replace(spread, unroll=spread.tiles))
-                    candidates += [] if self.region.crossing else [self._streamed(spread)]
+                    candidates += [] if self.region.column_reductions else [self._streamed(spread)]
         return candidates
 
     def _row_time(self, rows: int, element_bytes: int, split: Split) -> float:
-        """In units of one item's time for one element."""
+        """In units of one thread's time for one element."""
         region = self.region
-        held = split.unroll * split.lanes
-        time: float = split.loop * split.unroll * (split.lanes + 1) * (region.passes if split.loop > 1 else 1)
-        time += math.log2(split.items) + 4 * (split.items > WARP)
-        time *= max(1.0, rows * split.items / (self.busy_items / 2))
-        span = split.items * split.lanes * element_bytes
+        held = split.unroll * split.width
+        time: float = split.loop * split.unroll * (split.width + 1) * (region.passes if split.loop > 1 else 1)
+        time += math.log2(split.threads) + 4 * (split.threads > WARP)
+        time *= max(1.0, rows * split.threads / (self.busy_threads / 2))
+        span = split.threads * split.width * element_bytes
         time *= max(1.0, min(128, split.extent * element_bytes) / span) ** 0.5
         if split.loop > 1 and region.passes > 1:  # later passes hit the cache only if few rows are in flight
-            time *= 1 + 256 / split.items
+            time *= 1 + 256 / split.threads
         along_rows = [load for load in region.loads if not region.inner_axes.isdisjoint(load.position.variables)]
-        live = 2 + len(along_rows) + sum(len(stage.outputs) for stage in region.crossing)
-        registers = min(self.tuning.registers, 48 * 1024 // split.items)
+        live = 2 + len(along_rows) + sum(len(stage.outputs) for stage in region.column_reductions)
+        registers = min(self.tuning.registers, 48 * 1024 // split.threads)
         allowed = min(registers / live, 2 * self.most_elements) if split.loop == 1 else held
         return time * max(1.0, held / allowed) ** 2
 
@@ -199,23 +213,23 @@ class Reductions(Spread):
         region, tuning = self.region, self.tuning
         outer, inner = partition_axes(region, region.inner_axes)
         columns, rows, element_bytes = size_of(outer), size_of(inner), self.element_bytes
-        spare = floor_power_of_two(4 * region.size // self.busy_items)
-        lanes = self.lanes(outer, min(self.most_elements, spare))
-        vectors = ceil_power_of_two(columns // lanes)
+        spare = floor_power_of_two(4 * region.size // self.busy_threads)
+        width = self.width(outer, min(self.most_elements, spare))
+        vectors = ceil_power_of_two(columns // width)
         if self.splits:
             across = min(vectors, WARP)
             down = 512 // across
         else:
-            across = min(vectors, max(1, tuning.strip_bytes // (lanes * element_bytes)), WARP)
+            across = min(vectors, max(1, tuning.strip_bytes // (width * element_bytes)), WARP)
             most_down = min(self.target.max_group_items // across, ceil_power_of_two(ceil_div(rows, 2)))
-            down = min(floor_power_of_two(self.busy_items * lanes // columns), most_down)
+            down = min(floor_power_of_two(self.busy_threads * width // columns), most_down)
             across = max(across, min(vectors, 128 // down), WARP // down)
         cost = self._element_cost
-        wanted = self.loads_in_flight(tuning.column_unroll, lanes * element_bytes)
-        turns = ceil_div(rows, down * max(1, min(wanted, floor_power_of_two(tuning.code_budget // cost) // lanes)))
-        unroll = ceil_div(rows, down * turns)
-        kept, reduced = Split(outer, items=across, lanes=lanes), Split(inner, unroll=unroll, items=down)
-        reduced = shared_out(reduced, 4 * self.target.cores // kept.groups if self.splits else 1)
+        wanted = self.loads_in_flight(tuning.column_unroll, width * element_bytes)
+        iterations = ceil_div(rows, down * max(1, min(wanted, floor_power_of_two(tuning.code_budget // cost) // width)))
+        unroll = ceil_div(rows, down * iterations)
+        kept, reduced = Split(outer, threads=across, width=width), Split(inner, unroll=unroll, threads=down)
+        reduced = shared_out(reduced, 4 * self.target.cores // kept.blocks if self.splits else 1)
         is_dense = all(load.position.is_affine for load in self.bulk_accesses)
         whole_lines = is_dense and kept.tile * element_bytes < LINE_BYTES <= size_of(outer[-1:]) * element_bytes
         return Schedule((kept,), reduced, whole_lines=whole_lines)

@@ -15,9 +15,9 @@ from braze.plan.fusion.stage import size_of
 class Scope(IntEnum):
     """The levels of the machine, each with a barrier of its own."""
 
-    ITEM = 0
+    THREAD = 0
     WARP = 1
-    GROUP = 2
+    BLOCK = 2
     CLUSTER = 3
     GRID = 4
 
@@ -26,21 +26,25 @@ class Scope(IntEnum):
 
 
 EXCHANGE_BYTES = 32 * 1024
-"""The shared memory that exchanges rotate through. Past it, a barrier is better than fitting fewer groups."""
+"""The shared memory that exchanges rotate through. Past it, a barrier is better than fitting fewer blocks."""
 
 
 @dataclass(frozen=True, eq=False)
 class Split(Record):
-    """Some axes, flattened, and cut into digits: group, loop, unroll, item and lane, from major to minor."""
+    """Some axes, flattened, and cut into digits: block, loop, unroll, thread and vector element, from major
+    to minor.
+    """
 
     axes: tuple[Var, ...] = ()
     loop: int = 1
     unroll: int = 1
-    items: int = 1
+    threads: int = 1
     """A power of two."""
-    lanes: int = 1
-    """How many neighbouring elements an item holds. Only `host` allows a number that does not divide the minor axis."""
-    skew: Expr | None = None
+    width: int = 1
+    """How many neighbouring elements a thread holds. Only `host` allows a number that does not divide the
+    minor axis.
+    """
+    peel: Expr | None = None
     """For one axis whose rows start anywhere: the elements before a row's first aligned vector.
 
     The digits then cover only the vectors that every row has. A few elements at both ends are left over.
@@ -49,39 +53,39 @@ class Split(Record):
     @cached_property
     def row_padding(self) -> int:
         """With several axes, the minor one counts as longer by this much, so that it takes whole vectors."""
-        return -self.axes[-1].extent % self.lanes if len(self.axes) > 1 else 0
+        return -self.axes[-1].extent % self.width if len(self.axes) > 1 else 0
 
     @cached_property
     def extent(self) -> int:
         size = size_of(self.axes) + self.row_padding * size_of(self.axes[:-1])
-        return (size - self.skew.high) // self.lanes * self.lanes if self.skew else size
+        return (size - self.peel.high) // self.width * self.width if self.peel else size
 
     @cached_property
     def registers(self) -> int:
-        return self.unroll * self.lanes
+        return self.unroll * self.width
 
     @cached_property
     def tile(self) -> int:
-        """The elements that a group holds at one time."""
-        return self.unroll * self.items * self.lanes
+        """The elements that a block holds at one time."""
+        return self.unroll * self.threads * self.width
 
     @cached_property
     def tiles(self) -> int:
         return ceil_div(self.extent, self.tile)
 
     @cached_property
-    def groups(self) -> int:
+    def blocks(self) -> int:
         return ceil_div(self.tiles, self.loop)
 
 
 @dataclass(frozen=True)
 class Transposition:
-    """The last two outer splits form a tile, which a group traverses in either order, `items` at a time."""
+    """The last two outer splits form a tile, which a block traverses in either order, `threads` at a time."""
 
-    items: int
-    lanes: int
+    threads: int
+    width: int
     """Along the last split."""
-    other_lanes: int
+    other_width: int
     """Along the one before, for the loads that are contiguous that way."""
 
 
@@ -90,38 +94,38 @@ class Schedule:
     outer: tuple[Split, ...]
     inner: Split = Split()
     inner_is_minor: bool = False
-    """Whether neighbouring items differ along the inner axes, rather than the outer."""
+    """Whether neighbouring threads differ along the inner axes, rather than the outer."""
     transposition: Transposition | None = None
     ordered: bool = False
-    """The inner axes are those along which scatter updates may collide, and one item takes them in order."""
+    """The inner axes are those along which scatter updates may collide, and one thread takes them in order."""
     bins: tuple[Value, ...] = ()
-    """The results of scatters that each group first gathers in scratch."""
-    resident: int | None = None
-    """If the groups are few: how many share a multiprocessor. Left alone, `ptxas` gives up registers, and with
+    """The results of scatters that each block first gathers in shared memory."""
+    min_blocks: int | None = None
+    """If the blocks are few: how many share a multiprocessor. Left alone, `ptxas` gives up registers, and with
     them loads in flight, to fit more.
     """
     clustered: bool = False
-    """Whether the groups along one row form a cluster, and so finish their reductions themselves."""
+    """Whether the blocks along one row form a cluster, and so finish their reductions themselves."""
     whole_lines: bool = False
-    """Whether loads ask L2 for all of a cache line, of which neighbouring groups read the rest."""
+    """Whether loads ask L2 for all of a cache line, of which neighbouring blocks read the rest."""
 
     @property
     def cluster(self) -> int:
-        return self.inner.groups if self.clustered else 1
+        return self.inner.blocks if self.clustered else 1
 
     @property
-    def outer_groups(self) -> int:
-        return math.prod([split.groups for split in self.outer])
+    def outer_blocks(self) -> int:
+        return math.prod([split.blocks for split in self.outer])
 
     @property
     def splits(self) -> tuple[Split, ...]:
-        """From that along which items are furthest apart to that along which they are neighbours."""
+        """From that along which threads are furthest apart to that along which they are neighbours."""
         return (*self.outer, self.inner) if self.inner_is_minor else (self.inner, *self.outer)
 
     @property
-    def groups(self) -> int:
-        return self.outer_groups * self.inner.groups
+    def blocks(self) -> int:
+        return self.outer_blocks * self.inner.blocks
 
     @property
-    def items(self) -> int:
-        return self.transposition.items if self.transposition else math.prod([s.items for s in self.splits])
+    def threads(self) -> int:
+        return self.transposition.threads if self.transposition else math.prod([s.threads for s in self.splits])

@@ -42,7 +42,7 @@ def partition_axes(region: Region, inner: Set[Var]) -> tuple[Axes, Axes]:
     return tuple(axis for axis in ordered if axis not in inner), tuple(axis for axis in ordered if axis in inner)
 
 
-def dividing_lanes(axes: Axes, most: int) -> int:
+def dividing_width(axes: Axes, most: int) -> int:
     """The widest vector, up to `most`, that divides the minor axis."""
     return min(floor_power_of_two(most), axes[-1].extent & -axes[-1].extent) if axes else 1
 
@@ -51,7 +51,7 @@ def bytes_read(region: Region) -> int:
     return sum(map(traffic, region.loads))
 
 
-class CostModel(ABC):
+class Scheduler(ABC):
     def __init__(self, target: Target, tuning: Tuning) -> None:
         self.target, self.tuning = target, tuning
         self.schedules = Schedules(self.schedule)
@@ -69,7 +69,7 @@ class CostModel(ABC):
         """Whether the outer axes give so little parallelism that a second kernel should finish the reductions."""
 
     @abstractmethod
-    def can_cross(self, region: Region) -> bool:
+    def can_reduce_columns(self, region: Region) -> bool:
         """Whether reductions across the outer axes are worth keeping beside the others."""
 
     def needs_split(self, region: Region) -> bool:
@@ -77,7 +77,7 @@ class CostModel(ABC):
 
     def splits(self, region: Region) -> bool:
         uses_results = any(producer.is_reduction for producer, _, _ in region.edges)
-        return not uses_results and not region.crossing and self.needs_split(region)
+        return not uses_results and not region.column_reductions and self.needs_split(region)
 
     def objection_to_merging(self, merged: Region, parts: tuple[Region, Region]) -> str | None:
         tuning = self.tuning
@@ -86,17 +86,17 @@ class CostModel(ABC):
             return "the kernel would have too much code, or too many buffers"
         if any(map(self.is_ordered, merged.stages)):
             return "a scatter must apply its updates in order"
-        if merged.crossing and not self.can_cross(merged):
+        if merged.column_reductions and not self.can_reduce_columns(merged):
             return "reducing both rows and columns in one kernel does not pay at this shape"
         if merged.size <= tuning.small_domain:
             return None
         repeated = {producer for producer, consumer, _ in merged.edges if consumer.axes and not producer.axes}
         if sum(stage.cost for stage in repeated if not stage.is_reduction) > 2 * tuning.repeat_cost:
-            return "every work item would repeat costly scalar work"
+            return "every thread would repeat costly scalar work"
         if not merged.reductions:
             return None
         if any(producer.is_reduction for producer, _, _ in merged.edges) and self.needs_split(merged):
-            return "a reduction has too few rows to fill the device, so it is split over groups"
+            return "a reduction has too few rows to fill the device, so it is split over blocks"
         # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
         if merged.wasted_traffic > sum(part.wasted_traffic for part in parts) + bytes_read(merged) // 8:
             return "they walk memory in different orders"

@@ -16,13 +16,13 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Access, size_of
 from braze.plan.fusion.strides import usual_stride
 from braze.plan.schedules.schedule import EXCHANGE_BYTES, Schedule, Split
-from braze.plan.schedules.scheduler import Axes, dividing_lanes, partition_axes
+from braze.plan.schedules.scheduler import Axes, dividing_width, partition_axes
 from braze.runtime.target import WARP
 
 LINE_BYTES = 128
 _L2_BYTES_PER_CYCLE = 20  # for one multiprocessor
 _LATENCY = {True: 30, False: 500}  # of a load from shared memory, and from L2
-_SHUFFLE, _EXCHANGE, _GROUP = 26, 90, 30
+_SHUFFLE, _EXCHANGE, _BLOCK = 26, 90, 30
 _MOST_TOTALS = 16
 _MOST_HELD = 40  # values that stay in registers throughout the inner loop
 
@@ -38,19 +38,21 @@ class _Stream:
     strides: frozenset[tuple[Var, int]]
     size: int
     on_chip: bool
-    each_turn: bool
+    each_iteration: bool
     steps: dict[Split, tuple[int, float, int, float]] = field(default_factory=dict, compare=False)
 
     def step(self, split: Split) -> tuple[int, float, int, float]:
-        """Along a split: the stride between items, an item's accesses, their lanes, and the waste of a sector."""
+        """Along a split: the stride between threads, a thread's accesses, their vector elements, and the waste of a
+        sector.
+        """
         strides = dict(self.strides)
         varying = [axis for axis in split.axes if axis in strides]
         stride = strides[varying[-1]] if varying else 0
-        run = split.lanes if split.items > 1 else min(split.registers, 4)
+        run = split.width if split.threads > 1 else min(split.registers, 4)
         is_dense = stride == self.size
-        vector = run if is_dense and varying[-1] == split.axes[-1] and (run == split.lanes or len(strides) == 1) else 1
+        vector = run if is_dense and varying[-1] == split.axes[-1] and (run == split.width or len(strides) == 1) else 1
         sector = max(1.0, 32 / (split.tile * self.size)) if is_dense else 0
-        self.steps[split] = stride * split.lanes, split.registers / vector, vector, sector
+        self.steps[split] = stride * split.width, split.registers / vector, vector, sector
         return self.steps[split]
 
 
@@ -75,85 +77,85 @@ class Estimator:
 
     def cycles(self, schedule: Schedule) -> float:
         inner, passes = schedule.inner, self.region.passes if schedule.inner.loop > 1 else 1
-        outer_turns = math.prod([split.loop for split in schedule.outer])
+        outer_iterations = math.prod([split.loop for split in schedule.outer])
         kept = math.prod([split.registers for split in schedule.outer])
-        turns = outer_turns * inner.loop * passes
+        iterations = outer_iterations * inner.loop * passes
         instructions: float = (
-            turns * (kept * inner.registers * self.inner_cost + 4) + outer_turns * kept * self.outer_cost
+            iterations * (kept * inner.registers * self.inner_cost + 4) + outer_iterations * kept * self.outer_cost
         )
         transactions = traffic = latency = 0.0
         room, in_warps = WARP, []
         for split in reversed(schedule.splits):
-            in_warps.append((split, items := min(split.items, room)))
-            room //= items
+            in_warps.append((split, threads := min(split.threads, room)))
+            room //= threads
         for stream, copies in self.streams.items():
             count, lines, tile_bytes = _accesses(stream, in_warps)
-            repeats = turns if stream.each_turn else outer_turns
+            repeats = iterations if stream.each_iteration else outer_iterations
             instructions += copies * repeats * count
             transactions += copies * repeats * count * lines
             traffic += 0 if stream.on_chip else copies * repeats * tile_bytes
             latency = max(latency, repeats * _LATENCY[stream.on_chip])
 
-        items = schedule.items
-        stride = 1 if schedule.inner_is_minor else items // inner.items
-        in_warp = min(inner.items, max(WARP // stride, 1))
-        shuffles, warps = math.log2(in_warp), inner.items // in_warp
+        threads = schedule.threads
+        stride = 1 if schedule.inner_is_minor else threads // inner.threads
+        in_warp = min(inner.threads, max(WARP // stride, 1))
+        shuffles, warps = math.log2(in_warp), inner.threads // in_warp
         exchanged = kept * self.totals * (warps > 1)
-        if exchanged * items // in_warp * 4 > EXCHANGE_BYTES:
+        if exchanged * threads // in_warp * 4 > EXCHANGE_BYTES:
             return math.inf
-        crossings: float = outer_turns * (kept * self.totals * shuffles + 2 * exchanged + warps * (warps > 1) / 2)
-        latency += outer_turns * self.region.passes * (shuffles * _SHUFFLE + _EXCHANGE * (warps > 1))
+        crossings: float = outer_iterations * (kept * self.totals * shuffles + 2 * exchanged + warps * (warps > 1) / 2)
+        latency += outer_iterations * self.region.passes * (shuffles * _SHUFFLE + _EXCHANGE * (warps > 1))
         instructions += 2 * crossings
 
-        groups = ceil_div(schedule.groups, self.cores) * self.sharers
-        resident = groups * max(items / WARP, 1 / self.sharers)
+        blocks = ceil_div(schedule.blocks, self.cores) * self.sharers
+        resident = blocks * max(threads / WARP, 1 / self.sharers)
         busy = max(
-            resident * instructions / 4, resident * (transactions + crossings), groups * traffic / _L2_BYTES_PER_CYCLE
+            resident * instructions / 4, resident * (transactions + crossings), blocks * traffic / _L2_BYTES_PER_CYCLE
         )
-        # Few large groups leave a multiprocessor short of warps as they end, or when their registers do not fit.
-        busy *= 1 + items * (kept * self.totals + 24) / (4 << 16)
-        return max(busy + _GROUP * (groups - self.sharers), 1.5 * instructions) + latency * max(1.0, resident / 32)
+        # Few large blocks leave a multiprocessor short of warps as they end, or when their registers do not fit.
+        busy *= 1 + threads * (kept * self.totals + 24) / (4 << 16)
+        return max(busy + _BLOCK * (blocks - self.sharers), 1.5 * instructions) + latency * max(1.0, resident / 32)
 
     def best(self, candidates: Iterator[Schedule]) -> Schedule:
         return min(candidates, key=self.cycles)
 
 
 def _accesses(stream: _Stream, splits: Sequence[tuple[Split, int]]) -> tuple[float, float, float]:
-    """For one tile: an item's instructions, the cache lines or bank cycles of each, and the group's bytes.
+    """For one tile: a thread's instructions, the cache lines or bank cycles of each, and the block's bytes.
 
-    `splits` go from the minor one, each with how many of its items a warp holds.
+    `splits` go from the minor one, each with how many of its threads a warp holds.
     """
     count, width, tile, sector = 1.0, stream.size, stream.size, 0.0
     steps = []
-    for split, items in splits:
+    for split, threads in splits:
         stride, accesses, vector, waste = stream.steps.get(split) or stream.step(split)
         if stride:
             count, width, tile, sector = count * accesses, width * vector, tile * split.tile, sector or waste
-            if items > 1:
-                steps.append((items, stride))
+            if threads > 1:
+                steps.append((threads, stride))
     lines, span = 1.0, width
-    for items, stride in steps:
+    for threads, stride in steps:
         if stream.on_chip:  # an odd multiple of the width spreads over the banks as well as no gap does
-            span *= items * min(math.gcd(stride // width or 1, WARP), items)
+            span *= threads * min(math.gcd(stride // width or 1, WARP), threads)
         elif stride >= LINE_BYTES:
-            lines *= items
+            lines *= threads
         else:
-            span += (items - 1) * stride
+            span += (threads - 1) * stride
     lines *= span / LINE_BYTES if span > LINE_BYTES else 1
     return count, lines, tile * (sector or 32 / stream.size)
 
 
-def inner_splits(axes: Axes, items: Sequence[int], most_registers: int) -> Iterator[Split]:
-    """With the whole of each item's share in registers where that fits, and a loop otherwise."""
+def inner_splits(axes: Axes, threads: Sequence[int], most_registers: int) -> Iterator[Split]:
+    """With the whole of each thread's share in registers where that fits, and a loop otherwise."""
     extent = math.prod(axis.extent for axis in axes)
-    for lanes in dict.fromkeys((1, dividing_lanes(axes, min(4, most_registers)))):
-        for count in items:
-            if count < 2 * extent // lanes or count == 1:
-                share = ceil_div(extent, count * lanes)
-                most = max(most_registers // lanes, 1)
+    for width in dict.fromkeys((1, dividing_width(axes, min(4, most_registers)))):
+        for count in threads:
+            if count < 2 * extent // width or count == 1:
+                share = ceil_div(extent, count * width)
+                most = max(most_registers // width, 1)
                 exact = (unroll for unroll in range(most, most // 2, -1) if share % unroll == 0)
                 unroll = next(exact, ceil_div(share, ceil_div(share, most)))
-                yield Split(axes, ceil_div(share, unroll), unroll, count, lanes)
+                yield Split(axes, ceil_div(share, unroll), unroll, count, width)
 
 
 def reuse_axes(region: Region, outer: Axes) -> Axes:
@@ -168,9 +170,9 @@ def reuse_axes(region: Region, outer: Axes) -> Axes:
 
 
 def best_blocked(
-    estimator: Estimator, budget: int, most_items: int, finish: Callable[[Schedule], Schedule]
+    estimator: Estimator, budget: int, most_threads: int, finish: Callable[[Schedule], Schedule]
 ) -> Schedule:
-    """Each item takes a block of results along the axes of reuse. `finish` spreads a candidate over groups.
+    """Each thread takes a block of results along the axes of reuse. `finish` spreads a candidate over blocks.
 
     There are thousands of candidates, so the search changes one choice at a time.
     """
@@ -191,31 +193,31 @@ def best_blocked(
             else [size for size in (4, 1, 2, 8, axis.extent) if size <= min(axis.extent, 8)]
         )
         return [
-            Split((axis,), 1, size // lanes, items, lanes)
+            Split((axis,), 1, size // width, threads, width)
             for size in sizes
-            for lanes in [dividing_lanes((axis,), min(size & -size, 4))]
-            for items in (4, 1, 2, 8, 16, 32)
-            if items <= ceil_power_of_two(ceil_div(axis.extent, size))
+            for width in [dividing_width((axis,), min(size & -size, 4))]
+            for threads in (4, 1, 2, 8, 16, 32)
+            if threads <= ceil_power_of_two(ceil_div(axis.extent, size))
         ]
 
-    along_inner = cache(lambda items, most_registers: list(inner_splits(inner, [items], most_registers)))
+    along_inner = cache(lambda threads, most_registers: list(inner_splits(inner, [threads], most_registers)))
 
     @cache
-    def outcome(items: int, most_inner: int, inner_is_minor: bool, *splits: Split) -> tuple[float, Schedule]:
-        kept, across = math.prod(split.registers for split in splits), math.prod(split.items for split in splits)
-        count = min(max(items // across, 1), most_inner)
-        room = min(items // (across * count), ceil_power_of_two(rest.extent))
-        filler = Split(rest.axes, items=max(1, room, min(WARP, most_items) // (across * count)))
+    def outcome(threads: int, most_inner: int, inner_is_minor: bool, *splits: Split) -> tuple[float, Schedule]:
+        kept, across = math.prod(split.registers for split in splits), math.prod(split.threads for split in splits)
+        count = min(max(threads // across, 1), most_inner)
+        room = min(threads // (across * count), ceil_power_of_two(rest.extent))
+        filler = Split(rest.axes, threads=max(1, room, min(WARP, most_threads) // (across * count)))
         alongs = along_inner(count, max(1, min(32, elements // kept)))
         schedules = [finish(Schedule((filler, *splits), along, inner_is_minor)) for along in alongs]
         held = sum(math.prod(s.registers for s in splits if not axes.isdisjoint(s.axes)) for axes in invariants)
-        excess = max(kept / min(_MOST_TOTALS, max(elements, 4)), across / most_items, held / most_held, 1)
+        excess = max(kept / min(_MOST_TOTALS, max(elements, 4)), across / most_threads, held / most_held, 1)
         scored = [
             (estimator.cycles(schedule) * (1 if excess == 1 else 1e6 * excess), schedule) for schedule in schedules
         ]
         return min(scored, key=lambda pair: pair[0])
 
-    totals = [total for total in (256, 32, 64, 128, 512, 1024) if total <= most_items] or [most_items]
+    totals = [total for total in (256, 32, 64, 128, 512, 1024) if total <= most_threads] or [most_threads]
     found = []
     for inner_is_minor in (False, True):
         options: list[Sequence] = [

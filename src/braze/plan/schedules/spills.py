@@ -7,7 +7,7 @@ from typing import Any
 from braze.cost.tuning import Tuning
 from braze.ir.graph import Value
 from braze.plan.fusion.region import Region
-from braze.plan.schedules.gpu import GpuModel
+from braze.plan.schedules.gpu import GpuScheduler
 from braze.plan.schedules.schedule import Schedule
 from braze.runtime.target import Target
 
@@ -22,18 +22,18 @@ def identity(region: Region) -> Identity:
 def _smaller(tuning: Tuning) -> Tuning:
     halved = ("registers", "cluster_registers", "map_elements", "reuse_unroll", "column_unroll", "bytes_in_flight")
     changes: dict[str, Any] = {name: max(1, getattr(tuning, name) // 2) for name in halved}
-    return replace(tuning, **changes, code_budget=max(1, tuning.code_budget // 4), short_rows=1, crossed_rows=1)
+    return replace(tuning, **changes, code_budget=max(1, tuning.code_budget // 4), short_rows=1, column_reduced_rows=1)
 
 
-class SparingModel(GpuModel):
+class SpillScheduler(GpuScheduler):
     """Every region but the `crowded` ones is planned as before, so that its kernel need not be compiled again."""
 
     def __init__(self, target: Target, tuning: Tuning, crowded: Collection[Identity]) -> None:
         super().__init__(target, tuning)
-        self._crowded, self._sparing = crowded, GpuModel(target, _smaller(tuning))
+        self._crowded, self._sparing = crowded, GpuScheduler(target, _smaller(tuning))
 
     def schedule(self, region: Region) -> Schedule:
         if identity(region) not in self._crowded:
             return super().schedule(region)
         schedule = self._sparing.schedule(region)
-        return replace(schedule, resident=schedule.resident or 1)  # or `ptxas` may spill to raise the occupancy
+        return replace(schedule, min_blocks=schedule.min_blocks or 1)  # or `ptxas` may spill to raise the occupancy

@@ -13,45 +13,47 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Access, Stage, size_of
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Schedule, Split
-from braze.plan.schedules.scheduler import Axes, CostModel, colliding_axes, dividing_lanes, partition_axes
+from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, dividing_width, partition_axes
 from braze.plan.schedules.search import Estimator, best_blocked, inner_splits, powers_of_two, reuse_axes
 from braze.runtime.target import CORE_REGISTERS, Target
 
-_REPEATED_DOMAIN = 4096  # every group of a team sums this many elements itself, rather than meet the others
+_REPEATED_DOMAIN = 4096  # every block of a team sums this many elements itself, rather than meet the others
 
 
-def team_tuning(tuning: Tuning, items: int) -> Tuning:
-    """An item alone keeps what it has computed for free; a team pays a barrier for it."""
+def team_tuning(tuning: Tuning, threads: int) -> Tuning:
+    """A thread alone keeps what it has computed for free; a team pays a barrier for it."""
     alone = replace(tuning, recompute_cost=0, repeat_cost=0, small_domain=0)
-    return alone if items == 1 else replace(alone, recompute_cost=min(tuning.recompute_cost, 12), small_domain=items)
+    return (
+        alone if threads == 1 else replace(alone, recompute_cost=min(tuning.recompute_cost, 12), small_domain=threads)
+    )
 
 
-class TeamModel(CostModel):
+class TeamScheduler(Scheduler):
     def __init__(self, target: Target, tuning: Tuning, team: Team, resident_bytes: int) -> None:
         """Values of up to `resident_bytes` are taken to be in shared memory."""
-        super().__init__(target, team_tuning(tuning, team.items))
+        super().__init__(target, team_tuning(tuning, team.threads))
         self.team, self.resident_bytes = team, resident_bytes
 
     def is_ordered(self, stage: Stage) -> bool:
         return bool(colliding_axes(stage))
 
-    def can_cross(self, region: Region) -> bool:
+    def can_reduce_columns(self, region: Region) -> bool:
         return False
 
     def wants_split(self, region: Region) -> bool:
         few = size_of(region.axes - region.inner_axes) <= PRIVATE_ELEMENTS
-        return self.team.groups > 1 and few and region.size > _REPEATED_DOMAIN
+        return self.team.blocks > 1 and few and region.size > _REPEATED_DOMAIN
 
     def objection_to_merging(self, merged: Region, parts: tuple[Region, Region]) -> str | None:
         return None if self._can_run(merged) else "a team could not run them as one"
 
     def _can_run(self, merged: Region) -> bool:
-        if self.team.items == 1 or any(map(self.is_ordered, merged.stages)) or merged.crossing:
+        if self.team.threads == 1 or any(map(self.is_ordered, merged.stages)) or merged.column_reductions:
             return False
         if merged.size > PRIVATE_ELEMENTS:
             if any(stage.is_partial_writer and is_private(stage.outputs[0].type) for stage in merged.stages):
                 return False
-            # Where every item needs a sum, items repeat each other's work, which would race with any store.
+            # Where every thread needs a sum, threads repeat each other's work, which would race with any store.
             sums = any(is_private(stage.outputs[0].type) for stage in merged.reductions)
             if sums and self.needs_split(merged) and not self.splits(merged):
                 return False
@@ -62,7 +64,7 @@ class TeamModel(CostModel):
     def is_on_chip(self, access: Access) -> bool:
         looks_up = any(isinstance(atom, Lookup) for atom in access.position.atoms())
         is_given = isinstance(access.value.op, Parameter | ops.Constant)
-        return self.team.groups == 1 and access.value.type.nbytes <= self.resident_bytes and not (looks_up and is_given)
+        return self.team.blocks == 1 and access.value.type.nbytes <= self.resident_bytes and not (looks_up and is_given)
 
     def _registers(self, region: Region) -> int:
         return max(1, self.tuning.code_budget // region.cost)
@@ -77,48 +79,50 @@ class TeamModel(CostModel):
         inner_axes: Set = colliding_axes(region.stages[0]) if ordered else region.inner_axes
         outer, inner = partition_axes(region, inner_axes)
         spanning = [stage for stage in region.stages if stage.axes or not region.axes]
-        everyone = team.items == 1 or any(is_private(stage.outputs[0].type) for stage in spanning)
+        everyone = team.threads == 1 or any(is_private(stage.outputs[0].type) for stage in spanning)
         if ordered:
-            across = self._alone(outer, 1) if everyone else self._shared_out(Split(outer, items=team.items))
+            across = self._alone(outer, 1) if everyone else self._shared_out(Split(outer, threads=team.threads))
             return Schedule((across,), Split(inner, loop=size_of(inner)), ordered=True)
-        if team.items == 1 or (everyone and (not inner or region.size <= 2 * PRIVATE_ELEMENTS)):
+        if team.threads == 1 or (everyone and (not inner or region.size <= 2 * PRIVATE_ELEMENTS)):
             along = self._alone(inner, self._registers(region))
             return Schedule((self._alone(outer, self._registers(region) // along.unroll),), along)
 
-        sharers = max(1.0, min(team.slices / self.target.cores, self.target.max_core_items / team.items))
-        estimator = Estimator(region, team.groups, self.is_on_chip, sharers)
+        sharers = max(1.0, min(team.slices / self.target.cores, self.target.max_core_items / team.threads))
+        estimator = Estimator(region, team.blocks, self.is_on_chip, sharers)
         if not everyone:
             return estimator.best(self._candidates(estimator, outer, inner))
         if self.splits(region):
-            along = next(inner_splits(inner, [team.items], 1), Split(inner, items=team.items))
+            along = next(inner_splits(inner, [team.threads], 1), Split(inner, threads=team.threads))
             return Schedule((self._alone(outer, 1),), self._shared_out(along), True)
         kept = self._alone(outer, 1)
-        alongs = inner_splits(inner, powers_of_two(team.items), min(16, self._registers(region) // kept.unroll))
+        alongs = inner_splits(inner, powers_of_two(team.threads), min(16, self._registers(region) // kept.unroll))
         return estimator.best(Schedule((kept,), along, True) for along in alongs)
 
-    def _shared_out(self, split: Split, groups: int | None = None) -> Split:
-        return replace(split, loop=ceil_div(split.tiles, groups or self.team.groups))
+    def _shared_out(self, split: Split, blocks: int | None = None) -> Split:
+        return replace(split, loop=ceil_div(split.tiles, blocks or self.team.blocks))
 
     def _candidates(self, estimator: Estimator, outer: Axes, inner: Axes) -> Iterator[Schedule]:
         team, region = self.team, estimator.region
-        in_flight = max(1, (CORE_REGISTERS // team.group_items - 32) // max(len(region.loads), 1))
+        in_flight = max(1, (CORE_REGISTERS // team.block_threads - 32) // max(len(region.loads), 1))
         registers = max(1, min(self.tuning.code_budget // max(estimator.inner_cost, 1), in_flight))
-        share = ceil_div(size_of(outer), team.groups)
-        for along in inner_splits(inner, powers_of_two(team.items), min(32, registers)):
-            room = team.items // along.items
-            for lanes in dict.fromkeys((1, dividing_lanes(outer, min(4, registers // along.registers)))):
-                items = next(count for count in [*powers_of_two(room), room] if count * lanes >= share or count == room)
-                unroll = min(ceil_div(share, items * lanes), max(1, min(4, registers // (lanes * along.registers))))
-                across = self._shared_out(Split(outer, 1, unroll, items, lanes))
-                for inner_is_minor in (False, True) if along.items > 1 else (False,):
+        share = ceil_div(size_of(outer), team.blocks)
+        for along in inner_splits(inner, powers_of_two(team.threads), min(32, registers)):
+            room = team.threads // along.threads
+            for width in dict.fromkeys((1, dividing_width(outer, min(4, registers // along.registers)))):
+                threads = next(
+                    count for count in [*powers_of_two(room), room] if count * width >= share or count == room
+                )
+                unroll = min(ceil_div(share, threads * width), max(1, min(4, registers // (width * along.registers))))
+                across = self._shared_out(Split(outer, 1, unroll, threads, width))
+                for inner_is_minor in (False, True) if along.threads > 1 else (False,):
                     yield Schedule((across,), along, inner_is_minor)
-        if len(reuse_axes(region, outer)) == 2 and region.size >= 16 * team.items * team.groups:
-            blocked = best_blocked(estimator, self.tuning.code_budget, team.items, self._within_groups)
-            if blocked.items <= team.items:
+        if len(reuse_axes(region, outer)) == 2 and region.size >= 16 * team.threads * team.blocks:
+            blocked = best_blocked(estimator, self.tuning.code_budget, team.threads, self._within_blocks)
+            if blocked.threads <= team.threads:
                 yield blocked
 
-    def _within_groups(self, schedule: Schedule) -> Schedule:
+    def _within_blocks(self, schedule: Schedule) -> Schedule:
         splits: list[Split] = []
         for split in reversed(schedule.outer):
-            splits.insert(0, self._shared_out(split, max(1, self.team.groups // math.prod(s.groups for s in splits))))
+            splits.insert(0, self._shared_out(split, max(1, self.team.blocks // math.prod(s.blocks for s in splits))))
         return replace(schedule, outer=tuple(splits))

@@ -55,7 +55,7 @@ class TileListing:
     """A cache of kernels that claims to have them all, so that nothing is assembled. It keeps their tile IR."""
 
     def find(self, text):
-        from braze.runtime.kernel import LoaderSpec
+        from braze.runtime.executable.kernel import LoaderSpec
 
         return LoaderSpec("ptx", b"", "", 0, ptx=text.encode())
 
@@ -70,7 +70,7 @@ def kernel_text(loader):
 
 
 def thunk_lines(thunks, labels, indent=""):
-    from braze.runtime.thunks import KernelThunk, sequences
+    from braze.runtime.executable.thunks import KernelThunk, sequences
 
     for thunk in thunks:
         if isinstance(thunk, KernelThunk):
@@ -89,7 +89,7 @@ def listing_of(source, options):
     from braze.compiler import Options, compile_module
     from braze.compiler.targets import resolve_target
     from braze.frontend import read_module
-    from braze.runtime.thunks import leaves
+    from braze.runtime.executable.thunks import leaves
 
     target = replace(resolve_target(options.target), keeps_ptx=options.ptx)
     module = read_module(source)

@@ -83,7 +83,7 @@ def autotunes(platform):
 def explain_into(path, function, args, channel):
     """Save Braze's timed steps. If that fails, the workload is still measured."""
     from braze.explanation import explain_source
-    from braze.jax_compat.tracing import lower
+    from braze.jax_compat.traced_functions import lower
 
     with ExitStack() as timing:
 

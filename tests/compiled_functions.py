@@ -7,7 +7,7 @@ from braze.compiler import Options, compile_source
 from braze.frontend import read_module
 from braze.ir.types import is_float
 from braze.runtime.call import call
-from braze.runtime.thunks import LibraryThunk, sequences
+from braze.runtime.executable.thunks import LibraryThunk, sequences
 
 
 def shaped(*shape, dtype=np.float32):

@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from handmade import Draft
+from devices.handmade import Draft
 
 from braze.codegen import elementwise
 from braze.ir.functions import CASTS, Fn

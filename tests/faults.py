@@ -35,16 +35,16 @@ temporary.mkdir()
 tempfile.tempdir = str(temporary)
 os.environ |= {"JAX_PLATFORMS": "braze", "BRAZE_DEVICE": DEVICE.replace("mock", "cuda"), "BRAZE_CACHE_DIR": folder.name}
 if DEVICE == "mock":
-    import mock_cublaslt
-    import mock_driver
+    import mocks.cublaslt
+    import mocks.driver
 
-    mock_driver.last_assembled = None
-    for mock in mock_driver, mock_cublaslt:
+    mocks.driver.last_assembled = None
+    for mock in mocks.driver, mocks.cublaslt:
         mock.install(Path(folder.name))
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
-from moments import at_every_moment, ctrl_c  # noqa: E402
+from runtime.moments import at_every_moment, ctrl_c  # noqa: E402
 
 import braze  # noqa: E402
 from braze.compiler import cache  # noqa: E402
@@ -297,8 +297,8 @@ def holdings():
         "mapped code": Path("/proc/self/maps").read_text().count(" r-xp "),
     }
     if DEVICE == "mock":
-        kinds = mock_driver.Module, mock_driver.Graph, mock_driver.InstantiatedGraph
-        return counts | {kind.__name__: len(mock_driver.live(kind)) for kind in kinds}
+        kinds = mocks.driver.Module, mocks.driver.Graph, mocks.driver.InstantiatedGraph
+        return counts | {kind.__name__: len(mocks.driver.live(kind)) for kind in kinds}
     return counts | {"bytes on the host": host_bytes()}
 
 

@@ -2,12 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-from cuda_programs import matrices
+from devices.cuda.programs import matrices
 
 from braze.devices import open_device
 from braze.ir.types import F32, U8
 from braze.runtime.arrays import DeviceArray
-from braze.runtime.matmul import FLOAT8
+from braze.runtime.libraries.matmul import FLOAT8
 from braze.toolkit.cublaslt import Buffer, Descriptor, Layout, Plan
 
 SCALES = {"a_scale": 0.5, "b_scale": 0.375, "c_scale": 3.0, "d_scale": 1.75}

@@ -25,11 +25,11 @@ HERE = Path(__file__).parent
 needs_bindings = pytest.mark.skipif(not importlib.util.find_spec("nvmath"), reason="needs cuda-bindings and nvmath")
 ON_MOCK = """if True:
     import pathlib, sys, tempfile
-    import mock_cublaslt, mock_driver
+    import mocks.cublaslt, mocks.driver
     with tempfile.TemporaryDirectory() as directory:
-        for mock in mock_driver, mock_cublaslt:
+        for mock in mocks.driver, mocks.cublaslt:
             mock.install(pathlib.Path(directory))
-    mock_driver.last_assembled = None
+    mocks.driver.last_assembled = None
 """
 FIRST_USE = """
     import jax
@@ -101,7 +101,7 @@ def test_a_missing_driver_is_named_through_jax():
 
 @needs_bindings
 def test_an_old_driver_is_named_through_jax(tmp_path):
-    lines = on_mock('    mock_driver.settings["version"] = 12040' + FIRST_USE, tmp_path)
+    lines = on_mock('    mocks.driver.settings["version"] = 12040' + FIRST_USE, tmp_path)
     assert len(lines) <= 3 and "supports CUDA 12.4, and Braze needs 13.0" in lines[0]
 
 

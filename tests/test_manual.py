@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shlex
 
@@ -52,3 +53,9 @@ def test_every_script_that_is_named_exists_and_has_its_options():
         siblings = "".join(file.read_text() for file in (ROOT / script).parent.glob("*.py"))  # which share options
         options = [word.partition("=")[0] for word in shlex.split(rest, comments=True) if word.startswith("--")]
         assert source and all(f'"{option}"' in siblings for option in options), (script, rest)
+
+
+def test_every_dotted_name_in_the_manual_exists():
+    text = "".join(page.read_text() for page in manual.DOCS.rglob("*.md"))
+    names = set(re.findall(r"`(braze(?:\.\w+)+)", text))
+    assert len(names) > 10 and all(pkgutil.resolve_name(name) for name in names)

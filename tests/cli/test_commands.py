@@ -7,7 +7,7 @@ from pjrt_support import run_script
 
 from braze import __version__
 from braze.cli.model import TEXT
-from braze.runtime.store import Store
+from braze.runtime.cache.store import Store
 
 
 def braze(*arguments, before="", **environment):
@@ -82,12 +82,12 @@ def doctor_on_a_mock_gpu(directory, before):
     mocks = f"""
 import pathlib, types
 sys.path.append({str(Path(__file__).parents[1])!r})
-import mock_cublaslt, mock_driver, mock_solvers
-from braze.cli import checkup
-from braze.devices.cuda import cudnn
-for mock in mock_driver, mock_cublaslt, mock_solvers:
+import mocks.cublaslt, mocks.driver, mocks.solvers
+from braze.cli import doctor_command
+from braze.devices.cuda.libraries.cudnn import plans as cudnn
+for mock in mocks.driver, mocks.cublaslt, mocks.solvers:
     mock.install(pathlib.Path({str(directory)!r}))
-checkup._test_program = str
+doctor_command._test_program = str
 {before}"""
     process = braze("doctor", before=mocks, BRAZE_DEVICE="cuda")
     assert (process.returncode, process.stderr) == (0, "")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from pjrt_support import output_of
-from standalone_programs import WEIGHTS, X, assert_layer, forms, text_of
+from standalone.programs import WEIGHTS, X, assert_layer, forms, text_of
 from typer.testing import CliRunner
 
 import braze

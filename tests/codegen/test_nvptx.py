@@ -7,9 +7,9 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from barrier_kernels import Ring, crowded, look_up
+from devices.barrier_kernels import Ring, crowded, look_up
+from devices.handmade import get, put, run_kernel
 from elementwise_kernels import DTYPES, SMALL_FLOATS, functions_of, kernel_body, run
-from handmade import get, put, run_kernel
 
 from braze.codegen import elementwise
 from braze.codegen.llvm.atomics import update_atomically

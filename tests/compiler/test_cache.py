@@ -17,8 +17,8 @@ from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.devices.cuda import toolchain
 from braze.errors import InvalidProgramError, UnsupportedError
+from braze.runtime.cache.store import Store
 from braze.runtime.call import call
-from braze.runtime.store import Store
 from braze.runtime.target import H100
 
 SIZE = MOST_ELEMENTS + 8

@@ -14,7 +14,7 @@ from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
 from braze.plan.chains.ops import ChainPass
-from braze.runtime.matmul import Matmul
+from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.target import H100
 
 FORCED = Tuning(chain_advantage=0.0)

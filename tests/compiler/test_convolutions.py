@@ -15,11 +15,11 @@ from braze.devices.cpu import numpy_convolution
 from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.convolution import lower as convolutions
-from braze.runtime.contraction import Contraction
-from braze.runtime.convolution import Conv
-from braze.runtime.kernel import Slice
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.contraction import Contraction
+from braze.runtime.libraries.convolution import Conv
 from braze.runtime.target import H100
-from braze.runtime.thunks import LibraryThunk
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 TOLERANCES = {BF16: 6e-3, F16: 8e-4, F32: 1e-6, F64: 1e-14}

@@ -9,7 +9,7 @@ from braze.codegen import thunks
 from braze.compiler import compile_source, pipeline
 from braze.plan.fusion import keys
 from braze.plan.schedules.gpu import GpuScheduler
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.target import H100
 
 LAYERS = [

@@ -12,7 +12,7 @@ from imported_programs import sample
 from pjrt_support import braze_device, output_of
 
 from braze.ir.types import BF16
-from braze.runtime.attention import Sdpa
+from braze.runtime.libraries.attention import Sdpa
 
 LENGTHS = {"query_seq_lengths": np.int32([24, 17]), "key_value_seq_lengths": np.int32([9, 24])}
 CASES = {

@@ -14,7 +14,7 @@ from braze.compiler.cache import kernels_for
 from braze.compiler.small import compile_small
 from braze.ir.evaluate import evaluate
 from braze.ir.graph import Graph
-from braze.runtime.store import Store
+from braze.runtime.cache.store import Store
 from braze.runtime.target import H100
 
 SHAPES = [(9, 11), (41, 67), (10, 601)]

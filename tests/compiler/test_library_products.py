@@ -11,7 +11,7 @@ from rewritten_programs import check_error
 
 from braze.ir.types import BF16, F16, F32, I8
 from braze.passes import epilogues, padded_products, polynomials
-from braze.runtime.matmul import E4M3, E5M2, FLOAT8, Matmul
+from braze.runtime.libraries.matmul import E4M3, E5M2, FLOAT8, Matmul
 from braze.runtime.target import SIMULATED_H100, Target
 
 M, K, N = 24, 512, 32

@@ -8,7 +8,7 @@ import scaling
 
 from braze.compiler import compile_source, pipeline
 from braze.devices.host.target import host_target
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.target import H100
 
 

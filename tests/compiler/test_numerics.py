@@ -12,12 +12,12 @@ from jax import lax
 
 from braze.compiler.pipeline import Options, optimise
 from braze.cost.tuning import Tuning
-from braze.devices.cuda.cublaslt.thunks import _problem_of
+from braze.devices.cuda.libraries.cublaslt.thunks import _problem_of
 from braze.ir import ops
 from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.library import LibraryOp
 from braze.passes.rows.ops import ScanOp
-from braze.runtime.matmul import E4M3, Matmul
+from braze.runtime.libraries.matmul import E4M3, Matmul
 from braze.runtime.target import H100
 
 

@@ -11,7 +11,7 @@ from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make, trace
 from braze.ir.types import I32, TensorType
-from braze.runtime.row_sort import RowSort
+from braze.runtime.libraries.row_sort import RowSort
 
 SELECTING = {"longest_sorted_row": 64, "row_threads": 32}
 

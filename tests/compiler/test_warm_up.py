@@ -6,10 +6,10 @@ from pjrt_support import output_of, run_script
 
 SCRIPT = """
     import pathlib, sys, tempfile, threading
-    import mock_cublaslt, mock_driver
+    import mocks.cublaslt, mocks.driver
     with tempfile.TemporaryDirectory() as directory:
-        mock_driver.install(pathlib.Path(directory))
-        mock_cublaslt.install(pathlib.Path(directory))
+        mocks.driver.install(pathlib.Path(directory))
+        mocks.cublaslt.install(pathlib.Path(directory))
         from braze.compiler.warm_up import open_warm_device
         device = open_warm_device()
         for thread in threading.enumerate():

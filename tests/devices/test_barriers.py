@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from barrier_kernels import Ring, crowded, look_up
-from handmade import Draft, get, ints, put, run_kernel
+from devices.barrier_kernels import Ring, crowded, look_up
+from devices.handmade import Draft, get, ints, put, run_kernel
 
 from braze.devices import open_device
 from braze.errors import DeviceError
 from braze.runtime.call import call
-from braze.runtime.thunks import RepeatThunk, WhileThunk
+from braze.runtime.executable.thunks import RepeatThunk, WhileThunk
 
 RINGS = {
     "warp": lambda cores: Ring("warp", 3, 160),

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from handmade import Draft
+from devices.handmade import Draft
 
 from braze.devices import open_device
 from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64, I8, I32
 from braze.runtime.call import call
-from braze.runtime.kernel import Slice
-from braze.runtime.matmul import Matmul, MatrixLayout
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.matmul import Matmul, MatrixLayout
 
 both = pytest.mark.parametrize("name", ["host", "sim"])
 START = 3  # elements before each matrix in its array

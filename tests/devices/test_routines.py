@@ -10,14 +10,14 @@ import warnings
 import numpy as np
 import pytest
 import scipy.linalg
-from cuda_programs import Rig
+from devices.cuda.programs import Rig
 
 from braze.errors import InvalidProgramError
 from braze.ir.linalg import Fft, Linalg
 from braze.ir.types import C64, C128, F32, F64, I32, U8, TensorType
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import Slice
-from braze.runtime.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk, WhileThunk
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk, WhileThunk
 
 DTYPES = pytest.mark.parametrize("dtype", [F32, F64, C64, C128], ids=str)
 
@@ -190,7 +190,7 @@ def test_syevd(rig, dtype):
 
 
 def test_syevd_of_more_matrices_than_one_call_takes(rig, monkeypatch):
-    monkeypatch.setattr("braze.devices.cuda.cusolver._MOST_EIGENPROBLEMS", 2)
+    monkeypatch.setattr("braze.devices.cuda.libraries.cusolver._MOST_EIGENPROBLEMS", 2)
     for call, a in cases(rig, "syevd", F32, [(5, 33, 33)], "L"):
         assert_close(call, solve(rig, call, a)["w"][..., 0], np.linalg.eigvalsh(a))
 
@@ -316,7 +316,7 @@ def test_the_gpu_cases_on_mocks():
         "pytest",
         "-q",
         "-p",
-        "mock_cuda",
+        "mocks.plugin",
         "-p",
         "no:cacheprovider",
         "-k",

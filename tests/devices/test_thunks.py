@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from handmade import Draft, get, ints, put, run_kernel
+from devices.handmade import Draft, get, ints, put, run_kernel
 
 from braze.errors import BrazeError
 from braze.native.builder import constant
 from braze.runtime.call import call
-from braze.runtime.kernel import Slice
-from braze.runtime.thunks import CaseThunk, CopyThunk, RepeatThunk, WhileThunk
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, RepeatThunk, WhileThunk
 
 
 def affine(item, f, x):

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import shaped
-from standalone_programs import WEIGHTS, X, forms, text_of
+from standalone.programs import WEIGHTS, X, forms, text_of
 
 import braze
-from braze.devices.cuda.dependencies import predecessors
+from braze.devices.cuda.graphs.dependencies import predecessors
 from braze.errors import BrazeError
-from braze.explanation import timing
+from braze.explanation import profiler
 from braze.ir.types import BF16, I64, TensorType
-from braze.runtime.thunks import LibraryThunk, accesses
+from braze.runtime.executable.thunks import LibraryThunk, accesses
 from braze.toolkit import emitters
 
 SQUARE = np.random.default_rng(0).standard_normal((512, 512), np.float32) / 32
@@ -134,7 +134,7 @@ def test_each_step_is_timed_as_often_as_it_runs(real):
 def test_clocks_wait_for_a_library_call_that_ignores_its_workspace():
     executable = braze.compile(text_of(lambda x: jnp.tanh(x @ x) @ x, SQUARE.astype(BF16)), "sim").saved.executable
     assert any(isinstance(thunk, LibraryThunk) and thunk.workspace for thunk in executable.thunks)
-    thunks = timing._stamped(executable, TensorType((99, 2), I64)).thunks
+    thunks = profiler._stamped(executable, TensorType((99, 2), I64)).thunks
     bare = [replace(thunk, workspace=None) if isinstance(thunk, LibraryThunk) else thunk for thunk in thunks]
     assert predecessors(map(accesses, bare), {})[1:] == [(index,) for index in range(len(thunks) - 1)]
 

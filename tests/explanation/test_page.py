@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from standalone_programs import text_of
+from standalone.programs import text_of
 
 import braze
 

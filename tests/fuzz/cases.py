@@ -26,10 +26,10 @@ from braze.plan.kernels.rows import RowStep
 from braze.plan.memory.buffers import placed_steps
 from braze.plan.steps import KernelStep
 from braze.runtime.arrays import DeviceArray
+from braze.runtime.cache.store import Store
 from braze.runtime.call import run
-from braze.runtime.convolution import Conv
-from braze.runtime.matmul import FLOAT8, Matmul
-from braze.runtime.store import Store
+from braze.runtime.libraries.convolution import Conv
+from braze.runtime.libraries.matmul import FLOAT8, Matmul
 from fuzz import motifs
 from fuzz.decisions import Decisions
 from fuzz.forced_plans import forced_options, module_of

@@ -22,8 +22,8 @@ from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import dependencies_of
+from braze.runtime.executable.thunks import CopyThunk, sequences
 from braze.runtime.target import H100
-from braze.runtime.thunks import CopyThunk, sequences
 
 
 def planned(function, arguments, target=H100, **tuning):

@@ -6,7 +6,7 @@ import pytest
 from braze.ir.types import U8, TensorType
 from braze.plan.memory import arena
 from braze.plan.memory.buffers import Buffer
-from braze.runtime.kernel import ALIGNMENT
+from braze.runtime.executable.kernel import ALIGNMENT
 
 
 @pytest.mark.parametrize("fitted", [0, 100, 400])

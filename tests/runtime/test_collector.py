@@ -1,6 +1,6 @@
 import gc
 
-from braze.runtime.collector import few_collections
+from braze.runtime.process.garbage_collection import few_collections
 
 
 def make_garbage():

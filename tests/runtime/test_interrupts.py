@@ -8,7 +8,7 @@ import pytest
 from llvmlite.binding import ffi
 
 import braze.native.jit  # noqa: F401
-from braze.runtime.services import if_threads_start
+from braze.runtime.process.service_threads import if_threads_start
 
 
 def test_a_thread_that_cannot_start_ends_the_block():

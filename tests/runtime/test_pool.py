@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
-from moments import at_every_moment, ctrl_c
+from runtime.moments import at_every_moment, ctrl_c
 
 from braze.errors import DeviceError, OutOfMemoryError
-from braze.runtime.free_lists import free_lists
-from braze.runtime.pool import SPARE_BYTES, MemoryPool, block_size
+from braze.runtime.memory.free_lists import free_lists
+from braze.runtime.memory.pool import SPARE_BYTES, MemoryPool, block_size
 
 
 class Memory:

@@ -6,14 +6,14 @@ import zlib
 
 import numpy as np
 import pytest
-from saved_samples import example
+from standalone.saved_samples import example
 
 from braze.ir.attention import Band
 from braze.ir.types import TensorType, dtype_named
-from braze.runtime import migrations
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import LoaderSpec, WorkDimensions
-from braze.runtime.serialise import MAGIC, DamagedError, LaterFormatError, deserialise, records, serialise
+from braze.runtime.executable import migrations
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.file_format import MAGIC, DamagedError, LaterFormatError, deserialise, records, serialise
+from braze.runtime.executable.kernel import LoaderSpec, WorkDimensions
 from braze.runtime.target import H100
 
 

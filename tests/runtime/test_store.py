@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from braze.errors import BrazeError
-from braze.runtime.store import Store
+from braze.runtime.cache.store import Store
 
 LIMIT = 256 << 10
 
@@ -90,7 +90,7 @@ def test_a_directory_that_cannot_be_made_is_no_error(tmp_path):
 def test_readers_see_whole_entries_while_other_writers_run_and_are_killed(store):
     script = f"""
 import itertools, pathlib
-from braze.runtime.store import Store
+from braze.runtime.cache.store import Store
 store = Store(pathlib.Path({str(store.directory)!r}), {LIMIT})
 for turn in itertools.count():
     store.write(f"{{turn % 20:040x}}", "program", bytes([turn % 251]) * 30_000)

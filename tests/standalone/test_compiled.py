@@ -9,14 +9,14 @@ from unittest.mock import Mock
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from standalone_programs import WEIGHTS, X, assert_layer, forms, text_of
+from standalone.programs import WEIGHTS, X, assert_layer, forms, text_of
 
 import braze
 from braze.devices import open_device
 from braze.errors import BrazeError, DeviceError, UnsupportedError
 from braze.ir.types import BF16, TensorType
 from braze.runtime.arrays import DeviceArray
-from braze.runtime.dlpack import SharedArray
+from braze.runtime.memory.dlpack import SharedArray
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,14 @@ import platform
 
 import numpy as np
 import pytest
-from saved_samples import SAMPLES, expected, inputs, schema
+from standalone.saved_samples import SAMPLES, expected, inputs, schema
 
 import braze
 from braze.compiler.targets import resolve_target
-from braze.runtime import migrations
-from braze.runtime.executable import Saved
-from braze.runtime.serialise import deserialise, records
-from braze.standalone.fitting import fitted
+from braze.runtime.executable import migrations
+from braze.runtime.executable.executable import Saved
+from braze.runtime.executable.file_format import deserialise, records
+from braze.standalone.portability import fitted
 
 every_version = pytest.mark.parametrize(
     "folder", [SAMPLES / str(n + 1) for n in range(migrations.version())], ids=lambda f: f.name
@@ -21,7 +21,9 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample i
 
 def test_the_schema_changes_only_with_a_new_version():
     recorded = (SAMPLES / str(migrations.version()) / "schema.txt").read_text().splitlines()
-    assert schema() == recorded, "A class in saved files has changed. braze/runtime/migrations.py says what to do."
+    assert schema() == recorded, (
+        "A class in saved files has changed. braze/runtime/executable/migrations.py says what to do."
+    )
 
 
 @every_version

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 from pjrt_support import output_of
-from standalone_programs import WEIGHTS, X, assert_layer, forms
+from standalone.programs import WEIGHTS, X, assert_layer, forms
 
 import braze
 from braze.compiler.targets import resolve_target
 from braze.errors import BrazeError, DeviceError
-from braze.runtime.serialise import DamagedError
-from braze.standalone import fitting
+from braze.runtime.executable.file_format import DamagedError
+from braze.standalone import portability
 from braze.standalone.compiled import Compiled
 
 
@@ -61,7 +61,7 @@ def test_loading_needs_neither_jax_nor_the_compiler_nor_any_tool(tmp_path, targe
 def test_a_general_processor(tmp_path, target, has_avx):
     compiled = braze.compile("func.func @f(%x: tensor<64xf32>) -> tensor<64xf32> {" + _DOUBLE, target)
     assert any(re.search(rb"\xc5[\xf8\xfc]\x58", each.image) for each in compiled.saved.executable.kernels) == has_avx
-    if set(compiled.saved.processor_features) <= set(fitting.processor_features()):
+    if set(compiled.saved.processor_features) <= set(portability.processor_features()):
         braze.compile(forms()["text"], target).save(tmp_path / "file")
         assert_layer(braze.load(tmp_path / "file")(X, WEIGHTS))
 
@@ -74,7 +74,7 @@ def test_a_file_for_another_machine_says_why(tmp_path, layer, for_a100, monkeypa
     with pytest.raises(DeviceError, match="this one lacks warp-drive"):
         braze.load(tmp_path / "cpu")
     for_a100.save(tmp_path / "gpu")
-    monkeypatch.setattr(fitting, "has_nvidia_driver", lambda: False)
+    monkeypatch.setattr(portability, "has_nvidia_driver", lambda: False)
     with pytest.raises(DeviceError, match=r"compiled for cuda \(sm_80\), and this machine has no NVIDIA driver"):
         braze.load(tmp_path / "gpu")
     monkeypatch.setenv("BRAZE_DEVICE", "sim")
@@ -84,7 +84,7 @@ def test_a_file_for_another_machine_says_why(tmp_path, layer, for_a100, monkeypa
 
 @pytest.mark.parametrize(("gpu", "form"), [("sm_80", "cubin"), ("sm_89", "cubin"), ("sm_90", "ptx"), ("sm_120", "ptx")])
 def test_ptx_serves_where_the_cubin_does_not(for_a100, gpu, form):
-    for kernel in fitting.fitted(for_a100.saved, resolve_target(gpu)).kernels:
+    for kernel in portability.fitted(for_a100.saved, resolve_target(gpu)).kernels:
         assert kernel.format == form and (f".entry {kernel.entry}(".encode() in kernel.image) == (form == "ptx")
 
 
@@ -96,7 +96,7 @@ def test_a_gpu_that_can_run_neither(for_a100, gpu, header, cause):
     saved = for_a100.saved
     kernels = tuple(replace(kernel, ptx=header) for kernel in saved.executable.kernels)
     with pytest.raises(DeviceError, match=f"cannot run on this {gpu}: .*{cause}"):
-        fitting.fitted(replace(saved, executable=replace(saved.executable, kernels=kernels)), resolve_target(gpu))
+        portability.fitted(replace(saved, executable=replace(saved.executable, kernels=kernels)), resolve_target(gpu))
 
 
 @pytest.mark.gpu

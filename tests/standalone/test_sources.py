@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from standalone_programs import WEIGHTS, X, assert_layer, forms, text_of
+from standalone.programs import WEIGHTS, X, assert_layer, forms, text_of
 
 import braze
 from braze.compiler import sources

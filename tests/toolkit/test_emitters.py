@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 from pjrt_support import output_of
-from user_kernels import built_axpb, lowered, on
+from toolkit.user_kernels import built_axpb, lowered, on
 
 from braze.codegen.machines import machine_for
 from braze.compiler import compile_cached, compile_source, pipeline

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 from pjrt_support import jax_device, output_of
-from user_kernels import (
+from toolkit.user_kernels import (
     NEIGHBOURS,
     PTX,
     STRUCTURE,
@@ -51,7 +51,7 @@ def cubin(architecture="sm_90"):
 
 
 def cuda_function(name):
-    from braze.devices.cuda.driver import cuda
+    from braze.devices.cuda.driver.api import cuda
 
     open_device("cuda").context.activate()
     return cuda.cuModuleGetFunction(cuda.cuModuleLoadData(PTX.encode() + b"\0"), name.encode())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from user_kernels import built_axpb
+from toolkit.user_kernels import built_axpb
 
 from braze.devices import open_device
 from braze.errors import BrazeError

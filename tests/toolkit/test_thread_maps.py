@@ -10,7 +10,7 @@ import pytest
 from compiled_functions import run, shaped
 from fuzz.forced_plans import forced_options, module_of
 from fuzz.programs import random_program
-from user_kernels import lowered
+from toolkit.user_kernels import lowered
 
 from braze.codegen.thunks import ThunkEmitter
 from braze.compiler import Options, compile_source

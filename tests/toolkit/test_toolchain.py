@@ -12,9 +12,9 @@ from braze.devices import open_device
 from braze.devices.cuda.toolchain import process, search
 from braze.ir.types import TensorType
 from braze.runtime.call import call
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
-from braze.runtime.thunks import KernelThunk
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
+from braze.runtime.executable.thunks import KernelThunk
 from braze.toolkit import toolchain
 from braze.toolkit.toolchain import Tool, assemble, bundle, find_tool, fit_ptx, link
 

@@ -48,7 +48,7 @@ def demo(
 ) -> None:
     """Train a small language model through JAX on Braze."""
     with _short_errors():
-        from braze.cli.training import run_demo
+        from braze.cli.demo_command import run_demo
 
         run_demo(steps)
 
@@ -57,7 +57,7 @@ def demo(
 def doctor() -> None:
     """Show the device, driver, tools and libraries found, and how to fix what is missing."""
     with _short_errors():
-        from braze.cli.checkup import run_doctor
+        from braze.cli.doctor_command import run_doctor
 
         if not run_doctor():
             raise typer.Exit(1)
@@ -67,7 +67,7 @@ def doctor() -> None:
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove every entry first.")] = False) -> None:
     """Show where compiled programs are kept, and how much is there."""
     with _short_errors():
-        from braze.cli.caching import run_cache
+        from braze.cli.cache_command import run_cache
 
         run_cache(clear)
 

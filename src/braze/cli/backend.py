@@ -9,8 +9,8 @@ from braze.compiler import Options
 from braze.devices import open_device
 from braze.errors import BrazeError
 from braze.jax_compat.plugin import PLATFORM
+from braze.runtime.cache.store import Store
 from braze.runtime.device import Device
-from braze.runtime.store import Store
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from braze.cli import npz
 from braze.devices import open_device
 from braze.errors import BrazeError, printable
 from braze.ir.types import TensorType
-from braze.runtime.executable import Saved
-from braze.runtime.serialise import MAGIC, DamagedError, deserialise, serialise
-from braze.runtime.store import Store, digest
+from braze.runtime.cache.store import Store, digest
+from braze.runtime.executable.executable import Saved
+from braze.runtime.executable.file_format import MAGIC, DamagedError, deserialise, serialise
 from braze.standalone.compiled import Compiled, load_bytes
 from braze.standalone.files import blaming, read_file
 from braze.standalone.inputs import Signature

@@ -12,9 +12,9 @@ from braze.codegen.machines.base import Prototype
 from braze.codegen.tile.ir import TileKernel
 from braze.ir.interning import trim_memos
 from braze.native.builder import Module
-from braze.runtime.collector import collect_young
-from braze.runtime.kernel import LoaderSpec
-from braze.runtime.services import if_threads_start
+from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.process.garbage_collection import collect_young
+from braze.runtime.process.service_threads import if_threads_start
 from braze.runtime.target import Target
 
 _FIRST_BATCH = {"cuda": 1, "host": 4, "sim": math.inf}

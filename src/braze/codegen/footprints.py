@@ -10,7 +10,7 @@ from braze.ir import ops
 from braze.ir.expr import Expr, Lookup, Var, const
 from braze.ir.functions import Fn
 from braze.ir.types import Shape
-from braze.runtime.kernel import WorkDimensions
+from braze.runtime.executable.kernel import WorkDimensions
 
 
 def _memories(op: ir.TileOp) -> list[Memory]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from braze.codegen.structure import outline_of, structure_of
-from braze.devices.cuda.dependencies import predecessors
+from braze.devices.cuda.graphs.dependencies import predecessors
 from braze.ir.sizes import ceil_div
 from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.memory.buffers import Action, Placed

@@ -10,10 +10,10 @@ from braze.codegen.names import Names
 from braze.codegen.tile.ir import TileKernel
 from braze.errors import InvalidProgramError
 from braze.ir.types import TensorType
-from braze.runtime.kernel import KernelSpec, LoaderSpec, WorkDimensions
-from braze.runtime.launch_checks import check_dimensions, check_kernel
+from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, WorkDimensions
+from braze.runtime.executable.launch_checks import check_dimensions, check_kernel
+from braze.runtime.executable.thunks import KernelThunk, Thunk
 from braze.runtime.target import Target
-from braze.runtime.thunks import KernelThunk, Thunk
 
 if TYPE_CHECKING:
     from braze.codegen.thread_maps import ThreadMap

@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from braze.codegen.interface import KernelTable
-from braze.runtime.kernel import LoaderSpec, Slice
-from braze.runtime.thunks import CaseThunk, CopyThunk, KernelThunk, LibraryThunk, RepeatThunk, Thunk, WhileThunk
+from braze.runtime.executable.kernel import LoaderSpec, Slice
+from braze.runtime.executable.thunks import (
+    CaseThunk,
+    CopyThunk,
+    KernelThunk,
+    LibraryThunk,
+    RepeatThunk,
+    Thunk,
+    WhileThunk,
+)
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from braze.errors import InvalidProgramError
 from braze.ir.expr import Expr, Var, delinearise, linearise
 from braze.ir.sizes import ceil_div
 from braze.ir.types import Shape
-from braze.runtime.kernel import WorkDimensions
+from braze.runtime.executable.kernel import WorkDimensions
 
 _DIMENSIONS = ("item_x", "item_y", "item_z", "group_x", "group_y", "group_z")
 

@@ -30,9 +30,9 @@ from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.rows import RowStep
 from braze.plan.memory.buffers import Action, Copy, Placed, placed_steps
 from braze.plan.steps import CallStep, KernelStep, Step, outputs
-from braze.runtime.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
+from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk, Thunk, WhileThunk
 from braze.runtime.target import Target
-from braze.runtime.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk, Thunk, WhileThunk
 
 if TYPE_CHECKING:  # compiling an ordinary program needs none of these
     from braze.codegen.footprints import Footprints

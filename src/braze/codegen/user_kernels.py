@@ -11,9 +11,9 @@ from braze.codegen.machines.base import Prototype, WorkItem
 from braze.codegen.thread_maps import ThreadMap, dimensions
 from braze.errors import InvalidProgramError
 from braze.native.builder import Module, Value, constant
-from braze.runtime.kernel import Argument, Contract, KernelSpec, LoaderSpec, WorkDimensions
-from braze.runtime.launch_checks import check_dimensions
-from braze.runtime.parameters import WORD_BYTES
+from braze.runtime.executable.kernel import Argument, Contract, KernelSpec, LoaderSpec, WorkDimensions
+from braze.runtime.executable.launch_checks import check_dimensions
+from braze.runtime.executable.parameters import WORD_BYTES
 from braze.runtime.target import Target
 
 _SCALAR_BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8}

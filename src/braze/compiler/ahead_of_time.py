@@ -9,7 +9,7 @@ from braze.compiler.pipeline import Compilation, compilation_of
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.sources import read_program
 from braze.compiler.targets import needed_features, resolve_target
-from braze.runtime.executable import Saved
+from braze.runtime.executable.executable import Saved
 from braze.runtime.target import Target
 from braze.standalone.compiled import Compiled
 from braze.standalone.files import blaming, read_file

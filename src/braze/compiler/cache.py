@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from braze.compiler.keys import target_key
 from braze.compiler.options import Options
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.cache.store import Store, digest
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.file_format import DamagedError, deserialise, serialise
+from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.registry import may_be_named_in
-from braze.runtime.serialise import DamagedError, deserialise, serialise
-from braze.runtime.store import Store, digest
 from braze.runtime.target import Target
 
 T = TypeVar("T")

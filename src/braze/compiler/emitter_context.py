@@ -16,13 +16,13 @@ from braze.ir.custom import Custom, Emitted
 from braze.ir.sizes import round_up
 from braze.ir.types import TensorType, interleaved_type
 from braze.native.builder import Value
-from braze.runtime.kernel import ALIGNMENT, LoaderSpec, Slice, WorkDimensions, describe_arguments
-from braze.runtime.kernel_call import buffers_of, launch_spec
-from braze.runtime.launch_checks import copy_problems
+from braze.runtime.cache.store import Store
+from braze.runtime.executable.kernel import ALIGNMENT, LoaderSpec, Slice, WorkDimensions, describe_arguments
+from braze.runtime.executable.kernel_call import buffers_of, launch_spec
+from braze.runtime.executable.launch_checks import copy_problems
+from braze.runtime.executable.thunks import CopyThunk, KernelThunk, Thunk, accesses, sequences
 from braze.runtime.registry import find_kernel
-from braze.runtime.store import Store
 from braze.runtime.target import Target
-from braze.runtime.thunks import CopyThunk, KernelThunk, Thunk, accesses, sequences
 
 
 class Array(NamedTuple):

@@ -5,8 +5,8 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from braze.devices.cuda import toolchain
-from braze.runtime.keys import build_key, stamp
-from braze.runtime.store import digest
+from braze.runtime.cache.keys import build_key, stamp
+from braze.runtime.cache.store import digest
 from braze.runtime.target import Target
 
 

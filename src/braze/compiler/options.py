@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from braze.cost.tuning import Tuning
-from braze.runtime.environment import flag
+from braze.runtime.process.environment import flag
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,10 @@ from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.schedules.spills import SpillScheduler
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.executable.thunks import Thunk
 from braze.runtime.target import Target
-from braze.runtime.thunks import Thunk
 
 _PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from braze.ir.interning import trim_memos
-from braze.runtime.collector import few_collections
-from braze.runtime.forks import require_unforked, spoil_children_while
+from braze.runtime.process.forks import require_unforked, spoil_children_while
+from braze.runtime.process.garbage_collection import few_collections
 
 _SWITCH_SECONDS = 1e-4
 """A thread that drives LLVM or `ptxas` wants the GIL a dozen times for a batch, and each time waits this long."""

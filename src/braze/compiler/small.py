@@ -7,9 +7,9 @@ from braze.compiler.options import Options
 from braze.compiler.pipeline import optimise
 from braze.ir.counting import count_arithmetic
 from braze.ir.graph import Module
-from braze.runtime.executable import Executable
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.thunks import KernelThunk
 from braze.runtime.target import Target
-from braze.runtime.thunks import KernelThunk
 
 
 def compile_small(module: Module, target: Target, options: Options, cache: KernelCache | None) -> Executable | None:

@@ -20,7 +20,7 @@ from braze.ir.graph import Module, Value, inline, trace
 from braze.ir.types import TensorType, dtype_named, interleaved_type
 from braze.jax_compat import mlir
 from braze.jax_compat.conversion import convention_of
-from braze.runtime.serialise import MAGIC
+from braze.runtime.executable.file_format import MAGIC
 
 _HLO_START = re.compile(r"(\s|//.*\n|/\*.*?\*/)*+(HloModule|ENTRY)\b")
 _RAW_BYTE = re.compile(r"\\[89a-fA-F][0-9a-fA-F]")

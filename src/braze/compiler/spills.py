@@ -9,7 +9,7 @@ from braze.codegen.tile.ir import TileKernel
 from braze.plan.memory.buffers import Assignment, placed_steps
 from braze.plan.schedules.spills import Identity, identity
 from braze.plan.steps import KernelStep
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.kernel import LoaderSpec
 
 _CACHED_BYTES = 512
 """So much for each of 512 threads fits the first-level cache, and can cost less than a smaller plan does."""

@@ -7,7 +7,7 @@ from braze.devices import open_device
 from braze.devices.host.target import host_target
 from braze.errors import BrazeError
 from braze.runtime.target import H100, SIMULATED_H100, Target
-from braze.standalone.fitting import processor_features
+from braze.standalone.portability import processor_features
 
 
 def _gpu(capability: int, cores: int, core_items: int, scratch_kilobytes: int) -> Target:

@@ -13,12 +13,12 @@ from braze.frontend.importer import inline_canonical
 from braze.ir.custom import Custom, Emitted
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.sizes import ceil_div, round_up
-from braze.runtime.kernel import Contract, WorkDimensions
-from braze.runtime.kernel_call import KernelCall, unspelled
+from braze.runtime.executable.file_format import serialise
+from braze.runtime.executable.kernel import Contract, WorkDimensions
+from braze.runtime.executable.kernel_call import KernelCall, unspelled
+from braze.runtime.executable.thunks import Thunk
 from braze.runtime.registry import EMITTERS, find_kernel
-from braze.runtime.serialise import serialise
 from braze.runtime.target import Target
-from braze.runtime.thunks import Thunk
 
 
 class _KernelCallEmitter(Emitter[Context]):

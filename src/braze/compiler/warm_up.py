@@ -8,10 +8,10 @@ from contextlib import suppress
 from braze.compiler.keys import target_key
 from braze.compiler.options import Options
 from braze.devices import default_device_name, open_device
+from braze.runtime.cache.keys import build_key
+from braze.runtime.cache.store import Store
 from braze.runtime.device import Device
-from braze.runtime.keys import build_key
-from braze.runtime.services import if_threads_start
-from braze.runtime.store import Store
+from braze.runtime.process.service_threads import if_threads_start
 from braze.runtime.target import Target
 
 _SAMPLE = """

@@ -8,7 +8,7 @@ from functools import cache
 
 from braze.errors import DeviceError
 from braze.runtime.device import Device
-from braze.runtime.forks import require_unforked, spoil_children_while
+from braze.runtime.process.forks import require_unforked, spoil_children_while
 
 _CLASSES = {"cuda": "CudaDevice", "host": "HostDevice", "sim": "SimDevice"}
 _opened: dict[str, Device] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from braze.compiler.ahead_of_time import compile_program
 from braze.compiler.targets import resolve_target
-from braze.explanation.making import Inputs, explanation_of
+from braze.explanation.builder import Inputs, explanation_of
 from braze.explanation.report import Explanation
 from braze.runtime.target import Target
 from braze.standalone.files import blaming, read_file
@@ -20,7 +20,7 @@ def explain(program: Any, /, *arguments: Any, target: str | Target | None = None
     """
     if not callable(program):
         return explain_source(program, target, (lambda inputs: _bound(inputs, arguments)) if arguments else None)
-    from braze.jax_compat.tracing import lower
+    from braze.jax_compat.traced_functions import lower
 
     code, values = lower(program, arguments)
     return explain_source(code, target, None if values is None else lambda _: values)

@@ -7,14 +7,14 @@ import numpy as np
 
 from braze.compiler.pipeline import compile_source
 from braze.devices.cuda.device import CudaDevice
+from braze.explanation.profiler import time_whole
 from braze.explanation.report import Unit
-from braze.explanation.timing import time_whole
 from braze.ir.types import U8, TensorType
 from braze.runtime.arrays import DeviceArray
 from braze.runtime.device import Device
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import Slice
-from braze.runtime.thunks import CopyThunk
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CopyThunk
 
 _OPERATIONS_PER_CYCLE = {
     75: (128, 4, 1024),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from braze.cost.tuning import Tuning
 from braze.explanation.report import Stop
-from braze.explanation.walking import Row
+from braze.explanation.rows import Row
 from braze.explanation.work import parts_of
 from braze.ir import ops
 from braze.ir.callback import Callback

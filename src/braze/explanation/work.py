@@ -15,11 +15,11 @@ from braze.plan.fusion.strides import traffic
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.rows import RowStep
 from braze.plan.steps import KernelStep, Step
-from braze.runtime.attention import Sdpa
-from braze.runtime.contraction import Contraction
-from braze.runtime.convolution import Conv
-from braze.runtime.matmul import Matmul
-from braze.runtime.thunks import LibraryThunk, Thunk, accesses
+from braze.runtime.executable.thunks import LibraryThunk, Thunk, accesses
+from braze.runtime.libraries.attention import Sdpa
+from braze.runtime.libraries.contraction import Contraction
+from braze.runtime.libraries.convolution import Conv
+from braze.runtime.libraries.matmul import Matmul
 
 
 def _stage_nodes(stage: Stage) -> Iterator[Node]:

@@ -12,7 +12,7 @@ from braze.errors import InvalidProgramError, UnsupportedError
 from braze.ir.custom import KERNEL_CALL
 from braze.ir.types import TensorType
 from braze.jax_compat import private_names
-from braze.runtime.kernel_call import KernelCall
+from braze.runtime.executable.kernel_call import KernelCall
 
 Types = tuple[TensorType, ...]
 

@@ -47,7 +47,7 @@ def register_capabilities() -> None:
     from braze.jax_compat.originals import register_originals
     from braze.jax_compat.platforms import register_platform_choices
     from braze.jax_compat.threefry import register_threefry
-    from braze.runtime.forks import FORKED
+    from braze.runtime.process.forks import FORKED
 
     def refuse(*_: object, **__: object) -> None:
         """In a forked child, JAX's lowering would wait for its parent's threads, and never reach the plugin."""

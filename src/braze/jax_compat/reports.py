@@ -8,8 +8,8 @@ from typing import Any
 
 from braze.jax_compat import divert, private_names
 from braze.jax_compat.plugin import PLATFORM
-from braze.runtime.executable import Executable
-from braze.runtime.reports import costs, listing
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.reports import costs, listing
 
 
 def register_reports(executable_with: Callable[[str], Executable]) -> None:

@@ -18,7 +18,7 @@ from braze.passes.matrices import dense_layout, strided_layout
 from braze.passes.patterns import number, only_user, without_reshape
 from braze.passes.polynomials import Polynomial, constant, plus, power, times
 from braze.passes.scales import Factor, scaling
-from braze.runtime.matmul import MatrixLayout
+from braze.runtime.libraries.matmul import MatrixLayout
 
 
 class Bias(NamedTuple):

@@ -14,7 +14,7 @@ from braze.passes.epilogues import Epilogue
 from braze.passes.library import LibraryOp
 from braze.passes.matrices import is_wasteful_base
 from braze.passes.patterns import as_view
-from braze.runtime.contraction import PART_UNIT, Contraction, Digit, Digits, Operand, run_of
+from braze.runtime.libraries.contraction import PART_UNIT, Contraction, Digit, Digits, Operand, run_of
 from braze.runtime.target import Target
 
 _SHORTEST_RUN = 4

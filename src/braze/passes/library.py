@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from braze.ir.graph import Op
 from braze.ir.ops import Precision
 from braze.ir.types import TensorType
-from braze.runtime.thunks import LibraryCall
+from braze.runtime.executable.thunks import LibraryCall
 
 TF32_PAYS = 1 << 22
 """The multiplications from which float32 work at default precision may use TF32."""

@@ -13,7 +13,7 @@ from braze.passes.library import LibraryOp, permits_tf32
 from braze.passes.matrices import as_byte_matrices, as_matrices, dense_layout
 from braze.passes.patterns import as_view
 from braze.passes.scales import Unscaled, joint_scale, without_power_of_two
-from braze.runtime.matmul import BYTE_PRODUCT_UNIT, E4M3, Matmul
+from braze.runtime.libraries.matmul import BYTE_PRODUCT_UNIT, E4M3, Matmul
 from braze.runtime.target import Target
 
 SKINNY = 4

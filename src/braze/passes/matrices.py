@@ -7,7 +7,7 @@ from braze.ir.expr import Expr
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.types import DType, Shape
-from braze.runtime.matmul import BYTE_PRODUCT_UNIT, MatrixLayout
+from braze.runtime.libraries.matmul import BYTE_PRODUCT_UNIT, MatrixLayout
 
 
 @dataclass(frozen=True)

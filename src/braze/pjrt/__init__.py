@@ -20,7 +20,7 @@ def _make_client() -> object:
     if not is_requested():
         raise BrazeError(f"Braze starts only on request: set JAX_PLATFORMS={PLATFORM} or JAX_PLATFORMS=cpu,{PLATFORM}")
     from braze.jax_compat.callbacks import start_cpu_backend
-    from braze.jax_compat.sharing import register_sharing
+    from braze.jax_compat.dlpack import register_sharing
     from braze.pjrt.plugin import installed_plugin
 
     plugin = installed_plugin()

@@ -14,7 +14,7 @@ from braze.pjrt.executables import MEMORY_KIND, Loaded
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.device import Device
-from braze.runtime.pool import MemoryPool
+from braze.runtime.memory.pool import MemoryPool
 
 _ONE_DEVICE_ASSIGNMENT = bytes.fromhex("0801 1001 1a03 0a0100")
 """A `DeviceAssignmentProto`: one replica, one computation, device 0."""

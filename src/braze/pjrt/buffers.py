@@ -16,7 +16,7 @@ from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ELEMENT_TYPES, ErrorCode
 from braze.pjrt.memory import read_words
 from braze.pjrt.table import Table
-from braze.runtime.free_lists import Block, free_lists
+from braze.runtime.memory.free_lists import Block, free_lists
 
 Buffer = record(
     "Buffer",

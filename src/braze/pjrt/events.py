@@ -29,7 +29,7 @@ from braze.pjrt.table import Table
 from braze.pjrt.trampoline import python_api
 from braze.runtime.callbacks import Read
 from braze.runtime.device import QUICK_DOWNLOAD_BYTES, Device
-from braze.runtime.services import on_service_thread, start_service
+from braze.runtime.process.service_threads import on_service_thread, start_service
 
 READY = 1
 """The event that precedes all work."""

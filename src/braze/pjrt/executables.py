@@ -20,12 +20,12 @@ from braze.pjrt.callbacks import CallingProgram
 from braze.pjrt.events import Events
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
+from braze.runtime.cache.store import digest
 from braze.runtime.callbacks import callbacks_in
-from braze.runtime.collector import few_collections
 from braze.runtime.device import Device, Program
-from braze.runtime.executable import Executable
-from braze.runtime.pool import MemoryPool
-from braze.runtime.store import digest
+from braze.runtime.executable.executable import Executable
+from braze.runtime.memory.pool import MemoryPool
+from braze.runtime.process.garbage_collection import few_collections
 from braze.runtime.target import Target
 
 MEMORY_KIND = b"device"

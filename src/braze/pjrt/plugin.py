@@ -13,14 +13,14 @@ from braze.pjrt.accessors import define_accessors
 from braze.pjrt.buffers import Buffers
 from braze.pjrt.events import Events
 from braze.pjrt.executables import BY_FINGERPRINT, Compiler, Executables
-from braze.pjrt.execute import Execution
-from braze.pjrt.sharing import Exchange
+from braze.pjrt.execution import Execution
+from braze.pjrt.foreign_buffers import Exchange
 from braze.pjrt.table import Table
 from braze.pjrt.transfers import Transfers
 from braze.runtime.device import Device
-from braze.runtime.executable import Executable
-from braze.runtime.forks import FORKED
-from braze.runtime.free_lists import free_lists
+from braze.runtime.executable.executable import Executable
+from braze.runtime.memory.free_lists import free_lists
+from braze.runtime.process.forks import FORKED
 from braze.runtime.target import Target
 
 # A forked child must not touch the device, or a lock that a thread of its parent may have held.

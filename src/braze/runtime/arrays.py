@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from braze.ir.types import DType, Shape, TensorType
-from braze.runtime.borrowing import drop_finished, keep_until_read
 from braze.runtime.device import Device
-from braze.runtime.dlpack import SharedArray
-from braze.runtime.forks import require_unforked
-from braze.runtime.sharing import CPU
+from braze.runtime.memory.borrowed_arrays import drop_finished, keep_until_read
+from braze.runtime.memory.dlpack import SharedArray
+from braze.runtime.memory.foreign_access import CPU
+from braze.runtime.process.forks import require_unforked
 
 _PINNED = 3
 """DLPack's type of device for main memory that CUDA has locked."""

@@ -9,11 +9,11 @@ import numpy as np
 from braze.errors import BrazeError, DeviceError
 from braze.ir.types import TensorType
 from braze.runtime.arrays import DeviceArray
-from braze.runtime.borrowing import drop_finished, keep_until_read
 from braze.runtime.callbacks import Host
 from braze.runtime.device import Device, Program
-from braze.runtime.dlpack import SharedArray
-from braze.runtime.executable import Executable
+from braze.runtime.executable.executable import Executable
+from braze.runtime.memory.borrowed_arrays import drop_finished, keep_until_read
+from braze.runtime.memory.dlpack import SharedArray
 
 Argument = np.ndarray | SharedArray
 """In the host's memory, or dense in the device's."""

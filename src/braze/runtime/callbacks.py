@@ -10,7 +10,7 @@ from braze.errors import BrazeError
 from braze.ir.callback import Callback
 from braze.ir.types import TensorType
 from braze.native.memory import memory_at
-from braze.runtime.thunks import CaseThunk, LibraryThunk, Thunk, sequences
+from braze.runtime.executable.thunks import CaseThunk, LibraryThunk, Thunk, sequences
 
 Read = Callable[[int, int, int], object]
 """Takes a host address, a device address and a size, and copies to the host while the device stands still."""

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from braze.runtime.callbacks import Host
-from braze.runtime.executable import Executable
-from braze.runtime.pool import MemoryPool
-from braze.runtime.sharing import Sharing
+from braze.runtime.executable.executable import Executable
+from braze.runtime.memory.foreign_access import Sharing
+from braze.runtime.memory.pool import MemoryPool
 from braze.runtime.target import Target
 
 DECLINED = -1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from braze.errors import BrazeError, DeviceError, InvalidProgramError
-from braze.runtime.kernel import LoaderSpec, Symbol
+from braze.runtime.executable.kernel import LoaderSpec, Symbol
 from braze.runtime.target import Target
 
 T = TypeVar("T")

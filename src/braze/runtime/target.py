@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from braze.runtime.kernel import MAX_CLUSTER_BLOCKS
+from braze.runtime.executable.kernel import MAX_CLUSTER_BLOCKS
 
 WARP = 32
 """The work items of a GPU that run in lockstep."""

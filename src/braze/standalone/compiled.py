@@ -12,12 +12,12 @@ from braze.runtime.arrays import DeviceArray, to_numpy
 from braze.runtime.call import run
 from braze.runtime.callbacks import Host, Read, callbacks_in, fresh_key
 from braze.runtime.device import Device, Program
-from braze.runtime.executable import Saved
-from braze.runtime.forks import require_unforked
-from braze.runtime.serialise import DamagedError, deserialise, serialise
+from braze.runtime.executable.executable import Saved
+from braze.runtime.executable.file_format import DamagedError, deserialise, serialise
+from braze.runtime.process.forks import require_unforked
 from braze.standalone.files import FilePath, read_file, replacing
-from braze.standalone.fitting import device_for, fitted
 from braze.standalone.inputs import Signature
+from braze.standalone.portability import device_for, fitted
 
 
 class KeysOnly(Host):

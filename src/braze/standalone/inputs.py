@@ -13,8 +13,8 @@ from braze.ir.types import TensorType, bit_width, interleaved_type, kind
 from braze.runtime.arrays import borrow, to_numpy
 from braze.runtime.call import Argument
 from braze.runtime.device import Device
-from braze.runtime.dlpack import SharedArray
-from braze.runtime.sharing import CPU
+from braze.runtime.memory.dlpack import SharedArray
+from braze.runtime.memory.foreign_access import CPU
 
 _MOST_LISTED = 6
 _SCALAR_KINDS = {bool: ("bool",), int: ("signed", "unsigned", "float"), float: ("float",), complex: ("complex",)}

@@ -4,12 +4,12 @@ The compiler's own products go through the same checks, descriptors and autotune
 loaded, only when the first `Plan` is made.
 """
 
-from braze.devices.cuda.cublaslt.arguments import Buffer
-from braze.devices.cuda.cublaslt.library import NotSupportedError, library_version
-from braze.devices.cuda.cublaslt.operation import Algorithm
-from braze.devices.cuda.cublaslt.plan import Plan, Result
-from braze.devices.cuda.cublaslt.problem import TYPES, Descriptor, InvalidMatmulError, Layout, Problem
-from braze.devices.cuda.cublaslt.tuning import Trial, Tuning
+from braze.devices.cuda.libraries.cublaslt.arguments import Buffer
+from braze.devices.cuda.libraries.cublaslt.autotuner import Trial, Tuning
+from braze.devices.cuda.libraries.cublaslt.library import NotSupportedError, library_version
+from braze.devices.cuda.libraries.cublaslt.operation import Algorithm
+from braze.devices.cuda.libraries.cublaslt.plan import Plan, Result
+from braze.devices.cuda.libraries.cublaslt.problem import TYPES, Descriptor, InvalidMatmulError, Layout, Problem
 
 __all__ = [
     "TYPES",

@@ -17,10 +17,18 @@ from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
 from braze.native.builder import Value, constant
 from braze.plan.memory.buffers import placed_steps
-from braze.runtime.kernel import WorkDimensions
+from braze.runtime.executable.kernel import WorkDimensions
+from braze.runtime.executable.thunks import (
+    CaseThunk,
+    CopyThunk,
+    KernelThunk,
+    LibraryThunk,
+    RepeatThunk,
+    Thunk,
+    WhileThunk,
+)
 from braze.runtime.registry import EMITTERS, EmitterEntry
 from braze.runtime.target import Target
-from braze.runtime.thunks import CaseThunk, CopyThunk, KernelThunk, LibraryThunk, RepeatThunk, Thunk, WhileThunk
 
 __all__ = [
     "Array",

@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeVar
 
 from braze.compiler.targets import resolve_target
 from braze.errors import InvalidProgramError
-from braze.runtime import images, registry, serialise
-from braze.runtime.kernel import Argument, Contract, Extents, LoaderSpec, Symbol, WorkDimensions, extent3
-from braze.runtime.kernel_call import KernelCall, Number, spelled
-from braze.runtime.launch_checks import check_sizes
-from braze.runtime.parameters import Address, Packing, PackingFunction, Scalar, declared_packing, field_size
+from braze.runtime import registry
+from braze.runtime.executable import file_format, images
+from braze.runtime.executable.kernel import Argument, Contract, Extents, LoaderSpec, Symbol, WorkDimensions, extent3
+from braze.runtime.executable.kernel_call import KernelCall, Number, spelled
+from braze.runtime.executable.launch_checks import check_sizes
+from braze.runtime.executable.parameters import Address, Packing, PackingFunction, Scalar, declared_packing, field_size
 from braze.runtime.target import Target
 
 __all__ = [
@@ -154,13 +155,13 @@ def _spec(
 
 def to_bytes(spec: LoaderSpec) -> bytes:
     """Refuses a packing function, and a symbol that is not persistent."""
-    return serialise.serialise(spec)
+    return file_format.serialise(spec)
 
 
 def from_bytes(data: bytes) -> LoaderSpec:
     try:
-        return serialise.deserialise(_bytes(data), LoaderSpec)
-    except serialise.DamagedError as error:
+        return file_format.deserialise(_bytes(data), LoaderSpec)
+    except file_format.DamagedError as error:
         raise type(error)(f"The kernel cannot be read: {error}") from None
 
 

@@ -8,11 +8,19 @@ from braze.devices import open_device
 from braze.errors import InvalidProgramError
 from braze.ir.types import TensorType
 from braze.runtime.call import call
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import ALIGNMENT, Argument, KernelSpec, LoaderSpec, Slice, WorkDimensions, describe_arguments
-from braze.runtime.kernel_call import launch_spec
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import (
+    ALIGNMENT,
+    Argument,
+    KernelSpec,
+    LoaderSpec,
+    Slice,
+    WorkDimensions,
+    describe_arguments,
+)
+from braze.runtime.executable.kernel_call import launch_spec
+from braze.runtime.executable.thunks import KernelThunk
 from braze.runtime.target import Target
-from braze.runtime.thunks import KernelThunk
 
 __all__ = [
     "ALIGNMENT",

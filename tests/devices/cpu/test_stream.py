@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import handmade
 import numpy as np
 import pytest
-from handmade import Draft, get, ints, put
+from devices import handmade
+from devices.handmade import Draft, get, ints, put
 
 from braze.devices import open_device
 from braze.devices.cpu import memory
@@ -24,7 +24,7 @@ from braze.devices.cpu.device import MAX_STAGED_BYTES
 from braze.devices.cpu.steps import PythonStep
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.runtime.call import call
-from braze.runtime.thunks import CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.executable.thunks import CopyThunk, LibraryThunk, RepeatThunk
 
 
 @dataclass(frozen=True)
@@ -202,11 +202,11 @@ def test_threads_share_a_device_and_a_program(device):
 
 SCRIPT = """
 import os, signal, threading, time
-from handmade import *
+from devices.handmade import *
 from braze.devices import open_device
 from braze.devices.cpu.steps import PythonStep
 from braze.errors import DeviceError
-from braze.runtime.thunks import LibraryThunk, RepeatThunk
+from braze.runtime.executable.thunks import LibraryThunk, RepeatThunk
 device = open_device("host")
 device.libraries[str] = lambda text, _: [PythonStep(lambda: (time.sleep(0.1), print(text, flush=True)))]
 draft = Draft(device, [], [])

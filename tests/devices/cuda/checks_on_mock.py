@@ -7,35 +7,36 @@ from collections import Counter
 from dataclasses import replace
 
 import jax
-import mock_cublaslt
-import mock_driver
+import mocks.cublaslt
+import mocks.driver
 import numpy as np
 import pytest
-from cuda_programs import Rig, Sketch, mix, ptx_for
-from mock_driver import live
-from mock_gpu import memory
-from mock_graphs import Graph, InstantiatedGraph, objects
-from moments import at_every_moment, ctrl_c
+from devices.cuda.programs import Rig, Sketch, mix, ptx_for
+from mocks.driver import live
+from mocks.gpu import memory
+from mocks.graphs import Graph, InstantiatedGraph, objects
 from pjrt_support import jax_device
+from runtime.moments import at_every_moment, ctrl_c
 
-from braze.devices.cuda import replay, transfers
 from braze.devices.cuda.device import CudaDevice
 from braze.devices.cuda.diagnosis import diagnose
+from braze.devices.cuda.driver import transfers
+from braze.devices.cuda.graphs import replay
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.ir.types import F32
 from braze.runtime.device import QUICK_DOWNLOAD_BYTES
-from braze.runtime.kernel import WorkDimensions
-from braze.runtime.matmul import Matmul, MatrixLayout
-from braze.runtime.thunks import CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.executable.kernel import WorkDimensions
+from braze.runtime.executable.thunks import CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.libraries.matmul import Matmul, MatrixLayout
 
 SET_KERNEL, INSTANTIATE = "cuGraphExecKernelNodeSetParams", "cuGraphInstantiateWithFlags"
 ONLY_A_LAUNCH = {"cuCtxSetCurrent": 1, "cuGraphLaunch": 1}
 
 
 def calls_of(action, *arguments):
-    before = Counter(mock_driver.calls)
+    before = Counter(mocks.driver.calls)
     action(*arguments)
-    return mock_driver.calls - before
+    return mocks.driver.calls - before
 
 
 def dot(a, b, out, workspace=None):
@@ -97,7 +98,7 @@ def test_python_is_entered_only_to_build_a_graph_or_find_memory(rig):
     assert rig.launch(program, [*addresses[:-1], rig.allocate(1024)])
     rig.device.pool.trim()
     assert not rig.launch(program, addresses)
-    mock_driver.refusals["cuGraphLaunch"] = [719]
+    mocks.driver.refusals["cuGraphLaunch"] = [719]
     with pytest.raises(DeviceError, match="cuGraphLaunch failed with CUDA_ERROR_LAUNCH_FAILED"):
         rig.launch(program, addresses)
     rig.expect(rig.start(program, addresses, ones))
@@ -108,9 +109,9 @@ def test_a_few_bytes_are_read_without_python_unless_that_takes_long(rig, monkeyp
     slow, download = [], rig.device.download
     monkeypatch.setattr(rig.device, "download", lambda *arguments: slow.append(arguments[-1]) or download(*arguments))
     for prompt, size in [(False, 4), (True, 5), (True, QUICK_DOWNLOAD_BYTES), (True, QUICK_DOWNLOAD_BYTES + 1)]:
-        monkeypatch.setitem(mock_driver.settings, "prompt", prompt)
+        monkeypatch.setitem(mocks.driver.settings, "prompt", prompt)
         np.testing.assert_array_equal(place(sent := rig.noise(size)), sent)
-    mock_driver.refusals["cuStreamQuery"] = [0] + [mock_driver.NOT_READY] * 1000
+    mocks.driver.refusals["cuStreamQuery"] = [0] + [mocks.driver.NOT_READY] * 1000
     np.testing.assert_array_equal(place(sent := rig.noise(6)), sent)
     assert slow == [4, QUICK_DOWNLOAD_BYTES + 1, 6]
 
@@ -204,7 +205,7 @@ def test_a_long_repeat_is_not_unrolled_whole(rig, kernels, trips):
     sketch = Sketch([4], [4])
     [x], [y] = sketch.parameters, sketch.results
     program = rig.device.load(sketch.executable(rig.target, [RepeatThunk(trips, (mix(y, x, y),) * kernels)]))
-    mock_driver.refusals["cuGraphLaunch"] = [719]
+    mocks.driver.refusals["cuGraphLaunch"] = [719]
     with pytest.raises(DeviceError, match="cuGraphLaunch failed with CUDA_ERROR_LAUNCH_FAILED"):
         rig.launch(program, rig.addresses(program.executable))
     assert 128 < len(live(InstantiatedGraph)[-1].work) < 300
@@ -223,7 +224,7 @@ def test_a_graph_that_cannot_be_patched_is_rebuilt(rig, call, statuses, moved):
     program, first = layers(rig, with_library=True)
     rig.launch(program, first)
     second = [rig.allocate(1024) if address in [first[index] for index in moved] else address for address in first]
-    mock_driver.refusals[call] = list(statuses)
+    mocks.driver.refusals[call] = list(statuses)
     with pytest.warns(RuntimeWarning, match=f"{call} failed with CUDA_ERROR_INVALID_VALUE"):
         rig.expect(rig.start(program, second, ones))
     rig.expect(rig.start(program, first, ones))
@@ -232,7 +233,7 @@ def test_a_graph_that_cannot_be_patched_is_rebuilt(rig, call, statuses, moved):
 def test_a_call_that_changes_its_form_is_rebuilt(rig, monkeypatch):
     program, first = layers(rig, with_library=True)
     rig.launch(program, first)
-    monkeypatch.setattr(mock_cublaslt, "_MULTIPLY", mock_cublaslt.register(objects[mock_cublaslt._MULTIPLY]))
+    monkeypatch.setattr(mocks.cublaslt, "_MULTIPLY", mocks.cublaslt.register(objects[mocks.cublaslt._MULTIPLY]))
     with pytest.warns(RuntimeWarning, match="made the nodes"):
         rig.expect(rig.start(program, rig.addresses(program.executable), ones))
 
@@ -241,7 +242,7 @@ def test_a_call_that_changes_its_form_is_rebuilt(rig, monkeypatch):
 def test_a_failed_build_can_be_retried(rig, call):
     program, addresses = layers(rig, with_library=True)
     in_use = rig.device.pool.statistics().bytes_in_use
-    mock_driver.refusals[call] = [1]
+    mocks.driver.refusals[call] = [1]
     with pytest.raises(DeviceError, match="failed with"):
         rig.launch(program, addresses)
     assert rig.device.pool.statistics().bytes_in_use <= in_use
@@ -268,15 +269,15 @@ def test_ctrl_c_at_any_moment_of_building_or_patching_a_graph_spoils_nothing(rig
 
 def test_dropping_programs_frees_everything_but_calls_nothing(rig):
     def holdings():
-        kinds = (Graph, InstantiatedGraph, mock_driver.Module)
-        return [*(len(live(kind)) for kind in kinds), len(mock_cublaslt.descriptions)]
+        kinds = (Graph, InstantiatedGraph, mocks.driver.Module)
+        return [*(len(live(kind)) for kind in kinds), len(mocks.cublaslt.descriptions)]
 
     addresses = layers(rig)[1]
     settle(rig)
     before, in_use = holdings(), rig.device.pool.statistics().bytes_in_use
-    image, loads = ptx_for(rig.target, "shared by two").encode(), mock_driver.calls["cuModuleLoadDataEx"]
+    image, loads = ptx_for(rig.target, "shared by two").encode(), mocks.driver.calls["cuModuleLoadDataEx"]
     programs = [layers(rig, with_library=True, image=image)[0] for _ in range(2)]
-    assert mock_driver.calls["cuModuleLoadDataEx"] == loads + 1
+    assert mocks.driver.calls["cuModuleLoadDataEx"] == loads + 1
     contents = [rig.start(program, addresses, ones) for program in programs][-1]
     assert not calls_of(programs.clear)
     rig.device.context.collect()
@@ -296,7 +297,7 @@ def test_memory_that_was_just_given_back_is_found(rig, monkeypatch):
     pool, size = rig.device.pool, 1 << 20
     pool.trim()
     rig.device.fence().wait()
-    monkeypatch.setattr(mock_driver, "FREE_BYTES", sum(block.size for block in memory.blocks.values()) + size * 3 // 2)
+    monkeypatch.setattr(mocks.driver, "FREE_BYTES", sum(block.size for block in memory.blocks.values()) + size * 3 // 2)
     pool.allocate(size)
     rig.allocate(size * 5 // 4)
     with pytest.raises(OutOfMemoryError):
@@ -306,7 +307,7 @@ def test_memory_that_was_just_given_back_is_found(rig, monkeypatch):
 def test_an_older_gpu_without_memory_pools(monkeypatch):
     older = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5, "MEMORY_POOLS_SUPPORTED": 0}
     for name, value in older.items():
-        monkeypatch.setitem(mock_driver.settings, name, value)
+        monkeypatch.setitem(mocks.driver.settings, name, value)
     rig = Rig(CudaDevice())
     sketch = Sketch([512], [512])
     [x], [y] = sketch.parameters, sketch.results
@@ -325,7 +326,7 @@ def test_an_older_gpu_without_memory_pools(monkeypatch):
     ],
 )
 def test_unusable_machines_are_explained(monkeypatch, setting, value, part, message):
-    monkeypatch.setitem(mock_driver.settings, setting, value)
+    monkeypatch.setitem(mocks.driver.settings, setting, value)
     with pytest.raises(DeviceError, match=message) as raised:
         CudaDevice()
     assert [(each.usable, each.detail) for each in diagnose() if each.name == part] == [(False, str(raised.value))]
@@ -334,7 +335,7 @@ def test_unusable_machines_are_explained(monkeypatch, setting, value, part, mess
 def test_a_missing_gpu_is_explained():
     with pytest.raises(DeviceError, match="no GPU 1"):
         CudaDevice(1)
-    mock_driver.refusals["cuInit"] = [100]
+    mocks.driver.refusals["cuInit"] = [100]
     with pytest.raises(DeviceError, match=r"CUDA_ERROR_NO_DEVICE.*CUDA_VISIBLE_DEVICES"):
         CudaDevice()
 
@@ -342,7 +343,7 @@ def test_a_missing_gpu_is_explained():
 def test_a_failure_in_any_lane_of_a_transfer_is_reported(rig):
     data = rig.noise(8 << 20)
     for statuses in [700], [0, 700]:
-        mock_driver.refusals["cuMemcpyHtoDAsync"] = statuses
+        mocks.driver.refusals["cuMemcpyHtoDAsync"] = statuses
         with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
             rig.write(rig.allocate(data.size), data)
 
@@ -368,7 +369,7 @@ def test_a_fence_reports_a_fault(rig):
     rig.write(rig.allocate(4), ones(4))
     fence = rig.device.fence()
     assert not fence.reached()
-    mock_driver.refusals.update(cuEventQuery=[700], cuEventSynchronize=[700])
+    mocks.driver.refusals.update(cuEventQuery=[700], cuEventSynchronize=[700])
     assert fence.reached()
     with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
         fence.wait()

@@ -1,7 +1,7 @@
 import warnings
 
 import pytest
-from cuda_programs import Rig
+from devices.cuda.programs import Rig
 
 from braze.devices import open_device
 

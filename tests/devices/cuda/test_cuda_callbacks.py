@@ -6,16 +6,16 @@ import time
 
 import numpy as np
 import pytest
-from cuda_programs import Sketch
-from moments import at_every_moment, ctrl_c
+from devices.cuda.programs import Sketch
+from runtime.moments import at_every_moment, ctrl_c
 
-from braze.devices.cuda.mailbox_kernels import WINDOW_BYTES
+from braze.devices.cuda.callbacks.mailbox_kernels import WINDOW_BYTES
 from braze.errors import BrazeError
 from braze.ir.callback import Callback
 from braze.ir.types import U8, TensorType
 from braze.runtime.callbacks import Host
-from braze.runtime.kernel import Slice
-from braze.runtime.thunks import CaseThunk, CopyThunk, LibraryThunk, WhileThunk
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, LibraryThunk, WhileThunk
 
 pytestmark = pytest.mark.gpu
 

@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cuda_programs import Sketch, exact_product, matrices, mix, part
+from devices.cuda.programs import Sketch, exact_product, matrices, mix, part
 
-from braze.devices.cuda import replay, steps
+from braze.devices.cuda.graphs import replay, steps
 from braze.errors import InvalidProgramError
 from braze.ir.types import BF16, C64, C128, F16, F32, F64, I8, I32
-from braze.runtime.kernel import Slice
-from braze.runtime.matmul import E4M3, E5M2, FLOAT8, Matmul, MatrixLayout
-from braze.runtime.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.libraries.matmul import E4M3, E5M2, FLOAT8, Matmul, MatrixLayout
 
 pytestmark = pytest.mark.gpu
 

@@ -2,10 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cuda_programs import Rig, Sketch, mix
+from devices.cuda.programs import Rig, Sketch, mix
 
-from braze.devices.cuda import transfers
 from braze.devices.cuda.diagnosis import diagnose
+from braze.devices.cuda.driver import transfers
 from braze.errors import OutOfMemoryError
 
 pytestmark = pytest.mark.gpu

@@ -12,11 +12,11 @@ import pytest
 from planned_products import check, errors, plan_for, random_inputs
 
 from braze.devices import open_device
-from braze.devices.cuda.cublaslt.problem import Epilogue, Transpose
-from braze.devices.cuda.driver import cuda
+from braze.devices.cuda.driver.api import cuda
+from braze.devices.cuda.libraries.cublaslt.problem import Epilogue, Transpose
 from braze.ir.types import BF16, C64, C128, F16, F32, F64, I8, I32, U8, TensorType
 from braze.runtime.arrays import DeviceArray
-from braze.runtime.matmul import E4M3, E5M2, FLOAT8
+from braze.runtime.libraries.matmul import E4M3, E5M2, FLOAT8
 from braze.toolkit.cublaslt import TYPES, Algorithm, Buffer, Descriptor, InvalidMatmulError, Layout, Plan
 
 pytestmark = pytest.mark.gpu

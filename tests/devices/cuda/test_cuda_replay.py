@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cuda_programs import Sketch, kernel, mix, part, ptx_for, random_thunks
+from devices.cuda.programs import Sketch, kernel, mix, part, ptx_for, random_thunks
 
-from braze.devices.cuda import replay, steps, support_kernels, toolchain
+from braze.devices.cuda import toolchain
+from braze.devices.cuda.graphs import replay, steps, support_kernels
 from braze.errors import DeviceError, InvalidProgramError
 from braze.ir.types import TensorType
 from braze.runtime.call import run
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import Slice
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import Slice
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, KernelThunk, RepeatThunk
 from braze.runtime.target import SIMULATED_H100
-from braze.runtime.thunks import CaseThunk, CopyThunk, KernelThunk, RepeatThunk
 from braze.toolkit import loading, specs
 
 pytestmark = pytest.mark.gpu

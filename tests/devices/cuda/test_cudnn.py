@@ -8,7 +8,7 @@ from pjrt_support import output_of
 def test_loading_leaves_torch_alone():
     script = """
         import sys
-        from braze.devices.cuda.cudnn import frontend
+        from braze.devices.cuda.libraries.cudnn.plans import frontend
         print(frontend().backend_version() >= 91900, "torch" in sys.modules)
     """
     assert output_of(script) == ["True False"]
@@ -18,7 +18,7 @@ def test_loading_leaves_torch_alone():
 def test_a_new_process_builds_no_plan_unless_it_is_damaged(tmp_path):
     script = """
         import hashlib, jax, jax.numpy as jnp, numpy as np
-        from braze.devices.cuda.cudnn import GraphPlan
+        from braze.devices.cuda.libraries.cudnn.plans import GraphPlan
         built, build = [], GraphPlan._built
         GraphPlan._built = lambda *arguments: (build(*arguments), built.append(1))[0]
 

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from braze.devices.cuda import dependencies
-from braze.devices.cuda.dependencies import predecessors
-from braze.runtime.kernel import Slice
+from braze.devices.cuda.graphs import dependencies
+from braze.devices.cuda.graphs.dependencies import predecessors
+from braze.runtime.executable.kernel import Slice
 
 
 def random_accesses(seed):

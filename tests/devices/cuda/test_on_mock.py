@@ -22,7 +22,7 @@ def run_python(*arguments):
 @needs_bindings
 def test_the_device_on_mocks_of_the_driver_and_cublaslt():
     files = [*sorted(HERE.glob("test_cuda_*.py")), HERE / "checks_on_mock.py", HERE / "tuning_on_mock.py"]
-    done = run_python("-m", "pytest", "-q", "-p", "mock_cuda", "-p", "no:cacheprovider", "--tb=short", *files)
+    done = run_python("-m", "pytest", "-q", "-p", "mocks.plugin", "-p", "no:cacheprovider", "--tb=short", *files)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-20_000:] + done.stderr
 
 

@@ -1,16 +1,16 @@
 """The autotuner, among algorithms that misbehave as real ones seldom do. `test_on_mock.py` runs this."""
 
-import mock_cublaslt
-import mock_driver
+import mocks.cublaslt
+import mocks.driver
 import pytest
-from cuda_programs import Sketch
+from devices.cuda.programs import Sketch
 from planned_products import check, plan_for
 
 from braze.errors import BrazeError, DeviceError
 from braze.ir.types import F32
-from braze.runtime.matmul import Matmul, MatrixLayout
-from braze.runtime.store import Store
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.cache.store import Store
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.matmul import Matmul, MatrixLayout
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def empty_cache(monkeypatch, tmp_path):
     ],
 )
 def test_the_fastest_that_is_right_wins(monkeypatch, algorithms, winner, rejected):
-    monkeypatch.setattr(mock_cublaslt, "algorithms", algorithms)
+    monkeypatch.setattr(mocks.cublaslt, "algorithms", algorithms)
     plan = plan_for()
     trials = plan.autotune().trials
     assert [index for index, trial in enumerate(trials) if trial.seconds is None] == rejected
@@ -36,7 +36,7 @@ def test_the_fastest_that_is_right_wins(monkeypatch, algorithms, winner, rejecte
 
 
 def test_no_majority_is_an_error(monkeypatch):
-    monkeypatch.setattr(mock_cublaslt, "algorithms", [(1, "right"), (1, "wrong"), (1, "idle")])
+    monkeypatch.setattr(mocks.cublaslt, "algorithms", [(1, "right"), (1, "wrong"), (1, "idle")])
     with pytest.raises(DeviceError, match="disagree"):
         plan_for().autotune()
 
@@ -46,9 +46,9 @@ def test_a_choice_is_made_again_when_it_cannot_be_trusted(monkeypatch):
     assert plan.autotune(cache=False).trials and not Store.from_environment().entries()
     assert plan.autotune().trials and not plan.autotune().trials
     assert plan_for(shape=(8, 8, 8)).autotune().trials
-    monkeypatch.setitem(mock_cublaslt.state, "numerics", 1)
+    monkeypatch.setitem(mocks.cublaslt.state, "numerics", 1)
     assert plan.autotune().trials and not plan.autotune().trials
-    monkeypatch.setattr(mock_cublaslt, "algorithms", mock_cublaslt.algorithms[:1])
+    monkeypatch.setattr(mocks.cublaslt, "algorithms", mocks.cublaslt.algorithms[:1])
     assert plan.autotune().trials and not plan.autotune().trials
     for entry in Store.from_environment().entries():
         with open(entry.path, "r+b") as file:
@@ -61,7 +61,7 @@ def test_tuning_leaves_no_memory_and_no_graphs(rig):
         for _ in range(2):
             rig.device.context.collect()
             rig.device.fence().wait()
-        return rig.device.pool.statistics().bytes_in_use, len(mock_driver.live(mock_driver.InstantiatedGraph))
+        return rig.device.pool.statistics().bytes_in_use, len(mocks.driver.live(mocks.driver.InstantiatedGraph))
 
     before = holdings()
     plan_for().autotune()
@@ -76,7 +76,7 @@ def test_a_programs_products_are_tuned_on_request(rig, monkeypatch, setting, mil
     executable = sketch.executable(rig.target, [thunk])
     rig.launch(rig.device.load(executable), rig.addresses(executable))
     rig.device.fence().wait()
-    assert mock_cublaslt.state["last_milliseconds"] == milliseconds
+    assert mocks.cublaslt.state["last_milliseconds"] == milliseconds
     monkeypatch.setenv("BRAZE_AUTOTUNE", "yes")
     with pytest.raises(BrazeError, match="BRAZE_AUTOTUNE must be 0 or 1"):
         rig.device.load(executable)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from handmade import Draft, get, ints, put, run_kernel
+from devices.handmade import Draft, get, ints, put, run_kernel
 
 from braze.devices import open_device
 from braze.devices.host import device as host_device
@@ -11,7 +11,7 @@ from braze.devices.host.target import host_target, usable_cores
 from braze.errors import DeviceError
 from braze.native.builder import constant
 from braze.runtime.call import call
-from braze.runtime.thunks import RepeatThunk
+from braze.runtime.executable.thunks import RepeatThunk
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import compiled, library_thunks, run
-from handmade import Draft
+from devices.handmade import Draft
 
 from braze.devices import open_device
 from braze.devices.host import products
@@ -15,8 +15,8 @@ from braze.errors import DeviceError
 from braze.ir.sizes import round_up
 from braze.ir.types import BF16, F16, F32, F64
 from braze.runtime.call import call
-from braze.runtime.contraction import PART_UNIT, Contraction, Digit, Operand, extent_of
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.contraction import PART_UNIT, Contraction, Digit, Operand, extent_of
 
 
 def whole_numbers(shape, dtype=F32):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from barrier_kernels import Ring
-from handmade import Draft, get, ints, put, run_kernel
+from devices.barrier_kernels import Ring
+from devices.handmade import Draft, get, ints, put, run_kernel
 
 from braze.errors import DeviceError
 from braze.native.builder import constant
 from braze.runtime.call import call
-from braze.runtime.kernel import WorkDimensions
+from braze.runtime.executable.kernel import WorkDimensions
 
 RINGS = [
     Ring("warp", 2, 96),

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from handmade import Draft, get, ints, put, run_kernel
+from devices.handmade import Draft, get, ints, put, run_kernel
 
 from braze.errors import DeviceError, InvalidProgramError, UnsupportedError
 from braze.native.builder import constant
 from braze.runtime.call import call
-from braze.runtime.kernel import Slice, WorkDimensions
-from braze.runtime.thunks import CopyThunk, RepeatThunk
+from braze.runtime.executable.kernel import Slice, WorkDimensions
+from braze.runtime.executable.thunks import CopyThunk, RepeatThunk
 
 X = np.arange(64, dtype=np.int32)
 

@@ -15,7 +15,7 @@ from braze.ir.expr import ZERO, Expr, Var
 from braze.ir.functions import Fn
 from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.ir.types import I64
-from braze.runtime.kernel import KernelSpec, WorkDimensions
+from braze.runtime.executable.kernel import KernelSpec, WorkDimensions
 from braze.runtime.target import WARP
 
 _MAP_THREADS, _REDUCTION_THREADS = 256, WARP * WARP

@@ -15,7 +15,7 @@ from braze.ir.graph import Graph, Node, Parameter, Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, F64, I32, I64, U32, U64, DType, Shape
 from braze.plan.fusion.stage import Access, operand_accesses
-from braze.runtime.kernel import Slice
+from braze.runtime.executable.kernel import Slice
 
 MOST_ELEMENTS = 1 << 18
 """About one for each thread that a large GPU runs at once."""

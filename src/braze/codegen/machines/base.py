@@ -9,7 +9,7 @@ from typing import Literal
 from braze.codegen.tile.ir import Copies
 from braze.ir.types import DType
 from braze.native.builder import Function, Module, Value
-from braze.runtime.kernel import Argument, LoaderSpec
+from braze.runtime.executable.kernel import Argument, LoaderSpec
 from braze.runtime.target import Target
 
 AtomicOperation = Literal["add", "fadd", "max", "min", "umax", "umin", "and", "or", "xor"]

@@ -7,7 +7,7 @@ from braze.codegen.machines.base import AtomicOperation, Machine, Prototype, Wor
 from braze.devices.cpu.interpreter import define_entry
 from braze.native.builder import Module, Value, constant
 from braze.native.jit import compile_object
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.kernel import LoaderSpec
 
 
 def symbol(prototype: Prototype) -> str:

@@ -16,7 +16,7 @@ from braze.ir.sizes import round_up
 from braze.ir.types import BF16, F16, F32, DType
 from braze.native import jit
 from braze.native.builder import Function, Module, Value, constant, vector
-from braze.runtime.kernel import LoaderSpec
+from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.target import CORE_REGISTERS
 
 _NEWEST_CAPABILITY = 90

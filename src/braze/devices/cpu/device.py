@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from braze.devices.cpu.encoding import Code, Leaf
+from braze.devices.cpu.bytecode import Code, Leaf
 from braze.devices.cpu.interpreter import COPY_GROUP_BYTES, interpreter
 from braze.devices.cpu.memory import main_memory_pool
 from braze.devices.cpu.packed_launch import packed_steps
@@ -21,12 +21,12 @@ from braze.ir.callback import Callback
 from braze.ir.sizes import ceil_div
 from braze.native.jit import Library
 from braze.runtime.device import Device, Fence, Program
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import KernelSpec, LoaderSpec
-from braze.runtime.launch_checks import check_dimensions, check_kernel
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import KernelSpec, LoaderSpec
+from braze.runtime.executable.launch_checks import check_dimensions, check_kernel
+from braze.runtime.executable.thunks import CopyThunk, KernelThunk, LibraryThunk
 from braze.runtime.registry import symbol_of
 from braze.runtime.target import Target
-from braze.runtime.thunks import CopyThunk, KernelThunk, LibraryThunk
 
 Implementation = Callable[[Any, LibraryThunk], list[Step]]
 """Resolves a library call, given its descriptor and its thunk."""

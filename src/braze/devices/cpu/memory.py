@@ -4,8 +4,8 @@ import numpy as np
 
 from braze.devices.cpu.stream import Stream
 from braze.ir.sizes import round_up
-from braze.runtime.kernel import ALIGNMENT
-from braze.runtime.pool import MemoryPool
+from braze.runtime.executable.kernel import ALIGNMENT
+from braze.runtime.memory.pool import MemoryPool
 
 
 class Block:

@@ -8,9 +8,9 @@ from braze.devices.cpu.numpy_strided import array_at, strided_steps
 from braze.devices.cpu.steps import Step
 from braze.errors import DeviceError
 from braze.ir.types import F32
-from braze.runtime.attention import Sdpa
-from braze.runtime.strided import VECTOR_BYTES
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.attention import Sdpa
+from braze.runtime.libraries.strided import VECTOR_BYTES
 
 
 def numpy_attention(call: Sdpa, thunk: LibraryThunk) -> list[Step]:

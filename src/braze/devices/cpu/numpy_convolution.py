@@ -12,8 +12,8 @@ from braze.devices.cpu.numpy_matmul import round_to_tf32
 from braze.devices.cpu.numpy_strided import strided_steps
 from braze.devices.cpu.steps import Step
 from braze.ir.types import F32, F64
-from braze.runtime.convolution import Conv
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.convolution import Conv
 
 _PATCH_ELEMENTS = 1 << 21
 """The most that are copied out at once, unless one patch is larger."""

@@ -9,8 +9,8 @@ import numpy as np
 from braze.devices.cpu.steps import PythonStep, Step
 from braze.ir.types import F32, F64
 from braze.native.memory import memory_at
-from braze.runtime.matmul import FLOAT8, Matmul, MatrixLayout
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.matmul import FLOAT8, Matmul, MatrixLayout
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:

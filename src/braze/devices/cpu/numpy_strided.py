@@ -7,8 +7,8 @@ import numpy as np
 from braze.devices.cpu.steps import PythonStep, Step
 from braze.errors import DeviceError
 from braze.native.memory import memory_at
-from braze.runtime.strided import Strided, buffer_problem
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.strided import Strided, buffer_problem
 
 
 def array_at(address: int, tensor: Strided) -> np.ndarray:

@@ -9,8 +9,16 @@ from braze.ir.sizes import round_up
 from braze.native.builder import Module
 from braze.native.jit import Library, jit
 from braze.native.once import once
-from braze.runtime.kernel import KernelSpec, LoaderSpec, Slice
-from braze.runtime.parameters import WORD_BYTES, Address, Packing, PackingFunction, as_words, field_size, pack
+from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice
+from braze.runtime.executable.parameters import (
+    WORD_BYTES,
+    Address,
+    Packing,
+    PackingFunction,
+    as_words,
+    field_size,
+    pack,
+)
 
 
 def packed_steps(entry: int, loader: LoaderSpec, spec: KernelSpec) -> list[Step]:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-from braze.devices.cpu.encoding import Code
+from braze.devices.cpu.bytecode import Code
 from braze.devices.cpu.interpreter import UNLIMITED, Frame, interpreter
 from braze.devices.cpu.memory import Block
 from braze.devices.cpu.steps import PythonStep
@@ -14,8 +14,8 @@ from braze.errors import DeviceError
 from braze.native.jit import Library
 from braze.runtime.callbacks import Host, require_host
 from braze.runtime.device import Program
-from braze.runtime.executable import Executable
-from braze.runtime.pool import MemoryPool
+from braze.runtime.executable.executable import Executable
+from braze.runtime.memory.pool import MemoryPool
 
 SHORT_NANOSECONDS = 200_000
 """A program whose last run took less than this is not worth handing to another thread."""

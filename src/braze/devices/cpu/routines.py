@@ -6,8 +6,8 @@ from braze.devices.cpu.steps import PythonStep, Step
 from braze.ir.lapack import run_routine
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.native.memory import memory_at
-from braze.runtime.routines import check_buffers
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.routines import check_buffers
 
 
 def _scipy_routine(call: Routine, thunk: LibraryThunk) -> list[Step]:

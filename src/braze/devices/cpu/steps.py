@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from braze.ir.callback import Callback
-from braze.runtime.kernel import Slice
+from braze.runtime.executable.kernel import Slice
 
 
 @dataclass(frozen=True, slots=True)

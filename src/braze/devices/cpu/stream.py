@@ -15,8 +15,8 @@ from queue import SimpleQueue
 
 from braze.errors import DeviceError
 from braze.runtime.device import Fence
-from braze.runtime.forks import FORKED
-from braze.runtime.services import ended_by_ctrl_c, start_service
+from braze.runtime.process.forks import FORKED
+from braze.runtime.process.service_threads import ended_by_ctrl_c, start_service
 
 Work = Callable[[], object]
 

@@ -7,25 +7,25 @@ from functools import cached_property
 
 import numpy as np
 
-from braze.devices.cuda.context import REENTERED, Context, EventFence
-from braze.devices.cuda.driver import cuda, entry_point
-from braze.devices.cuda.gpu import Gpu
-from braze.devices.cuda.launcher import Door, launcher
-from braze.devices.cuda.libraries import Libraries
-from braze.devices.cuda.mailbox import Mailbox, Sites
-from braze.devices.cuda.modules import Modules
-from braze.devices.cuda.quick_download import QuickDownload
-from braze.devices.cuda.replay import replay_for
-from braze.devices.cuda.segments import Segmenter
-from braze.devices.cuda.sharing import CudaSharing
-from braze.devices.cuda.steps import Lowering, is_capturable
-from braze.devices.cuda.transfers import Transfers
+from braze.devices.cuda.callbacks.mailbox import Mailbox, Sites
+from braze.devices.cuda.driver.api import cuda, entry_point
+from braze.devices.cuda.driver.context import REENTERED, Context, EventFence
+from braze.devices.cuda.driver.foreign_streams import CudaSharing
+from braze.devices.cuda.driver.gpu import Gpu
+from braze.devices.cuda.driver.modules import Modules
+from braze.devices.cuda.driver.quick_download import QuickDownload
+from braze.devices.cuda.driver.transfers import Transfers
+from braze.devices.cuda.graphs.launcher import Door, launcher
+from braze.devices.cuda.graphs.replay import replay_for
+from braze.devices.cuda.graphs.segments import Segmenter
+from braze.devices.cuda.graphs.steps import Lowering, is_capturable
+from braze.devices.cuda.libraries.dispatch import Libraries
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.runtime.callbacks import Host, callbacks_in, require_host
 from braze.runtime.device import Device, Fence, Program, Shortcut
-from braze.runtime.executable import Executable
-from braze.runtime.matmul import Matmul
-from braze.runtime.pool import MemoryPool
+from braze.runtime.executable.executable import Executable
+from braze.runtime.libraries.matmul import Matmul
+from braze.runtime.memory.pool import MemoryPool
 
 
 class CudaDevice(Device):

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from braze.devices.cuda import cudnn, toolchain
-from braze.devices.cuda.cublaslt import library as cublaslt
-from braze.devices.cuda.driver import bindings, driver_version
-from braze.devices.cuda.gpu import Gpu
-from braze.devices.cuda.math_libraries import MathLibrary
+from braze.devices.cuda import toolchain
+from braze.devices.cuda.driver.api import bindings, driver_version
+from braze.devices.cuda.driver.gpu import Gpu
+from braze.devices.cuda.libraries.cublaslt import library as cublaslt
+from braze.devices.cuda.libraries.cudnn import plans as cudnn
+from braze.devices.cuda.libraries.math_libraries import MathLibrary
 from braze.devices.cuda.toolchain import dotted
 from braze.errors import BrazeError
 

@@ -8,10 +8,10 @@ from braze.devices.cpu.steps import NativeStep, Step
 from braze.devices.host.products import contraction_steps
 from braze.devices.host.sorts import sort_steps
 from braze.devices.host.target import host_target
-from braze.runtime.contraction import Contraction
-from braze.runtime.kernel import KernelSpec
-from braze.runtime.matmul import Matmul
-from braze.runtime.row_sort import RowSort
+from braze.runtime.executable.kernel import KernelSpec
+from braze.runtime.libraries.contraction import Contraction
+from braze.runtime.libraries.matmul import Matmul
+from braze.runtime.libraries.row_sort import RowSort
 
 
 class HostDevice(CpuDevice):

@@ -13,9 +13,9 @@ from braze.devices.host.product_tasks import ROOM_BYTES, Job, task_runner
 from braze.errors import DeviceError
 from braze.ir.sizes import ceil_div, round_up
 from braze.native.once import once
-from braze.runtime.contraction import Contraction, Digits, Operand, run_of
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.contraction import Contraction, Digits, Operand, run_of
 from braze.runtime.target import Target
-from braze.runtime.thunks import LibraryThunk
 
 _WIDE_TILES = Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(8, 2), Tile(8, 1)  # for 32 registers
 _NARROW_TILES = Tile(6, 2), Tile(4, 2), Tile(8, 1)  # for 16

@@ -4,8 +4,8 @@ import numpy as np
 
 from braze.devices.cpu.numpy_strided import strided_steps
 from braze.devices.cpu.steps import Step
-from braze.runtime.row_sort import RowSort
-from braze.runtime.thunks import LibraryThunk
+from braze.runtime.executable.thunks import LibraryThunk
+from braze.runtime.libraries.row_sort import RowSort
 
 
 def _sort(operand: np.ndarray, result: np.ndarray) -> None:

@@ -8,7 +8,7 @@ simulator for the real one. So an overrun is caught even where it would land in 
 from enum import IntEnum
 
 from braze.native.records import record
-from braze.runtime.kernel import MAX_CLUSTER_BLOCKS
+from braze.runtime.executable.kernel import MAX_CLUSTER_BLOCKS
 
 Preamble = record("Preamble", "frame_bytes cluster cooperative")
 """Lies just before a kernel's entry: a bound on its stack, and the launch that it was made for."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from braze.errors import DeviceError
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import Argument, KernelSpec, LoaderSpec
-from braze.runtime.launch_checks import broken_promises, copy_problems
-from braze.runtime.matmul import Matmul
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import Argument, KernelSpec, LoaderSpec
+from braze.runtime.executable.launch_checks import broken_promises, copy_problems
+from braze.runtime.executable.thunks import CopyThunk, KernelThunk, LibraryThunk, accesses, leaves
+from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.target import Target
-from braze.runtime.thunks import CopyThunk, KernelThunk, LibraryThunk, accesses, leaves
 
 
 def check_executable(executable: Executable, target: Target) -> None:

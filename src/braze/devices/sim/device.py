@@ -15,12 +15,12 @@ from braze.devices.sim.faults import raise_fault
 from braze.devices.sim.scheduler import scheduler
 from braze.devices.sim.state import STACKS_BYTES, Memory, State, shared_stride, stack_stride
 from braze.errors import DeviceError
-from braze.runtime.attention import Sdpa
-from braze.runtime.convolution import Conv
 from braze.runtime.device import Program
-from braze.runtime.executable import Executable
-from braze.runtime.kernel import KernelSpec, Slice
-from braze.runtime.matmul import Matmul
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.kernel import KernelSpec, Slice
+from braze.runtime.libraries.attention import Sdpa
+from braze.runtime.libraries.convolution import Conv
+from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.target import SIMULATED_H100, WARP
 
 DEFAULT_SEED = 0

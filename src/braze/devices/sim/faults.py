@@ -7,7 +7,7 @@ from itertools import groupby
 from braze.devices.sim import abi
 from braze.devices.sim.state import Fault, Memory
 from braze.errors import DeviceError
-from braze.runtime.kernel import KernelSpec
+from braze.runtime.executable.kernel import KernelSpec
 from braze.runtime.target import WARP
 
 

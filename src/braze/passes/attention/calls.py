@@ -14,8 +14,8 @@ from braze.ir.sizes import round_up
 from braze.ir.types import DType, Shape, TensorType, row_major_strides
 from braze.passes.library import LibraryOp
 from braze.passes.patterns import as_view
-from braze.runtime.attention import Part, Sdpa
-from braze.runtime.strided import VECTOR_BYTES, Strided
+from braze.runtime.libraries.attention import Part, Sdpa
+from braze.runtime.libraries.strided import VECTOR_BYTES, Strided
 
 _DENSE_ROLES = ("bias", "d_bias", "statistics")
 _TILE = 128

@@ -10,8 +10,8 @@ from braze.ir.indexing import axes
 from braze.ir.sizes import round_up
 from braze.ir.types import BF16, F32, DType, Shape, TensorType
 from braze.passes.library import LibraryOp, permits_tf32
-from braze.runtime.convolution import Conv, Unknown
-from braze.runtime.strided import VECTOR_BYTES
+from braze.runtime.libraries.convolution import Conv, Unknown
+from braze.runtime.libraries.strided import VECTOR_BYTES
 from braze.runtime.target import Target
 
 _MOST_WORKSPACE = 32 << 20

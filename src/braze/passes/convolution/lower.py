@@ -15,7 +15,7 @@ from braze.passes.convolution.sums import as_sums, find_meetings, sum_type
 from braze.passes.fallback import unless_any
 from braze.passes.patterns import as_view
 from braze.passes.replacement import replace_ops
-from braze.runtime.convolution import Unknown
+from braze.runtime.libraries.convolution import Unknown
 from braze.runtime.target import Target
 
 _SMALL = {True: 1 << 22, False: 1 << 19}

@@ -4,7 +4,7 @@ from braze.ir import build, movement, ops
 from braze.ir.convolution import Convolution
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes
-from braze.runtime.convolution import Unknown
+from braze.runtime.libraries.convolution import Unknown
 
 
 def product_of_patches(op: Convolution, image: Value, kernel: Value, unknown: Unknown) -> Value:

@@ -19,8 +19,8 @@ from braze.passes.expansion.bitonic import permuted
 from braze.passes.library import LibraryOp
 from braze.passes.rows.keys import Order, plain_order
 from braze.passes.rows.sorts import LONGEST_MERGE, as_rows, from_rows, sort_rows
-from braze.runtime.row_sort import RowSort
-from braze.runtime.strided import Strided
+from braze.runtime.libraries.row_sort import RowSort
+from braze.runtime.libraries.strided import Strided
 from braze.runtime.target import Target
 
 _LEAST_RATIO = 16

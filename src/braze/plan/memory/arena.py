@@ -9,7 +9,7 @@ import numpy as np
 from braze.ir import ops
 from braze.ir.sizes import round_up
 from braze.plan.memory.buffers import Buffer
-from braze.runtime.kernel import ALIGNMENT, Slice
+from braze.runtime.executable.kernel import ALIGNMENT, Slice
 
 # Sharing memory orders steps that could overlap, so a small buffer rests a while before it is reused.
 Rests = Sequence[tuple[int, int]]

@@ -11,7 +11,7 @@ from braze.ir.graph import Module, Value
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs, outputs
-from braze.runtime.kernel import Slice
+from braze.runtime.executable.kernel import Slice
 
 _SLIGHT_COPY = 1024  # bytes
 

@@ -1,14 +1,14 @@
 """Finds and runs NVIDIA's command-line tools. It needs no GPU, and any thread may call it."""
 
-from braze.devices.cuda.toolchain.assembling import AWAIT_PRODUCERS as AWAIT_PRODUCERS
-from braze.devices.cuda.toolchain.assembling import (
+from braze.devices.cuda.toolchain.assembler import AWAIT_PRODUCERS as AWAIT_PRODUCERS
+from braze.devices.cuda.toolchain.assembler import (
     Assembly,
     accepted_ptx_version,
     assemble,
     fit_ptx,
     newest_ptx_version,
 )
-from braze.devices.cuda.toolchain.assembling import prepare_to_assemble as prepare_to_assemble
+from braze.devices.cuda.toolchain.assembler import prepare_to_assemble as prepare_to_assemble
 from braze.devices.cuda.toolchain.errors import (
     AssemblyError,
     BrokenToolError,
@@ -22,7 +22,7 @@ from braze.devices.cuda.toolchain.errors import (
     ToolTimeoutError,
     UnknownArchitectureError,
 )
-from braze.devices.cuda.toolchain.linking import bundle, link
+from braze.devices.cuda.toolchain.linker import bundle, link
 from braze.devices.cuda.toolchain.process import Tool
 from braze.devices.cuda.toolchain.process import dotted as dotted
 from braze.devices.cuda.toolchain.report import KernelReport

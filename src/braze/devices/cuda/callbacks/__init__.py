@@ -1,0 +1,1 @@
+"""Calls from a running CUDA graph to Python functions."""

@@ -1,0 +1,1 @@
+"""Turns an executable's thunks into CUDA graphs, and launches them."""

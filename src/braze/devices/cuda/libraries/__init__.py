@@ -1,0 +1,1 @@
+"""Plans and runs calls of cuBLASLt, cuDNN, cuFFT and cuSOLVER."""

@@ -1,0 +1,133 @@
+"""The figures of each step that are known without running it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from braze.codegen.tile import ir
+from braze.compiler.pipeline import Compilation
+from braze.explanation import work
+from braze.explanation.report import Read, Step
+from braze.explanation.rows import Row
+from braze.ir import ops
+from braze.ir.callback import Callback
+from braze.ir.graph import Node
+from braze.ir.linalg import Linalg
+from braze.ir.types import F32, F64
+from braze.plan.fusion.recompute import is_literal
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.persistent import TeamStep
+from braze.plan.memory.buffers import Copy, Placed
+from braze.plan.schedules.schedule import Scope
+from braze.plan.steps import CallStep, KernelStep
+from braze.runtime.executable.thunks import KernelThunk, LibraryThunk, leaves
+from braze.runtime.libraries.attention import Sdpa
+from braze.runtime.libraries.contraction import Contraction
+from braze.runtime.libraries.convolution import Conv
+from braze.runtime.libraries.matmul import Matmul
+
+_ENTRY = re.compile(
+    r"^(?:\.visible )?\.entry (\w+)\(.*?(?=^\.(?:visible|entry|func|weak)\b|\Z)", re.MULTILINE | re.DOTALL
+)
+_SCOPE_NAMES = dict(zip(Scope, ("item", "warp", "group", "cluster", "grid"), strict=True))
+_CALL_NAMES: dict[type, Callable[[Any], str]] = {
+    Contraction: lambda call: _product_name(*call.shape, call.depth),
+    Conv: lambda call: "convolution" if call.unknown == "output" else f"convolution's {call.unknown} gradient",
+    Linalg: lambda call: call.routine,
+    Matmul: lambda call: _product_name(call.batch, call.d.rows, call.d.columns, call.a.columns),
+    Sdpa: lambda call: "attention's gradient" if call.is_backward else "attention",
+}
+
+
+def _product_name(batch: int, *sizes: int) -> str:
+    return "matmul " + "x".join(map(str, (batch, *sizes) if batch > 1 else sizes))
+
+
+class Describer:
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+        sources = map(bytes.decode, {kernel.ptx for kernel in compilation.executable.kernels})
+        self._entries = {found[1]: found[0] for ptx in sources for found in _ENTRY.finditer(ptx)}
+
+    def describe(self, row: Row) -> Step:
+        step = Step(row.number, "copy", "copy", row.depth)
+        step.reads = [Read(producer.number, str(buffer.type)) for producer, buffer in row.producers.items()]
+        step.bytes = sum(map(work.thunk_bytes, leaves(row.thunks)))
+        if isinstance(row.action, Copy):
+            step.outputs = [str(row.action.destination.type)]
+            return step
+        planned = row.action.step
+        step.sources = _sources(work.nodes_of(planned))
+        step.outputs = [str(value.type) for value in planned.writes if value in row.action.buffers]
+        if isinstance(planned, CallStep):
+            step.kind, step.name = "kernel", planned.node.op.name
+        match row.thunks:
+            case _ if row.is_control:
+                _describe_control(step, row.action)
+            case _ if row.action.is_twin:
+                step.kind, step.name = "twin", "(same launch)"
+                step.detail = "It runs in the launch above, which does the same to other arrays"
+            case [KernelThunk() as thunk]:
+                self._describe_kernel(step, row.action, thunk)
+            case [LibraryThunk() as thunk]:
+                _describe_call(step, thunk)
+            case _:
+                step.detail = f"{len(row.thunks)} thunks from an emitter of the user's"
+        return step
+
+    def _describe_kernel(self, step: Step, placed: Placed, thunk: KernelThunk) -> None:
+        spec, planned = thunk.spec, placed.step
+        step.kind, step.name = "kernel", spec.name
+        step.detail = f"{spec.work.group_count:,} groups of {spec.work.item_count}"
+        step.detail += f", {spec.scratch_bytes:,} bytes of scratch" * bool(spec.scratch_bytes)
+        loader = self._compilation.executable.kernels[thunk.kernel]
+        step.registers, step.spilled_bytes = loader.registers, loader.spill_bytes
+        step.ptx = self._entries.get(loader.entry, "")
+        _, kernel = self._compilation.emitter.kernels[thunk.kernel]
+        if not isinstance(kernel, ir.TileKernel):
+            return
+        instructions = list(ir.walk(kernel.body))
+        scopes = [planned.team.scope] if isinstance(planned, TeamStep) else map(_scope, instructions)
+        step.scope, step.ir = _SCOPE_NAMES[max(scopes, default=Scope.THREAD)], kernel.text
+        copies = 1 + len(placed.twins)
+        if isinstance(planned, KernelStep):
+            step.bytes = copies * work.kernel_bytes(planned)
+        if isinstance(planned, KernelStep | RecordStep):
+            step.operations = copies * work.kernel_operations(planned)
+            products = [each.operands[0].dtype for each in instructions if isinstance(each.op, ir.Mma)]
+            widest = F64 if any(value.dtype == F64 for value in planned.writes) else F32
+            step.unit = work.unit_for(products[0] if products else widest, bool(products))
+
+
+def _sources(nodes: list[Node]) -> list[str]:
+    """A literal is shared by all that use it, and has the line of the first. So it counts only if it is alone."""
+    telling = [node for node in nodes if not all(map(is_literal, node.operands))] or nodes
+    lines = {node.source.rpartition(":")[::2] for node in telling if node.source}
+    return [f"{file}:{line}" for file, line in sorted(lines, key=lambda at: (at[0], int(at[1])))]
+
+
+def _scope(instruction: ir.Instruction) -> Scope:
+    if isinstance(instruction.op, ir.Barrier):
+        return instruction.op.scope
+    return Scope.WARP if isinstance(instruction.op, ir.Shuffle | ir.Ballot | ir.Mma) else Scope.THREAD
+
+
+def _describe_control(step: Step, placed: Placed) -> None:
+    assert isinstance(placed.step, CallStep)
+    if not isinstance(op := placed.step.node.op, ops.While):
+        step.kind, step.name = "branch", f"one of {len(placed.bodies)} branches"
+        step.detail = f"They have {', '.join(str(len(body)) for body in placed.bodies)} steps"
+    elif placed.repeats is None:
+        step.kind, step.name, step.detail = "loop", "while", f"The first {len(placed.bodies[0])} steps are its test"
+    else:
+        step.kind, step.name = "loop", f"repeat {placed.repeats:,} times"
+        step.detail = "Each turn makes two trips" * (placed.repeats != op.trip_count)
+
+
+def _describe_call(step: Step, thunk: LibraryThunk) -> None:
+    call = thunk.call
+    step.kind, step.detail = "callback" if isinstance(call, Callback) else "library", str(call)
+    if count := work.LIBRARY_ARITHMETIC.get(type(call)):
+        step.operations, step.unit = count(call)
+    if name := _CALL_NAMES.get(type(call)):
+        step.name = name(call)

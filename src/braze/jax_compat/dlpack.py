@@ -1,0 +1,114 @@
+"""DLPack and the CUDA array interface, which jaxlib itself has only for the platforms that it knows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from braze.ir.types import TensorType
+from braze.jax_compat import divert, private_names
+from braze.jax_compat.plugin import PLATFORM, is_requested
+from braze.runtime.memory.dlpack import SharedArray
+from braze.runtime.memory.foreign_access import CPU, CUDA, Sharing
+
+with private_names():
+    from jax._src import array, dlpack, xla_bridge
+    from jaxlib import _jax
+
+    _jaxlib: Any = _jax
+    _view_of = _jaxlib.dlpack_managed_tensor_to_buffer
+
+Lend = Callable[[Callable[[], int], int | None], SharedArray]
+"""Takes an array's `unsafe_buffer_pointer`, and the borrower's stream."""
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _gather(flat: jax.Array, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> jax.Array:
+    steps = (jax.lax.broadcasted_iota(np.int64, shape, axis) * stride for axis, stride in enumerate(strides))
+    return flat.at[sum(steps, first)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _is_ours(x: Any, *_: Any, **__: Any) -> bool:
+    return isinstance(x, array.ArrayImpl) and x.sharding._device_assignment[0].platform == PLATFORM
+
+
+class _Interchange:
+    def __init__(self, device: Any, sharing: Sharing, lend: Lend) -> None:
+        self._device, self._sharing, self._lend = device, sharing, lend
+
+    def to_capsule(self, x: Any, stream: int | None = None, **_: Any) -> object:
+        return self._lend(x.unsafe_buffer_pointer, stream).capsule(self._sharing.location)
+
+    def takes(self, capsule: object, device: Any, *_: Any) -> bool:
+        """A program's first use of JAX chooses the CPU before Braze has started, and could say otherwise."""
+        in_main_memory = self._sharing.location[0] == CPU and device.platform == "cpu"
+        return device == self._device or (in_main_memory and jax.default_backend() == PLATFORM)
+
+    def from_capsule(self, capsule: object, device: Any, stream: Any, copy: bool | None = None, *_: Any) -> jax.Array:
+        default = jax.default_device.value
+        if self._sharing.location[0] == CPU and getattr(default, "platform", None) == "cpu":  # as in a callback
+            return _view_of(capsule, default, stream, copy)
+        return self._adopt(SharedArray.from_capsule(capsule), copy)
+
+    def to_interface(self, x: Any) -> dict[str, object]:
+        """Not every consumer heeds a stream, so the array is finished first."""
+        if x.dtype.isbuiltin != 1 or x.is_deleted():
+            raise AttributeError(f"An array that is deleted, or of {x.dtype}, has no __cuda_array_interface__")
+        data = x.block_until_ready().unsafe_buffer_pointer() if x.size else 0
+        return {"version": 2, "shape": x.shape, "typestr": x.dtype.str, "strides": None, "data": (data, False)}
+
+    def from_interface(self, cai: dict[str, Any], **_: Any) -> jax.Array:
+        """A copy, since nothing keeps the memory alive."""
+        type = TensorType(tuple(cai["shape"]), np.dtype(cai["typestr"]))
+        strides = tuple(stride // type.dtype.itemsize for stride in cai.get("strides") or ()) or None
+        self._sharing.follow(cai.get("stream"))
+        return self._adopt(SharedArray(None, cai["data"][0], type, strides), copy=True)
+
+    def _adopt(self, shared: SharedArray, copy: bool | None) -> jax.Array:
+        if not shared.type.size:
+            return jax.device_put(np.empty(shared.type.shape, shared.type.dtype), self._device)
+        if not copy and shared.is_dense and not shared.address % self._sharing.alignment:
+            return self._view(shared)
+        if copy is False:
+            needs = f"is row-major and aligned to {self._sharing.alignment} bytes"
+            raise ValueError(f"Braze shares an array only if it {needs}. This one must be copied, but copy=False.")
+        with jax.enable_x64():  # JAX narrows the type afterwards, if it must
+            return self._copy(shared).block_until_ready()  # before the owner can change the original
+
+    def _copy(self, shared: SharedArray) -> jax.Array:
+        """A transfer within the device takes any alignment. Strides are then followed on the device."""
+        if shared.is_dense or shared.strides is None:
+            return jax.device_put(self._view(shared), may_alias=False)
+        first = (shared.address - shared.span.address) // shared.type.dtype.itemsize
+        return _gather(self._adopt(shared.span, None), first, shared.type.shape, shared.strides)
+
+    def _view(self, shared: SharedArray) -> jax.Array:
+        return _view_of(shared.capsule((CPU, 0)), self._device, None, False)
+
+
+def register_sharing(client: Any, sharing: Sharing, lend: Lend) -> None:
+    """Call this while JAX starts its backends."""
+    (device,), (kind, ordinal) = client.devices(), sharing.location
+    interchange, array_class = _Interchange(device, sharing, lend), array.ArrayImpl
+    with private_names():
+        location = dlpack.DLDeviceType(kind), ordinal
+        divert(array_class, "__dlpack_device__", _is_ours, lambda _: location)
+        divert(_jaxlib, "buffer_to_dlpack_managed_tensor", _is_ours, interchange.to_capsule)
+        divert(_jaxlib, "dlpack_managed_tensor_to_buffer", interchange.takes, interchange.from_capsule)
+        divert(_jaxlib.Device, "get_stream_for_external_ready_events", _is(device), lambda _: sharing.stream)
+        if kind == CPU and not xla_bridge._backends:  # Braze is the first, and so the default
+            dlpack._DL_DEVICE_TO_PLATFORM[location[0]] = PLATFORM
+        if kind == CUDA:
+            divert(array_class, "__cuda_array_interface__", _is_ours, interchange.to_interface)
+            divert(_jaxlib, "cuda_array_interface_to_buffer", _wants(client), interchange.from_interface)
+            if not is_requested("cuda") and not is_requested("gpu"):
+                xla_bridge._backends["cuda"] = client  # where DLPack, and `jax.devices("gpu")`, look for a GPU
+
+
+def _is(device: Any) -> Callable[[Any], bool]:
+    return lambda other: other == device
+
+
+def _wants(client: Any) -> Callable[..., bool]:
+    return lambda cai, gpu_backend, **_: gpu_backend is client

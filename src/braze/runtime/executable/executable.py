@@ -1,0 +1,62 @@
+"""A compiled program."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from braze.ir.sizes import round_up
+from braze.ir.types import TensorType
+from braze.runtime.executable.kernel import LoaderSpec, Slice
+from braze.runtime.executable.thunks import Thunk
+from braze.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Its allocations are numbered: each parameter, each result, the constants, then the arena."""
+
+    name: str
+    target: Target
+    parameters: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    thunks: tuple[Thunk, ...]
+    kernels: tuple[LoaderSpec, ...]
+    constants: bytes = b""
+    arena_bytes: int = 0
+    """Temporary memory, which holds nothing from one run to the next."""
+    aliases: tuple[tuple[int, int], ...] = ()
+    """Pairs of a result and a donated parameter, which must be given the same address.
+
+    The program overwrites such a parameter. A caller that cannot give it away passes a copy.
+    """
+    donated: frozenset[int] = frozenset()
+    """The parameters that the caller gives away, whether or not a result reuses them."""
+    flops: int = 0
+    transcendentals: int = 0
+    """These two count the program as it was written."""
+
+    @property
+    def constants_allocation(self) -> int:
+        return len(self.parameters) + len(self.results)
+
+    @property
+    def arena_allocation(self) -> int:
+        return self.constants_allocation + 1
+
+    @cached_property
+    def allocation_sizes(self) -> list[int]:
+        return [*(type.nbytes for type in self.parameters + self.results), len(self.constants), self.arena_bytes]
+
+    def holds(self, part: Slice) -> bool:
+        """Whether `part` lies in its allocation, or at most reaches the end of its last word, as atomics do."""
+        size = self.allocation_sizes[part.allocation] if 0 <= part.allocation < len(self.allocation_sizes) else -4
+        return 0 <= part.offset <= part.offset + part.size <= round_up(size, 4)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a saved file holds."""
+
+    executable: Executable
+    input_names: tuple[str, ...]
+    processor_features: tuple[str, ...] = ()
+    """What `host` kernels need of a processor, as LLVM names it."""

@@ -1,0 +1,1 @@
+"""Braze's dealings with its process: environment variables, threads, forks and garbage collection."""

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import imported, in_float64
+from compiled_functions import compiled, error, imported, in_float64, run
 from jax.lax import associative_scan
 from rewritten_programs import check_error
 
 from braze.ir import ops
 from braze.ir.evaluate import evaluate
-from braze.ir.types import BF16, F32
+from braze.ir.types import BF16, F32, F64
 from braze.ir.verify import verify
 from braze.passes.scan_trees import recognise_scans
 
@@ -139,3 +139,18 @@ def test_error(device, dtype, decay, offset):
     a, x = inputs(2, 300, 8)
     arguments = (1 - decay * a).astype(dtype), (x + offset).astype(dtype)
     check_error(device, recurrence, arguments, in_float64(recurrence, arguments))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((100_000,), 0), ((5000, 3), 0), ((40, 100), 1)])
+def test_a_scan_is_rounded_once(device, shape, axis):
+    """The tree of a constant has almost no error, since doubling is exact."""
+    x = np.full(shape, 0.1, F32)
+    (got,) = run(compiled(partial(associative_scan, jnp.add, axis=axis), [x], device.target), device, [x])
+    exact = np.cumsum(x, axis, F64)
+    assert error(got, exact) < 1.01 * error(exact.astype(F32), exact)
+
+
+@pytest.mark.parametrize(("combiner", "scans"), [(jnp.add, []), (jnp.maximum, [1])])
+def test_a_tree_of_float64_stays_if_it_rounds(combiner, scans):
+    with jax.enable_x64():
+        assert scans_in(partial(associative_scan, combiner), [inputs(37)[1].astype(F64)]) == scans

@@ -130,3 +130,15 @@ def test_starts_vary_only_along_the_batch():
 def test_setting_needs_no_combiner():
     (scatter,) = nodes(lowered(lambda x, rows: x.at[rows].set(0), X, np.int32([1, 2])), ops.Scatter)
     assert scatter.op.combiner is None
+
+
+@pytest.mark.parametrize("starts", [[-1, 1, 4], [4, 4, 4]])
+def test_a_scatter_drops_a_window_that_is_partly_outside(starts, device):
+    def add(x, starts):
+        numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
+        return lax.scatter_add(x, starts[:, None], jnp.ones((3, 3), x.dtype), numbers, mode="drop")
+
+    arguments = np.zeros(6, np.float32), np.int32(starts)
+    wanted = [0, 1, 1, 1, 0, 0] if 1 in starts else [0] * 6
+    for source in lowered(add, *arguments), lowered(lambda x, _: add(x, arguments[1]), *arguments):
+        assert run(source, *arguments, device=device)[0].tolist() == jax.jit(add)(*arguments).tolist() == wanted

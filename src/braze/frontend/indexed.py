@@ -77,7 +77,11 @@ class _Access:
         return movement.gather(operand, self.shape, *self.indexing())
 
     def in_bounds(self) -> Value | None:
-        """Which points belong to a window that lies wholly inside the operand; None if all do."""
+        """Tells which points belong to a window that lies wholly inside the operand. Returns None if all do.
+
+        The specification drops only the elements of a scatter that fall outside. XLA drops the whole window, and JAX
+        promises that for `mode="drop"` while emitting no mask of its own, so programs rely on XLA's way.
+        """
         tests = []
         for axis, start in self.dynamic.items():
             width = bit_width(start.dtype)  # as an unsigned number, a negative start is too large

@@ -229,6 +229,8 @@ class Scan(Op):
 
     axis: int
     combiner: Graph
+    wide: bool = False
+    """Whether float32 elements must be combined in float64, so that their grouping hardly matters."""
 
     def result_types(self, operands: Types) -> Results:
         _require_one_shape(self, operands)

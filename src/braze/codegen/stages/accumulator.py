@@ -1,7 +1,11 @@
-"""One thread's share of a reduction, while it is under way."""
+"""One thread's share of a reduction, while it is under way.
 
-import math
+The error of a running sum of floats grows with its length, and in proportion to it if the terms are alike. So a long
+sum is taken in chunks of iterations, the totals of those in chunks again, and so on.
+"""
+
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -13,15 +17,15 @@ from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import ops
 from braze.ir.expr import ZERO, Expr
 from braze.ir.functions import Fn
-from braze.ir.sizes import ceil_power_of_two
+from braze.ir.sizes import ceil_div
 from braze.ir.types import is_float
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, Stage
+from braze.plan.fusion.stage import Access, Stage, size_of
 
-_LONGEST_SUM = 1024
-"""In iterations of a loop. The error of a running sum of floats grows with its length, so a longer one goes
-in chunks.
-"""
+# The most iterations in a chunk. Each level of chunks takes as many registers as the sum does, which a thread on a
+# GPU cannot spare when it holds many results of a matrix product.
+_LONGEST_ON_HOST, _LONGEST_ON_GPU, _LONGEST_IN_PRODUCT = 32, 64, 1024
+_FEW_RESULTS = 8
 
 
 def _adds_floats(combiner: Combiner) -> bool:
@@ -47,21 +51,22 @@ class Accumulator:
         self._identities = [outside.tile(Access(value, ZERO)) for value in stage.node.operands[len(stage.outputs) :]]
         self._totals: Sequence[Tile] = self._identities
         self._carried: list[Tile] = []
-        self._chunks: list[Tile] = []
-        """The totals of the chunks that have ended."""
-        self._chunk_iterations = ceil_power_of_two(math.isqrt(grid.inner.split.loop))
-        if any(split.split.loop > 1 for split in self.splits):
+        self._levels: list[list[Tile]] = []
+        """The totals of the chunks that have ended, then those of the chunks of chunks, and so on."""
+        self._longest = max(self.splits, key=lambda digits: digits.split.loop, default=grid.inner)
+        self._chunk = iterations = self._longest.split.loop
+        if self.splits and iterations > 1:
             dims = {dim for split in (grid.inner, *grid.outer) for dim in split.registers} - self._early
-            self._carried = [self.builder.declare(identity, dims) for identity in self._identities]
-            if (
-                grid.inner.split.loop > _LONGEST_SUM
-                and stage not in region.column_reductions
-                and _adds_floats(self.combiner)
-            ):
-                self._chunks = [self.builder.declare(identity, dims) for identity in self._identities]
+            is_product = self._contracts and size_of(dims) > _FEW_RESULTS
+            most = _LONGEST_ON_HOST if keeps_vectors else _LONGEST_IN_PRODUCT if is_product else _LONGEST_ON_GPU
+            depth = ceil_div((iterations - 1).bit_length(), most.bit_length() - 1) if _adds_floats(self.combiner) else 1
+            self._chunk = 1 << ceil_div((iterations - 1).bit_length(), depth)
+            self._carried, *self._levels = (
+                [self.builder.declare(identity, dims) for identity in self._identities] for _ in range(depth)
+            )
 
     def _so_far(self) -> Sequence[Tile]:
-        return [self.builder.read(total) for total in self._carried] or self._totals
+        return self._read(self._carried) or self._totals
 
     def add(self, elemental: Elemental, masking: Layout) -> None:
         builder, stage = self.builder, self.stage
@@ -79,16 +84,24 @@ class Accumulator:
         for carried, total in zip(self._carried, self._totals):
             builder.assign(carried, total)
 
-    def end_iteration(self, iteration: Expr) -> None:
-        """After the last iteration of a chunk, its total joins those before it and the running sum starts again."""
-        if self._chunks and iteration.terms:
-            with self.builder.when(self._chunk_iterations - 1 - iteration % self._chunk_iterations):
-                for declared, total in zip([*self._chunks, *self._carried], [*self._whole(), *self._identities]):
-                    self.builder.assign(declared, total)
+    def end_iteration(self, digits: Digits, iteration: Expr) -> None:
+        """Ends an iteration of the loop over `digits`. A full chunk joins the level above it, and starts again."""
+        builder, lower = self.builder, self._carried
+        with ExitStack() as branches:
+            for upper in self._levels if digits is self._longest else ():
+                if iteration.high < self._chunk - 1:
+                    break
+                branches.enter_context(builder.when(self._chunk - 1 - iteration % self._chunk))
+                totals = builder.combine(self.combiner, self._read(upper), self._read(lower))
+                for declared, total in zip([*upper, *lower], [*totals, *self._identities]):
+                    builder.assign(declared, total)
+                lower, iteration = upper, iteration // self._chunk
 
-    def _whole(self) -> Sequence[Tile]:
-        ended = [self.builder.read(total) for total in self._chunks]
-        return self.builder.combine(self.combiner, ended, self._so_far()) if ended else self._so_far()
+    def _read(self, declared: Sequence[Tile]) -> list[Tile]:
+        return [self.builder.read(total) for total in declared]
 
     def in_thread(self) -> Reducing:
-        return Reducing(self.combiner, self.builder.fold(self.combiner, self._whole(), self._late))
+        whole = self._so_far()
+        for level in self._levels:
+            whole = self.builder.combine(self.combiner, self._read(level), whole)
+        return Reducing(self.combiner, self.builder.fold(self.combiner, whole, self._late))

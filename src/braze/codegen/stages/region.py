@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
+from itertools import product
 from operator import methodcaller, or_
 
 from braze.codegen.stages.accumulator import Accumulator
@@ -141,6 +142,8 @@ class RegionEmitter:
             with ExitStack() as loops:
                 counters = [loops.enter_context(self.builder.loop(digits.iterations)) for digits in grid.outer]
                 self._emit_tile(counters, full, rows, column_reductions)
+                for accumulator, (digits, counter) in product(column_reductions, zip(grid.outer, counters)):
+                    accumulator.end_iteration(digits, counter)
         for whole in (False, True):
             accumulators = [
                 accumulator for accumulator in column_reductions if (grid.inner in accumulator.splits) == whole
@@ -203,7 +206,7 @@ class RegionEmitter:
                 along = inner.layout(counter + first)
                 yield peeled(inner, outer, along) if inner.split.peel else along, False
                 for accumulator in accumulators:
-                    accumulator.end_iteration(counter)
+                    accumulator.end_iteration(inner, counter)
         if inner.split.peel:
             yield peeled(inner, outer, None), True
 

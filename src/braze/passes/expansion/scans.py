@@ -1,24 +1,65 @@
-"""Expands a Scan into elementwise work on views: linear work, in a logarithmic number of steps."""
+"""Expands a Scan into elementwise work on views, and widens the scans whose rounding errors would add up.
+
+The expansion does linear work in a logarithmic number of steps. With blocks of two elements in place of eight:
+
+    y = scan add, x     =>      own = select (i % 2 == 1), (add x[i - 1], x), x
+                                before = scan add, (add x[::2], x[1::2])
+                                y = select (i >= 2), (add before[i // 2 - 1], own), own
+"""
 
 from collections.abc import Callable, Sequence
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import Expr, const, minimum
-from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Value
+from braze.ir.functions import COMPARISONS, Fn
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.indexing import axes
+from braze.ir.types import F32, F64, DType, TensorType
+from braze.passes.patterns import function_of
 from braze.passes.precision import wide_combiner, widen
 
 _BLOCK = 8
+_EXACT = COMPARISONS | {Fn.SELECT, Fn.MAX, Fn.MIN, Fn.NEG, Fn.ABS, Fn.CONVERT}
+
+
+def rounds_in(combiner: Graph, dtype: DType) -> bool:
+    """Whether the combiner does arithmetic that rounds to `dtype`, so that its grouping changes its result."""
+    steps = [node.op for node in combiner.nodes if isinstance(node.op, ops.Elementwise)]
+    return any(op.dtype == dtype and op.fn not in _EXACT for op in steps)
+
+
+def gains_from_float64(combiner: Graph) -> bool:
+    """Whether the combiner rounds to float32, and would mean the same in float64 since it looks at no bits."""
+    return rounds_in(combiner, F32) and all(function_of(node.results[0]) is not Fn.BITCAST for node in combiner.nodes)
+
+
+def in_float64(combiner: Graph, operands: Sequence[Value]) -> tuple[Graph, list[Value]]:
+    """Returns the combiner and the operands with float64 in place of float32."""
+
+    def wider(dtype: DType) -> DType:
+        return F64 if dtype == F32 else dtype
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        dtype = wider(node.results[0].dtype)
+        if isinstance(op, ops.Constant):
+            return [build.constant(op.array, dtype)]
+        if isinstance(op, ops.Elementwise) and op.fn is not Fn.CONVERT:
+            return [build.apply(op.fn, *operands, dtype=dtype)]
+        return [build.convert(operands[0] if isinstance(op, ops.Elementwise) else make(op, *operands)[0], dtype)]
+
+    types = [TensorType((), wider(parameter.dtype)) for parameter in combiner.parameters]
+    widened = trace(types, lambda *parameters: inline(combiner, parameters, rule))
+    return widened, [build.convert(operand, wider(operand.dtype)) for operand in operands]
 
 
 def expand_scan(op: ops.Scan, operands: Sequence[Value]) -> list[Value]:
-    prefixes = _prefixes(wide_combiner(op.combiner), [widen(operand) for operand in operands], op.axis)
+    combiner, values = wide_combiner(op.combiner), [widen(operand) for operand in operands]
+    prefixes = _prefixes(*in_float64(combiner, values) if op.wide else (combiner, values), op.axis)
     return [build.convert(prefix, operand.dtype) for prefix, operand in zip(prefixes, operands)]
 
 
 def _along(values: Sequence[Value], axis: int, length: int, index: Callable[[Expr], Expr]) -> list[Value]:
-    """Views with `length` elements along `axis`, of which element i is the one at `index(i)`."""
+    """Returns views with `length` elements along `axis`, of which element i is the one at `index(i)`."""
     shape = (*values[0].shape[:axis], length, *values[0].shape[axis + 1 :])
     coordinates = axes(shape)
     coordinates[axis] = index(coordinates[axis])

@@ -1,4 +1,7 @@
-"""Scans along rows on `host`, where a task walks along a row a vector at a time."""
+"""Scans along rows on `host`, where a task walks along a row a vector at a time.
+
+The rounding error of a walk grows with its length. So float32 is combined in float64, and float64 in short blocks.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +12,20 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.sizes import ceil_div, round_up
+from braze.ir.types import F32, F64, DType
+from braze.passes.expansion.scans import gains_from_float64, in_float64, rounds_in
 from braze.passes.precision import wide_combiner, widen
 from braze.passes.rows.ops import ScanTiles
 from braze.plan.schedules.schedule import Schedule, Split
 
 _WIDTH, _SHORTEST = 8, 24
 _LONGEST_WALK = 2048
-"""A longer row is cut into blocks, which gives work to all cores and keeps the error of a sum small."""
+"""A longer row is cut into blocks, which gives work to all cores."""
+_LONGEST_ROUNDED_WALK = 128
 
 
 def suits_walking(op: ops.Scan, operand: Value, tuning: Tuning) -> bool:
-    """Any other scan is decomposed: it then fuses, or has its vectors across the scanned axis."""
+    """Whether to walk. A scan that is decomposed instead fuses, or has its vectors across the scanned axis."""
     is_minor = math.prod(operand.shape[op.axis + 1 :]) == 1
     return is_minor and operand.shape[op.axis] >= _SHORTEST and operand.type.size > tuning.small_domain
 
@@ -27,13 +33,19 @@ def suits_walking(op: ops.Scan, operand: Value, tuning: Tuning) -> bool:
 def scan_by_walking(op: ops.Scan, operands: Sequence[Value]) -> list[Value]:
     shape, length = operands[0].shape, operands[0].shape[op.axis]
     rows = [movement.reshape(widen(operand), (operand.type.size // length, length)) for operand in operands]
-    prefixes = _prefixes(wide_combiner(op.combiner), rows)
+    combiner, dtypes = wide_combiner(op.combiner), [row.dtype for row in rows]
+    if op.wide or (length > _LONGEST_ROUNDED_WALK and gains_from_float64(op.combiner)):
+        prefixes = _prefixes(*in_float64(combiner, rows), dtypes, round_up(length, _WIDTH))
+    else:
+        rounds = rounds_in(op.combiner, F32) or rounds_in(op.combiner, F64)
+        prefixes = _prefixes(combiner, rows, dtypes, _LONGEST_ROUNDED_WALK if rounds else _LONGEST_WALK)
     return [build.convert(movement.reshape(each, shape), old.dtype) for each, old in zip(prefixes, operands)]
 
 
-def _prefixes(combiner: Graph, values: Sequence[Value]) -> list[Value]:
+def _prefixes(combiner: Graph, values: Sequence[Value], dtypes: Sequence[DType], longest: int) -> list[Value]:
+    """Scans the rows of `values` in blocks of at most `longest` elements. The results have the types `dtypes`."""
     rows, length = values[0].shape
-    size = min(round_up(length, _WIDTH), _LONGEST_WALK)
+    size = min(round_up(length, _WIDTH), longest)
     blocks = ceil_div(length, size)
     shape, lines = (rows, blocks, size), (rows * blocks, size, 1)
     row, block, place = axes(shape)
@@ -41,11 +53,11 @@ def _prefixes(combiner: Graph, values: Sequence[Value]) -> list[Value]:
     padded = [movement.reshape(movement.view(v, shape, [row, (block * size + place) % length]), lines) for v in values]
     before, along, after = axis_variables(lines)
     schedule = Schedule((Split((before, after)),), Split((along,), loop=size // _WIDTH, width=_WIDTH), True)
-    returned = tuple(enumerate(value.dtype for value in values))
+    returned = tuple(enumerate(dtypes))
     prefixes = [movement.reshape(each, shape) for each in make(ScanTiles(combiner, schedule, returned), *padded)]
     if blocks > 1:
         ends = (movement.slice_axis(each, 2, range(size - 1, size)) for each in prefixes)
-        totals = _prefixes(combiner, [movement.reshape(end, shape[:2]) for end in ends])
+        totals = _prefixes(combiner, [movement.reshape(end, shape[:2]) for end in ends], dtypes, longest)
         carried = [movement.view(total, shape, [row, (block - 1) % blocks]) for total in totals]
         is_later = build.apply(Fn.LT, 0, build.iota(shape, block))
         extended = build.map_scalars(combiner, [*carried, *prefixes])

@@ -9,7 +9,8 @@ from braze.ir import movement, ops
 from braze.ir.graph import Graph, Value, make
 from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from braze.ir.types import Shape
+from braze.ir.types import F32, F64, Shape
+from braze.passes.expansion.scans import gains_from_float64, in_float64, rounds_in
 from braze.passes.precision import wide_combiner, widen
 from braze.passes.rows.ops import ScanTiles, TileTotals
 from braze.plan.schedules.schedule import Schedule, Split
@@ -17,6 +18,7 @@ from braze.runtime.target import WARP, Target
 
 _HELD = 16  # words for each thread
 _LONGEST_WALK = 4  # tiles; more take longer than two further launches
+_LONGEST_ROUNDED_WALK = 32  # tiles; the error grows with each, so a longer walk is made in a wider type or not at all
 _FEWEST_NEIGHBOURS = 8  # threads that read one stretch of memory
 
 
@@ -27,12 +29,17 @@ def scan_by_tiles(
     shape = operands[0].shape
     folded = math.prod(shape[: op.axis]), shape[op.axis], math.prod(shape[op.axis + 1 :])
     operands = [movement.reshape(operand, folded) for operand in operands]
-    results = _scan(wide_combiner(op.combiner), operands, wanted, target, tuning)
+    results = _scan(wide_combiner(op.combiner), operands, wanted, target, tuning, op.wide)
     return [movement.reshape(result, shape) for result in results]
 
 
 def _scan(
-    combiner: Graph, operands: Sequence[Value], wanted: Iterable[int], target: Target, tuning: Tuning
+    combiner: Graph,
+    operands: Sequence[Value],
+    wanted: Iterable[int],
+    target: Target,
+    tuning: Tuning,
+    wide: bool = False,
 ) -> Sequence[Value]:
     shape, dtypes = operands[0].shape, [operand.dtype for operand in operands]
     returned = tuple((index, dtypes[index]) for index in wanted)
@@ -41,7 +48,12 @@ def _scan(
     width = min(held, target.vector_bytes // max(2, *(dtype.itemsize for dtype in dtypes)))
     schedule = (_along_rows if shape[2] == 1 else _down_columns)(shape, held, width, target, tuning)
     along = schedule.inner
-    if schedule.outer_blocks >= target.cores or along.tiles <= _LONGEST_WALK:
+    fills_device, is_long = schedule.outer_blocks >= target.cores, along.tiles > _LONGEST_ROUNDED_WALK
+    if wide or (fills_device and is_long and F32 in dtypes and gains_from_float64(combiner)):
+        combiner, operands = in_float64(combiner, operands)
+    elif is_long and rounds_in(combiner, F64):
+        fills_device = False
+    if fills_device or along.tiles <= _LONGEST_WALK:
         return make(ScanTiles(combiner, replace(schedule, inner=replace(along, loop=along.tiles)), returned), *operands)
     totals = _scan(combiner, make(TileTotals(combiner, schedule), *operands), range(len(operands)), target, tuning)
     return make(ScanTiles(combiner, schedule, returned), *operands, *totals)

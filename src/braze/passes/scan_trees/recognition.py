@@ -7,6 +7,8 @@ from typing import NamedTuple
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.movement import spread
+from braze.ir.types import F32, F64
+from braze.passes.expansion.scans import gains_from_float64, rounds_in
 from braze.passes.scan_trees.associativity import is_associative
 from braze.passes.scan_trees.guess import guesses
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
@@ -22,7 +24,7 @@ class _Found(NamedTuple):
 
 
 def recognise_scans(graph: Graph) -> Graph:
-    """This needs the graph as it was imported: simplifying gives the deepest levels other forms."""
+    """Takes the graph as it was imported, because simplifying gives the deepest levels other forms."""
     if not any(type(node.op) is ops.Elementwise and level_of(node.results[0]) for node in graph.all_nodes()):
         return graph
     types = [parameter.type for parameter in graph.parameters]
@@ -83,5 +85,9 @@ def _prove(value: Value, level: Level) -> _Found | None:
             continue
         prefixes = tree_scan(combiner.on_tensors, operands, level.axis)
         if prefixes[0] is value and is_associative(scalars := combiner.on_scalars()):
-            return _Found(ops.Scan(level.axis, scalars), [spread(each, value.shape) for each in operands], prefixes)
+            wide = rounds_in(scalars, F32)
+            if rounds_in(scalars, F64) or (wide and not gains_from_float64(scalars)):
+                return None
+            op = ops.Scan(level.axis, scalars, wide)
+            return _Found(op, [spread(each, value.shape) for each in operands], prefixes)
     return None

@@ -47,7 +47,7 @@ import jax.numpy as jnp  # noqa: E402
 from runtime.moments import at_every_moment, ctrl_c  # noqa: E402
 
 import braze  # noqa: E402
-from braze.compiler import cache  # noqa: E402
+from braze.compiler import kernel_cache  # noqa: E402
 from braze.devices import open_device  # noqa: E402
 from braze.errors import BrazeError, OutOfMemoryError  # noqa: E402
 from braze.ir.interning import Interned  # noqa: E402
@@ -333,7 +333,7 @@ def many_calls():
 
 @trial
 def many_compilations():
-    cache.MEMO_KERNELS = 4  # as if it were full
+    kernel_cache.MEMO_KERNELS = 4  # as if it were full
     # llvmlite never frees 1.5 KB of each pass builder, and a builder cannot be used twice.
     check_leaks(compile_and_check, 1000 if FULL else 12, allowance=4096)
 

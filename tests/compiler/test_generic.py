@@ -10,7 +10,7 @@ from fuzz.programs import assert_matches, random_program
 from jax import lax
 
 from braze.compiler import Options, compile_cached
-from braze.compiler.cache import kernels_for
+from braze.compiler.kernel_cache import kernels_for
 from braze.compiler.small import compile_small
 from braze.ir.evaluate import evaluate
 from braze.ir.graph import Graph

@@ -8,7 +8,7 @@ import numpy as np
 from imported_programs import lowered
 
 from braze.compiler import Options
-from braze.compiler.cache import Kernels
+from braze.compiler.kernel_cache import Kernels
 from braze.compiler.pipeline import compilation_of
 from braze.compiler.small import compile_small
 from braze.frontend import read_module

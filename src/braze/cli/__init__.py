@@ -122,3 +122,19 @@ def explain(
         from braze.cli.programs import run_explain
 
         run_explain(file, target, inputs, output, seed)
+
+
+@app.command()
+def dump(
+    file: _Program,
+    target: _Target = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--pass", help="Run this pass alone. Repeat it to run several, in that order.")
+    ] = None,
+) -> None:
+    """Print a program's graph after each pass that changes it, and then its kernels."""
+    with _short_errors():
+        from braze.compiler.dump import dump_sections
+
+        for title, text in dump_sections(file, target, only or ()):
+            typer.echo("\n".join(map(printable, [f"== {title}", *text.split("\n")])))

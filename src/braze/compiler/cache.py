@@ -1,87 +1,22 @@
-"""Keeps executables and kernels from one compilation, and one process, to the next.
+"""Keeps executables from one compilation, and one process, to the next.
 
 A program is looked for under a digest of its bytes, which needs no parser, and then under one that leaves out its
 source locations. The compiler's other layers are imported only if both miss.
 """
 
-import threading
-from collections import OrderedDict
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache, lru_cache
-from typing import TypeVar
-
+from braze.compiler.kernel_cache import kernels_for, load_entry, recent_digest
 from braze.compiler.keys import target_key
 from braze.compiler.options import Options
 from braze.runtime.cache.store import Store, digest
 from braze.runtime.executable.executable import Executable
-from braze.runtime.executable.file_format import DamagedError, deserialise, serialise
-from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.executable.file_format import serialise
 from braze.runtime.registry import may_be_named_in
 from braze.runtime.target import Target
 
-T = TypeVar("T")
-
-MEMO_KERNELS = 4096
 _LARGEST_STRIPPED_BYTES = 4 << 20
 """A larger program is mostly constants, which are not worth copying and hashing for a second key."""
 _LARGEST_SMALL_BYTES = 16 << 10
 """A longer program is not worth reading to see if a generic kernel serves it."""
-_recent_digest = lru_cache(64)(digest)
-"""For texts that recur at every new shape: the options, and a generic kernel."""
-
-
-def _load(store: Store, key: str, kind: str, expected: type[T]) -> T | None:
-    """A damaged entry is as good as none, and is then written again."""
-    if data := store.read(key, kind):
-        with suppress(DamagedError):
-            return deserialise(data, expected)
-    return None
-
-
-class Kernels:
-    """In memory, and behind that on disk. There, kernels that were compiled together refer to one image."""
-
-    def __init__(self, store: Store, target: Target) -> None:
-        self._store, self._target_key = store, target_key(target)
-        self._lock = threading.RLock()
-        self._memo: OrderedDict[str, LoaderSpec] = OrderedDict()
-        self._last_image: tuple[bytes, bytes | None] = b"", None
-
-    def find(self, text: str) -> LoaderSpec | None:
-        key = _recent_digest(self._target_key, text)
-        if loader := self._memo.get(key) or self._read(key):
-            self._remember(key, loader)
-        return loader
-
-    def keep(self, texts: Sequence[str], loaders: Sequence[LoaderSpec]) -> None:
-        image_keys = {image: digest(image) for image in {loader.image for loader in loaders}}
-        for image, key in image_keys.items():
-            self._store.write(key, "image", serialise(image))
-        for text, loader in zip(texts, loaders):
-            key = digest(self._target_key, text)
-            self._remember(key, loader)
-            self._store.write(key, "kernel", serialise(replace(loader, image=image_keys[loader.image].encode())))
-
-    def _read(self, key: str) -> LoaderSpec | None:
-        if not (loader := _load(self._store, key, "kernel", LoaderSpec)):
-            return None
-        image_key, image = self._last_image  # neighbours in a program were often compiled together
-        if not image or image_key != loader.image:
-            image = _load(self._store, loader.image.decode(), "image", bytes)
-            self._last_image = loader.image, image
-        return replace(loader, image=image) if image else None
-
-    def _remember(self, key: str, loader: LoaderSpec) -> None:
-        with self._lock:
-            self._memo[key] = loader
-            self._memo.move_to_end(key)
-            if len(self._memo) > MEMO_KERNELS:
-                self._memo.popitem(last=False)
-
-
-kernels_for = cache(Kernels)
 
 
 def _users_code(source: bytes | str, target: Target) -> list[bytes]:
@@ -103,13 +38,13 @@ def compile_cached(
     and `original` the module that jaxlib made it from.
     """
     store, options = Store.from_environment(), options or Options.from_environment()
-    context = _recent_digest(target_key(target), options.text)
+    context = recent_digest(target_key(target), options.text)
     if users_code := _users_code(source, target):
         context = digest(context, *users_code)
     exact = digest(context, summary or digest(source)) if store.admits(len(source)) else None
     strips = len(source) <= _LARGEST_STRIPPED_BYTES
-    key = _load(store, exact, "alias", str) if exact and strips else exact
-    if key and (executable := _load(store, key, "program", Executable)):
+    key = load_entry(store, exact, "alias", str) if exact and strips else exact
+    if key and (executable := load_entry(store, key, "program", Executable)):
         return executable
 
     from braze.compiler.python_settings import tuned_for_compiling
@@ -129,7 +64,7 @@ def compile_cached(
             if exact and strips:
                 key = digest(context, "stripped", mlir.bytecode_without_locations(parsed))
                 store.write(exact, "alias", serialise(key))
-                if executable := _load(store, key, "program", Executable):
+                if executable := load_entry(store, key, "program", Executable):
                     return executable
 
             from braze.compiler.pipeline import compile_module

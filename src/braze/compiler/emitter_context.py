@@ -10,7 +10,7 @@ from braze.codegen.machines.base import WorkItem
 from braze.codegen.names import Names
 from braze.codegen.recording import Recording
 from braze.codegen.user_kernels import build_kernel, kernel_prototype
-from braze.compiler.cache import kernels_for
+from braze.compiler.kernel_cache import kernels_for
 from braze.errors import InvalidProgramError
 from braze.ir.custom import Custom, Emitted
 from braze.ir.sizes import round_up

@@ -29,3 +29,8 @@ class Options:
 @cache
 def _options(algorithm_rewrites: bool, fuse: bool, deterministic: bool) -> Options:
     return Options(algorithm_rewrites, tuning=Tuning(fuse=fuse, deterministic=deterministic))
+
+
+def verifies() -> bool:
+    """Whether the compiler checks its own work after each step. That changes no code, so it is no part of `Options`."""
+    return flag("BRAZE_VERIFY", False)

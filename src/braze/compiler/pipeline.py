@@ -4,32 +4,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from braze import passes
 from braze.codegen.assembly import KernelCache, assemble_kernels
 from braze.codegen.horizontal import join_twins
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
+from braze.compiler.graph_passes import optimise
 from braze.compiler.options import Options
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.spills import Spills, spills_much
 from braze.devices.cuda.toolchain import RegisterSpillError, prepare_to_assemble
 from braze.frontend import read_module
-from braze.ir import ops
 from braze.ir.counting import count_arithmetic
-from braze.ir.custom import Custom
-from braze.ir.graph import Graph, Module, Parameter
-from braze.passes.attention.lowering import lower_attention
-from braze.passes.convolution.lower import lower_convolutions
-from braze.passes.counted_loops.sums import wider_types
-from braze.passes.expansion.fills import separate_fills
-from braze.passes.linear_algebra.routines import lower_routines
-from braze.passes.memory_budget import MemoryBudget, within_memory_rule
-from braze.passes.products import lower_products
-from braze.passes.rows.lower import lower_rows
-from braze.passes.rows.sorted_scatter import sort_scatters
-from braze.passes.scan_trees import recognise_scans
-from braze.passes.variance import one_pass_variance
-from braze.plan.chains.lowering import lower_chains
+from braze.ir.graph import Graph, Module
+from braze.passes.memory_budget import within_memory_rule
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import make_plan, scheduler_for
@@ -40,46 +27,11 @@ from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.executable.thunks import Thunk
 from braze.runtime.target import Target
 
-_PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})
-
 
 @tuned_for_compiling()
 def compile_source(source: bytes | str, target: Target, options: Options | None = None) -> Executable:
     """Compile StableHLO, as text or as bytecode."""
     return compile_module(read_module(source), target, options or Options.from_environment())
-
-
-def _is_plain(graph: Graph) -> bool:
-    """Whether it has only maps and reductions."""
-    return _PLAIN_OPS.issuperset([type(node.op) for node in graph.nodes])
-
-
-def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudget | None = None) -> Graph:
-    """Rewrites that store more than the program does draw on `budget`, which by default has no limit."""
-    budget = budget or MemoryBudget()
-    if Custom.ever_made:
-        from braze.compiler.user_emitters import Emissions
-
-        graph = Emissions(target).applied(graph)
-    if options.algorithm_rewrites:
-        graph = recognise_scans(graph)
-    if _is_plain(graph):  # as most eager operations are, which cannot spare the time to ask every pass
-        graph = passes.simplify(graph)
-        if options.algorithm_rewrites:
-            graph = one_pass_variance(graph, budget, has_clusters=target.cluster_blocks > 1)
-        return passes.precision(passes.expand(graph))
-    graph = lower_routines(graph, target)
-    graph = lower_convolutions(graph, target, generate=options.generate_products)
-    graph = passes.simplify(graph, budget)
-    if options.algorithm_rewrites:
-        graph = one_pass_variance(graph, budget, has_clusters=target.cluster_blocks > 1)
-    graph = lower_attention(graph, target, generate=options.generate_products)
-    graph = passes.lighten_loops(graph, budget, wider_types(target) if options.algorithm_rewrites else {})
-    if options.generate_products is None:
-        graph = lower_chains(graph, target, options.tuning, rewrites=options.algorithm_rewrites)
-    graph = lower_products(graph, target, epilogues=options.algorithm_rewrites, generate=options.generate_products)
-    graph = lower_rows(sort_scatters(graph, target, options.tuning), target, options.tuning)
-    return separate_fills(passes.precision(passes.expand(graph)))
 
 
 @dataclass(frozen=True)

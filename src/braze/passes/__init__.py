@@ -1,4 +1,4 @@
-"""Rewrites from graph to graph. They run in the order `simplify`, `lighten_loops`, `expand`, `precision`."""
+"""Rewrites from graph to graph. `braze.compiler.graph_passes` lists them in order."""
 
 from braze.passes.counted_loops import lighten_loops
 from braze.passes.expansion.expand import expand

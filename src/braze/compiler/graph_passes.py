@@ -1,0 +1,111 @@
+"""The passes that rewrite a program's graph, in order. `braze dump` prints the graph after each, or runs one alone."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from braze import passes
+from braze.compiler.options import Options, verifies
+from braze.cost.tuning import Tuning
+from braze.ir import ops
+from braze.ir.custom import Custom
+from braze.ir.graph import Graph, Parameter
+from braze.ir.verify import verify
+from braze.passes.attention.lowering import lower_attention
+from braze.passes.convolution.lower import lower_convolutions
+from braze.passes.counted_loops.sums import wider_types
+from braze.passes.expansion.fills import separate_fills
+from braze.passes.linear_algebra.routines import lower_routines
+from braze.passes.memory_budget import MemoryBudget
+from braze.passes.products import lower_products
+from braze.passes.rows.lower import lower_rows
+from braze.passes.rows.sorted_scatter import sort_scatters
+from braze.passes.scan_trees import recognise_scans
+from braze.passes.variance import one_pass_variance
+from braze.plan.chains.lowering import lower_chains
+from braze.runtime.target import Target
+
+_PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})
+
+
+class Setting(NamedTuple):
+    """All that a pass may know besides its graph."""
+
+    target: Target
+    options: Options
+    budget: MemoryBudget
+    """Rewrites that store more than the program does draw on this."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.options.tuning
+
+    @property
+    def rewrites(self) -> bool:
+        return self.options.algorithm_rewrites
+
+    @property
+    def generate(self) -> bool | None:
+        return self.options.generate_products
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph, Setting], Graph]
+    on_plain_graphs: bool = False
+    """Whether it runs on a graph of only maps and reductions. Eager operations cannot spare the time for every pass."""
+    rounds_differently: bool = False
+    """Whether it is an algorithm rewrite, which users can turn off."""
+
+
+def _run_user_emitters(graph: Graph, setting: Setting) -> Graph:
+    if not Custom.ever_made:
+        return graph
+    from braze.compiler.user_emitters import Emissions
+
+    return Emissions(setting.target).applied(graph)
+
+
+def _lower_chains(graph: Graph, s: Setting) -> Graph:
+    return lower_chains(graph, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else graph
+
+
+PASSES = (
+    Pass("user-emitters", _run_user_emitters),
+    Pass("scan-trees", lambda g, s: recognise_scans(g), rounds_differently=True),
+    Pass("linear-algebra", lambda g, s: lower_routines(g, s.target)),
+    Pass("convolutions", lambda g, s: lower_convolutions(g, s.target, generate=s.generate)),
+    Pass("simplify", lambda g, s: passes.simplify(g, s.budget), on_plain_graphs=True),
+    Pass(
+        "variance",
+        lambda g, s: one_pass_variance(g, s.budget, has_clusters=s.target.cluster_blocks > 1),
+        on_plain_graphs=True,
+        rounds_differently=True,
+    ),
+    Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
+    Pass("counted-loops", lambda g, s: passes.lighten_loops(g, s.budget, wider_types(s.target) if s.rewrites else {})),
+    Pass("chains", _lower_chains),
+    Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),
+    Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),
+    Pass("rows", lambda g, s: lower_rows(g, s.target, s.tuning)),
+    Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
+    Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
+    Pass("fills", lambda g, s: separate_fills(g)),
+)
+
+
+def graphs_after_passes(graph: Graph, setting: Setting) -> Iterator[tuple[str, Graph]]:
+    """Runs the passes that apply, and yields the name and the result of each."""
+    is_plain, checks = _PLAIN_OPS.issuperset([type(node.op) for node in graph.nodes]), verifies()
+    for each in PASSES:
+        if (each.on_plain_graphs or not is_plain) and (setting.rewrites or not each.rounds_differently):
+            before, graph = graph, each.run(graph, setting)
+            if checks and graph is not before:
+                verify(graph)
+            yield each.name, graph
+
+
+def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudget | None = None) -> Graph:
+    """The graph after all passes. Without a `budget`, rewrites may store as much as they like."""
+    for _, result in graphs_after_passes(graph, Setting(target, options, budget or MemoryBudget())):
+        graph = result
+    return graph

@@ -248,3 +248,43 @@ def test_a_forked_child_gets_an_error():
         print(os.wait()[1], step(x))
     """
     assert output_of(script) == ["True"] * 4 + ["0 4"]
+
+
+def test_a_distributed_program_starts_and_no_question_to_a_runtime_object_aborts_it():
+    script = """
+        import contextlib, socket, jax
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        jax.distributed.initialize(
+            address, 1, 0, coordinator_bind_address=address, cluster_detection_method="deactivate"
+        )
+        x = jax.numpy.arange(3) + 1
+        executable = jax.jit(abs).lower(x).compile().runtime_executable()
+        print(jax.process_count(), x)
+        for subject in x.device, x.device.default_memory(), executable, x.device.client, x:
+            for name in sorted(dir(subject), key=lambda name: name == "delete"):
+                with contextlib.suppress(Exception):
+                    if not name.startswith("__"):
+                        getattr(subject, name)()
+        print("alive")
+    """
+    process = run_script(script)
+    assert (process.returncode, process.stdout) == (0, "1 [1 2 3]\nalive\n"), process.stderr
+
+
+def test_a_jax_that_compiles_with_one_more_parameter_works_on_every_backend():
+    script = """
+        import functools, jax
+        from jax._src import compiler
+        original = compiler.backend_compile_and_load
+
+        def newer(backend, module, devices, options, host_callbacks, novelty):
+            return original(backend, module, devices, options, host_callbacks)
+
+        compiler.backend_compile_and_load = newer
+        devices = jax.devices("braze") + jax.devices("cpu")
+        compiler.backend_compile_and_load = functools.partial(compiler.backend_compile_and_load, novelty=1)
+        for device in devices:
+            print(jax.jit(lambda x: jax.pure_callback(abs, x, x) + 1)(jax.device_put(-2, device)))
+    """
+    assert output_of(script) == ["3", "3"]

@@ -81,7 +81,8 @@ def test_other_mistakes_name_their_cause(tmp_path):
 
 def test_a_name_that_is_not_text_does_not_abort_the_process():
     """jaxlib aborts when it is asked for such a file's name."""
-    bytecode = forms()["bytecode"].replace(b"standalone_programs.py", b"standalone_programs.\xff\xff")
+    bytecode = forms()["bytecode"].replace(b"/programs.py", b"/programs.\xff\xff")
+    assert bytecode != forms()["bytecode"]
     assert "bytecode is damaged" in refusal(bytecode)
     assert "cannot be read" in refusal(forms()["text"].replace("programs.py", r"\FF"))
 

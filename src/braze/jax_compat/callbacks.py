@@ -1,5 +1,6 @@
 """Host callbacks: lowered as for the CPU, with their functions handed to the plugin and not to jaxlib."""
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -39,14 +40,20 @@ def _emitting_for(platform: str, emit: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _compiling_for(platform: str, compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Every backend in the process compiles through this wrapper, so it passes on whatever parameters JAX has."""
+    signature = inspect.signature(compile)
+
     @wraps(compile)
-    def compile_and_load(backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any) -> Any:
-        if backend.platform != platform or not host_callbacks:
-            return compile(backend, module, executable_devices, options, host_callbacks)
+    def compile_and_load(backend: Any, *rest: Any, **named: Any) -> Any:
+        if backend.platform != platform:
+            return compile(backend, *rest, **named)
+        call = signature.bind(backend, *rest, **named)
+        if not call.arguments.get("host_callbacks"):
+            return compile(backend, *rest, **named)
         with _compiling:
             try:
-                _functions[:] = host_callbacks
-                return compile(backend, module, executable_devices, options, ())
+                _functions[:], call.arguments["host_callbacks"] = call.arguments["host_callbacks"], ()
+                return compile(*call.args, **call.kwargs)
             finally:
                 _functions.clear()
 

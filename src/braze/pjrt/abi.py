@@ -8,7 +8,9 @@ from braze.native.records import record
 MINOR_VERSION = 90
 """Every supported jaxlib accepts this, and asks less of it than of later versions."""
 
-# The order is that of `PJRT_Api`. A number stands for that many functions which Braze leaves out.
+# The order is that of `PJRT_Api`. A number stands for that many functions which Braze leaves out, and
+# which return an error. jaxlib turns some errors into an abort, so a function may be left out only if jaxlib passes its
+# error on, or never calls it: because `MINOR_VERSION` is too old for it, or Braze makes no object of its kind.
 _FUNCTIONS = """
     Error_Destroy Error_Message Error_GetCode Plugin_Initialize Plugin_Attributes
     Event_Destroy Event_IsReady Event_Error 1 Event_OnReady
@@ -23,16 +25,16 @@ _FUNCTIONS = """
     Executable_Destroy Executable_Name Executable_NumReplicas Executable_NumPartitions Executable_NumOutputs
     Executable_SizeOfGeneratedCodeInBytes Executable_GetCostAnalysis Executable_OutputMemoryKinds
     Executable_OptimizedProgram Executable_Serialize
-    LoadedExecutable_Destroy LoadedExecutable_GetExecutable LoadedExecutable_AddressableDevices 1
-    LoadedExecutable_IsDeleted LoadedExecutable_Execute Executable_DeserializeAndLoad 1
+    LoadedExecutable_Destroy LoadedExecutable_GetExecutable LoadedExecutable_AddressableDevices
+    LoadedExecutable_Delete LoadedExecutable_IsDeleted LoadedExecutable_Execute Executable_DeserializeAndLoad 1
     Buffer_Destroy Buffer_ElementType Buffer_Dimensions Buffer_UnpaddedDimensions Buffer_DynamicDimensionIndices 1
     Buffer_OnDeviceSizeInBytes Buffer_Device Buffer_Memory Buffer_Delete Buffer_IsDeleted 1 Buffer_ToHostBuffer
     Buffer_IsOnCpu Buffer_ReadyEvent Buffer_UnsafePointer Buffer_IncreaseExternalReferenceCount
     Buffer_DecreaseExternalReferenceCount Buffer_OpaqueDeviceMemoryDataPointer
     13 Executable_OutputElementTypes Executable_OutputDimensions Buffer_CopyToMemory Client_CreateViewOfDeviceBuffer
     Executable_Fingerprint Client_TopologyDescription Executable_GetCompiledMemoryStats Memory_Kind_Id
-    14 Client_CreateUninitializedBuffer 4 LoadedExecutable_GetDeviceAssignment
-    14 Error_ForEachPayload 5
+    14 Client_CreateUninitializedBuffer Client_UpdateGlobalProcessInfo 3 LoadedExecutable_GetDeviceAssignment
+    4 Device_CreateAsyncTrackingEvent 9 Error_ForEachPayload 5
 """
 SLOTS = [slot for word in _FUNCTIONS.split() for slot in ([None] * int(word) if word.isdigit() else [word])]
 
@@ -105,6 +107,7 @@ _ARGUMENT_FIELDS = {
     "events:pointer": "LoadedExecutable_Execute",
     "subject:pointer layout:pointer destination:pointer size event:pointer": "Buffer_ToHostBuffer",
     "subject:pointer memory:pointer buffer:pointer": "Buffer_CopyToMemory",
+    "subject:pointer description:pointer description_size event:pointer": "Device_CreateAsyncTrackingEvent",
 }
 ARGUMENTS = {
     function: layout

@@ -39,6 +39,9 @@ _FIELDS = {
     },
 }
 
+_NOTHING_TO_DO = """
+    Plugin_Initialize Client_Destroy Client_UpdateGlobalProcessInfo LoadedExecutable_Delete Error_ForEachPayload"""
+
 _MISSING = {
     "Executable_GetCostAnalysis": "estimate a program's cost",
     "Executable_OptimizedProgram": "show a compiled program as HLO",
@@ -79,6 +82,7 @@ def _constants(storage: Storage, device: Device) -> dict[str, tuple[int | Value,
         "LoadedExecutable_IsDeleted Buffer_IsOnCpu": (False,),
         "Buffer_Device": (handle,),
         "Buffer_DynamicDimensionIndices": (0, 0),
+        "Device_CreateAsyncTrackingEvent": (0,),
     }
 
 
@@ -127,6 +131,6 @@ def define_accessors(table: Table, device: Device) -> None:
         slots = names.split()
         table.refusal(slots[0], ErrorCode.UNIMPLEMENTED, f"Braze cannot {what}")
         table.assign(slots[0], *slots)
-    table.assign("succeed", "Plugin_Initialize", "Client_Destroy", "Error_ForEachPayload")
+    table.assign("succeed", *_NOTHING_TO_DO.split())
     table.define_in_python("Client_DefaultDeviceAssignment", _assign_device)
     table.define_in_python("Device_MemoryStats", lambda arguments: _report_memory(device.pool, arguments))

@@ -55,17 +55,19 @@ def library_calls(graph):
     return [node.op.call for node in graph.nodes if isinstance(node.op, LibraryOp)] + inner
 
 
-def check_generated(function, *arguments):
-    """The small matrices' algorithms alone, in NumPy."""
+def generated(function, *arguments):
+    """The results of the generated algorithms alone, in NumPy."""
     module = read_module(lowered(function, *arguments))
     graph = lower_routines(module.graph, SIMULATED_H100)
     verify(graph)
     assert not library_calls(graph)
     arrays = [np.stack([each.real, each.imag], -1) if each.dtype.kind == "c" else each for each in arguments]
-    results = [
-        array.view(type.dtype).reshape(type.shape) for array, type in zip(evaluate(graph, arrays), module.results)
-    ]
-    assert_matches(results, function, *arguments)
+    results = zip(evaluate(graph, arrays), module.results)
+    return [np.ascontiguousarray(array).view(type.dtype).reshape(type.shape) for array, type in results]
+
+
+def check_generated(function, *arguments):
+    assert_matches(generated(function, *arguments), function, *arguments)
 
 
 def adjoint(a):
@@ -135,6 +137,39 @@ def test_small_factorisations_keep_their_squares_in_range(scale):
 def test_small_singular_matrices(n):
     a = np.stack([np.zeros((n, n), F32), np.ones((n, n), F32), np.eye(n, dtype=F32)[::-1], np.triu(sample((n, n)))])
     check_generated(lambda a: (lax.linalg.lu(a), jnp.linalg.qr(a[::2]), jnp.linalg.qr(a[3])), a)
+
+
+def test_a_batch_of_tall_matrices_calls_no_library():
+    check_generated(lambda a: (jnp.linalg.qr(a), jnp.linalg.lstsq(a[0], a[1])[0]), sample((3, 261, 5), F64))
+
+
+def awkward_matrices(rows, columns, dtype):
+    a, eye = sample((rows, columns), dtype), np.eye(rows, columns)
+    deficient = np.zeros_like(a), np.ones_like(a), np.eye(rows, columns, 1), a[:, :1] @ a[:1]
+    scaled = a * 1e36, a * 1e-36, a * np.logspace(0, -25, columns)
+    return np.stack([a, eye, np.roll(eye, 1, 0), np.linalg.qr(a)[0], *deficient, *scaled]).astype(dtype)
+
+
+def assert_factors(a, left, values, right):
+    """That they are orthogonal and give `a` back, to within LAPACK's error."""
+    a, left, right = (each.astype(C128) for each in (a, left, right))
+    tolerance = 4 * a.shape[-2] * np.finfo(values.dtype).eps
+    for vectors in left, right:
+        assert abs(adjoint(vectors) @ vectors - np.eye(vectors.shape[-1])).max() <= tolerance
+    residual = left[..., : a.shape[-1]] * values[:, None] @ right - a
+    assert (abs(residual).max((1, 2)) <= tolerance * abs(values).max(1)).all()
+
+
+@pytest.mark.parametrize(("rows", "columns", "dtype"), [(3, 3, F32), (8, 6, C64), (17, 17, F64)], ids=str)
+def test_jacobi_on_deficient_and_badly_scaled_matrices(rows, columns, dtype):
+    a = awkward_matrices(rows, columns, dtype)
+    u, s, vh = generated(jnp.linalg.svd, a)
+    assert_factors(a, u, s, vh)
+    assert (np.diff(s) <= 0).all() and (s >= 0).all()
+    hermitian = a[:, :columns] + adjoint(a[:, :columns])
+    w, v = generated(jnp.linalg.eigh, hermitian)
+    assert_factors(hermitian, v, w, adjoint(v))
+    assert (np.diff(w) >= 0).all()
 
 
 @pytest.mark.parametrize("n", [3, 7, 20])

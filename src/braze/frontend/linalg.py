@@ -15,8 +15,6 @@ from braze.jax_compat.mlir import stablehlo
 
 _OPERATIONS = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 _SVD_METHODS = {"QR": "Q", "JACOBI": "J"}
-_MOST_BATCHED_SVD = 32
-"""cuSOLVER takes a whole batch of matrices up to this size, but then gives all of U."""
 
 
 def _routine(name: str, overwritten: Matrices, modes: str = "", reflectors: int = 0) -> Linalg:
@@ -39,8 +37,7 @@ def _or_nan(succeeded: Matrices, result: Matrices) -> Matrices:
 def _iterate(name: str, a: Matrices, modes: str, *wanted: str) -> list[Matrices]:
     """The wanted results that a routine has, or NaNs if it fails. It sees only finite matrices, or it might not end."""
     routine = _routine(name, a, modes)
-    finite = a.each_part(Fn.ABS).join_parts(Fn.MAX) < inf
-    finite = finite.down_columns(Fn.AND).transposed.down_columns(Fn.AND)
+    finite = (a.largest_part < inf).over_all(Fn.AND)
     results = run(routine, a=where(finite, a, 0))
     succeeded = finite & results["info"].equals(0)
     return [_or_nan(succeeded, results[name]) for name in wanted if name in results]
@@ -123,14 +120,13 @@ def _eigh(op: Instruction, a: Matrices) -> list[Matrices]:
 def _svd(op: Instruction, a: Matrices) -> list[Matrices]:
     wide = a.shape[-2] < a.shape[-1]
     tall = a.transposed if wide else a
-    *batch, rows, columns = tall.shape
     full, first = op.value("full_matrices"), op.value("first", 0)
-    job = "N" if not op.value("compute_uv") else "A" if full or (batch and rows <= _MOST_BATCHED_SVD) else "S"
+    job = "N" if not op.value("compute_uv") else "A" if full else "S"
     s, *vectors = _iterate("gesvd", tall, job + _SVD_METHODS.get(op.value("algorithm"), "D"), "s", "u", "v")
     taken = slice(first, first + op.types[0].shape[-1])
     if not vectors:
         return [s[taken, :]]
-    u, v = vectors if columns else (Matrices.identity(each.shape, each.dtype) for each in vectors)
+    u, v = vectors if tall.shape[-1] else (Matrices.identity(each.shape, each.dtype) for each in vectors)
     if not full:
         u, v = u[:, taken], v[:, taken]
     return [s[taken, :], *((v.conjugate, u.transposed) if wide else (u, v.adjoint))]

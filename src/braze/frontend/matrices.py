@@ -155,6 +155,21 @@ class Matrices:
         reduced = (build.reduce(fn, part, [len(batch)]) for part in self.parts)
         return Matrices(*(movement.reshape(part, (*batch, 1, columns)) for part in reduced))
 
+    def over_all(self, fn: Fn) -> Matrices:
+        """Reduces each part to one element."""
+        *batch, _, _ = self.shape
+        reduced = (build.reduce(fn, part, [len(batch), len(batch) + 1]) for part in self.parts)
+        return Matrices(*(movement.reshape(part, (*batch, 1, 1)) for part in reduced))
+
+    def filled(self, fill: float) -> Matrices:
+        return Matrices.full(self.shape, fill, self.dtype)
+
+    def __neg__(self) -> Matrices:
+        return self.each_part(Fn.NEG)
+
+    def __invert__(self) -> Matrices:
+        return self.each_part(Fn.NOT)
+
     __add__, __sub__, __and__, __or__ = map(_by_part, (Fn.ADD, Fn.SUB, Fn.AND, Fn.OR))
     __lt__, __le__, maximum = map(_by_part, (Fn.LT, Fn.LE, Fn.MAX))
     __gt__, __ge__, __rsub__ = map(_reflected, (Fn.LT, Fn.LE, Fn.SUB))
@@ -162,8 +177,8 @@ class Matrices:
     def equals(self, other: Operand) -> Matrices:
         return _by_part(Fn.EQ)(self, other).join_parts(Fn.AND)
 
-    def __mul__(self, other: Matrices) -> Matrices:
-        products = [movement.combine(Fn.MUL, left, right) for left in self.parts for right in other.parts]
+    def __mul__(self, other: Operand) -> Matrices:
+        products = [movement.combine(Fn.MUL, left, right) for left in self.parts for right in _parts(other)]
         if len(products) < 4:
             return Matrices(*products)
         ac, ad, bc, bd = products
@@ -172,9 +187,18 @@ class Matrices:
     def __truediv__(self, other: Matrices) -> Matrices:
         if not other.is_complex:
             return Matrices(*(movement.combine(Fn.DIV, part, *other.parts) for part in self.parts))
-        scale = other.each_part(Fn.ABS).join_parts(Fn.MAX)  # squaring the divisor itself could overflow
+        scale = other.largest_part  # squaring the divisor itself could overflow
         unit = other / scale
         return self * (unit.conjugate / unit.squared_magnitude) / scale
+
+    @property
+    def reciprocal(self) -> Matrices:
+        return self.filled(1) / self
+
+    @property
+    def largest_part(self) -> Matrices:
+        """The magnitude, to within a factor of √2."""
+        return self.each_part(Fn.ABS).join_parts(Fn.MAX)
 
     @property
     def squared_magnitude(self) -> Matrices:

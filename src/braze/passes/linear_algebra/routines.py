@@ -11,25 +11,28 @@ from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.indexing import axes
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import small_matrices
+from braze.passes.linear_algebra import elimination, householder, jacobi
+from braze.passes.linear_algebra.loops import Results
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
 
 _SMALL, _SMALL_IN_BATCH = 16, 32
 _LARGE_BATCH = 32
-_SMALL_REFLECTIONS = 128
-"""cuSOLVER reflects one matrix a call, so a batch is generated up to a larger size."""
-_LU_ROWS_PER_MEMBER, _LARGEST_LU = 16, 512
-"""Likewise for LU."""
+_STEPS_PER_MEMBER = 16
+_MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": _SMALL_IN_BATCH}
+"""cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
+_ITERATIVE = ("syevd", "gesvd")
 
-_GENERATED: dict[str, Callable[..., small_matrices.Results]] = {
-    "potrf": small_matrices.potrf,
-    "trsm": small_matrices.trsm,
-    "getrf": small_matrices.getrf,
-    "permutation": small_matrices.permutation,
-    "geqrf": small_matrices.geqrf,
-    "orgqr": small_matrices.orgqr,
-    "ormqr": small_matrices.ormqr,
+_GENERATED: dict[str, Callable[..., Results]] = {
+    "potrf": elimination.potrf,
+    "trsm": elimination.trsm,
+    "getrf": elimination.getrf,
+    "permutation": elimination.permutation,
+    "geqrf": householder.geqrf,
+    "orgqr": householder.orgqr,
+    "ormqr": householder.ormqr,
+    "syevd": jacobi.syevd,
+    "gesvd": jacobi.gesvd,
 }
 
 
@@ -53,14 +56,16 @@ def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value
 def _is_generated(op: Linalg, target: Target) -> bool:
     if op.routine == "permutation":
         return True
-    most = _SMALL
-    is_written_out = op.routine == "trsm" and small_matrices.has_many_sides(op)
-    if target.is_gpu and op.count >= _LARGE_BATCH and not is_written_out:
-        most = _SMALL_REFLECTIONS if op.reflectors else _SMALL_IN_BATCH
-    if target.is_gpu and op.routine == "getrf":
-        most = min(max(most, _LU_ROWS_PER_MEMBER * op.count), _LARGEST_LU)
-    size = op.order if op.routine in ("trsm", "ormqr") else max(op.rows, op.columns)
-    return op.routine in _GENERATED and size <= most
+    if op.routine not in _GENERATED or (op.routine == "gesvd" and op.modes[1] == "Q"):
+        return False
+    if not target.is_gpu:
+        size = op.order if op.routine in ("trsm", "ormqr") else max(op.rows, op.columns)
+        return size <= _SMALL and op.routine not in _ITERATIVE
+    steps = op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
+    if op.routine in _MOST_STEPS:
+        return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
+    is_written_out = op.routine == "trsm" and elimination.has_many_sides(op)
+    return steps <= (_SMALL_IN_BATCH if op.count >= _LARGE_BATCH and not is_written_out else _SMALL)
 
 
 def _generate(op: Linalg, operands: Sequence[Value]) -> list[Value]:

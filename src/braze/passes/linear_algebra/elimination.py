@@ -1,10 +1,9 @@
-"""LAPACK's routines in ordinary operations, which fuse with their neighbours and need no library call.
+"""Cholesky, LU and triangular solves in ordinary operations, which fuse with their neighbours.
 
 Each takes one step a column, on the whole matrix, with masks for the part that is still to do. A step reads
 only what the last one left, and nothing joins the members of a batch. Each returns its results by name.
 """
 
-from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from math import inf, nan
 
@@ -14,34 +13,17 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value, make, trace
 from braze.ir.linalg import Linalg
 from braze.ir.types import I32, TensorType
+from braze.passes.linear_algebra.loops import Results, repeat
 
 _MOST_UNROLLED = 4
 """Up to this size, what needs no reduction is written out element by element. The rest is one kernel as a loop."""
 _MANY_SIDES, _MANY_IN_ALL = 64, 1 << 13
-Results = dict[str, Matrices]
 
 
 def has_many_sides(op: Linalg) -> bool:
     """Whether a solve has so many right-hand sides that steps over all of them are slow."""
     sides = op.rows * op.columns // op.order
     return sides >= _MANY_SIDES and op.count * sides >= _MANY_IN_ALL
-
-
-def _repeat(
-    trips: int, step: Callable[..., Sequence[Matrices]], carries: Sequence[Matrices], *invariants: Matrices
-) -> Sequence[Matrices]:
-    """The carries after `step(k, *carries, *invariants)` has given new ones for each k below `trips`."""
-
-    def flat(matrices: Sequence[Matrices]) -> list[Value]:
-        return [part for each in matrices for part in each.parts]
-
-    def like(models: Sequence[Matrices], values: Iterator[Value]) -> list[Matrices]:
-        return [Matrices(*(next(values) for _ in model.parts)) for model in models]
-
-    def body(k: Value, *values: Value) -> list[Value]:
-        return flat(step(Matrices(k), *like([*carries, *invariants], iter(values))))
-
-    return like(carries, iter(build.counted_loop(trips, body, *flat([*carries, *invariants]))))
 
 
 def _assemble(position: Matrices, pieces: dict[int, Matrices], elsewhere: Matrices) -> Matrices:
@@ -68,7 +50,7 @@ def _cholesky_by_columns(a: Matrices) -> tuple[Matrices, Matrices]:
         return [where(a.column_index > k, a - column * (column.adjoint / where(pivot > 0, pivot, nan)), a)]
 
     last = a.shape[-1] - 1
-    (a,) = _repeat(last, step, [a])
+    (a,) = repeat(last, step, [a])
     roots = a.diagonal.real.transposed.each_part(Fn.SQRT)
     return where(a.row_index.equals(a.column_index), roots, a / roots), a[last, last].real
 
@@ -76,7 +58,7 @@ def _cholesky_by_columns(a: Matrices) -> tuple[Matrices, Matrices]:
 def potrf(op: Linalg, a: Matrices) -> Results:
     """A pivot that is not positive spoils all later ones, so the last tells whether any failed."""
     factor, last_pivot = (_cholesky_by_elements if op.rows <= _MOST_UNROLLED else _cholesky_by_columns)(a)
-    return {"a": factor, "info": (last_pivot > 0).each_part(Fn.NOT).converted(I32)}
+    return {"a": factor, "info": (~(last_pivot > 0)).converted(I32)}
 
 
 def _substitute_by_elements(a: Matrices, b: Matrices, unit: bool) -> Matrices:
@@ -98,7 +80,7 @@ def _substitute_by_columns(a: Matrices, b: Matrices, unit: bool) -> Matrices:
         solved = b.at(k) if unit else b.at(k) / a.at(k, k)
         return [where(b.row_index > k, b - a.at(column=k) * solved, b)]
 
-    (b,) = _repeat(a.shape[-1] - 1, step, [b], a)
+    (b,) = repeat(a.shape[-1] - 1, step, [b], a)
     return b if unit else b / a.diagonal
 
 
@@ -146,7 +128,7 @@ def getrf(op: Linalg, a: Matrices) -> Results:
     steps = min(op.rows, op.columns)
     # The last row has nothing below it, and is its own pivot.
     pivots = Matrices.full((*op.batch, steps, 1), op.rows, I32)
-    a, pivots = _repeat(min(op.rows - 1, op.columns), step, [a, pivots])
+    a, pivots = repeat(min(op.rows - 1, op.columns), step, [a, pivots])
     return {"a": a, "pivots": pivots}
 
 
@@ -159,56 +141,4 @@ def permutation(op: Linalg, pivots: Matrices) -> Results:
 
     pivots = where((pivots >= 0) & (pivots < op.rows), pivots, pivots.row_index)
     rows = Matrices.full((*op.batch, op.rows, 1), 0, I32).row_index
-    if op.columns > _MOST_UNROLLED:
-        return {"order": _repeat(op.columns, step, [rows], pivots)[0]}
-    for k in range(op.columns):
-        (rows,) = step(Matrices(build.constant(k, I32)), rows, pivots)
-    return {"order": rows}
-
-
-def _reflect(b: Matrices, column: Matrices, tau: Matrices, k: Matrices) -> Matrices:
-    """Applies I - tau v vᴴ, where v is one at row k and `column` below that."""
-    v = where(column.row_index > k, column, column.row_index.equals(k).converted(column.dtype))
-    acts = b.row_index >= k
-    return where(acts, b - v * (tau * where(acts, v.conjugate * b, 0).down_columns(Fn.ADD)), b)
-
-
-def geqrf(op: Linalg, a: Matrices) -> Results:
-    def step(k: Matrices, a: Matrices, taus: Matrices) -> list[Matrices]:
-        column, alpha = a.at(column=k), a.at(k, k)
-        tail = where(column.row_index > k, column, 0)
-        largest = tail.each_part(Fn.ABS).join_parts(Fn.MAX).down_columns(Fn.MAX)
-        scale = largest.maximum(alpha.each_part(Fn.ABS).join_parts(Fn.MAX))  # keeps the squares in range
-        squares = (tail / scale).squared_magnitude.down_columns(Fn.ADD) + (alpha / scale).squared_magnitude
-        norm = scale * squares.each_part(Fn.SQRT)
-        beta = where(alpha.real < 0, norm, norm.each_part(Fn.NEG))
-        done = largest.equals(0) & alpha.equals(alpha.real) if a.is_complex else largest.equals(0)
-        tau, v = where(done, 0, (alpha - beta).each_part(Fn.NEG) / beta), where(done, 0, tail / (alpha - beta))
-        packed = where(column.row_index > k, v, where(column.row_index < k, column, where(done, alpha, beta)))
-        right = where(a.column_index > k, _reflect(a, v, tau.conjugate, k), a)
-        return [where(a.column_index.equals(k), packed, right), where(taus.row_index.equals(k), tau, taus)]
-
-    steps = min(op.rows, op.columns)
-    a, taus = _repeat(steps, step, [a, Matrices.full((*op.batch, steps, 1), 0, op.dtype)])
-    return {"a": a, "tau": taus}
-
-
-def _reflect_all(b: Matrices, a: Matrices, tau: Matrices, adjoint: bool) -> Matrices:
-    """Q b, or Qᴴ b."""
-    count = tau.shape[-2]
-
-    def step(k: Matrices, b: Matrices, a: Matrices, tau: Matrices) -> list[Matrices]:
-        k = k if adjoint else count - 1 - k
-        return [_reflect(b, a.at(column=k), tau.at(k), k)]
-
-    return _repeat(count, step, [b], a, tau.conjugate if adjoint else tau)[0]
-
-
-def orgqr(op: Linalg, a: Matrices, tau: Matrices) -> Results:
-    return {"a": _reflect_all(Matrices.identity(a.shape, a.dtype), a, tau, adjoint=False)}
-
-
-def ormqr(op: Linalg, a: Matrices, b: Matrices, tau: Matrices) -> Results:
-    side, adjoint = op.modes[0], op.modes[1] != "N"
-    product = _reflect_all(b, a, tau, adjoint) if side == "L" else _reflect_all(b.adjoint, a, tau, not adjoint).adjoint
-    return {"b": product}
+    return {"order": repeat(op.columns, step, [rows], pivots, unrolled=op.columns <= _MOST_UNROLLED)[0]}

@@ -72,7 +72,7 @@ def main():
     if np.finfo(np.longdouble).nmant <= 52:
         parser.error("this machine has no type wider than float64 for the reference")
     columns = {np.dtype(dtype).name: measure(dtype, count) for dtype in TYPES}
-    print(f"{jax.default_backend():10}" + "".join(f"{name:>10}" for name in columns))
+    print(f"{jax.export.default_export_platform():10}" + "".join(f"{name:>10}" for name in columns))
     for name in UNARY | BINARY:
         print(f"{name:10}" + "".join(f"{column[name]:10.3g}" for column in columns.values()))
 

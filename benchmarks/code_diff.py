@@ -36,6 +36,9 @@ def trace_suite(suite, folder, patterns):
     import compare
     import jax
 
+    from braze.jax_compat import identity
+
+    identity.stands_for = lambda client: "cuda"  # inputs are made on `host`, but libraries must choose as for a GPU
     jax.devices()  # which starts the plugin, as some workloads ask JAX what it supports
     module = importlib.import_module(suite)
     folder.mkdir(parents=True, exist_ok=True)

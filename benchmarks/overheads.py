@@ -113,7 +113,8 @@ def work(options):
     for part in options.parts or PARTS:
         for figure in PARTS[part](jax, options):
             print(json.dumps(figure), flush=True)
-            print(f"  {jax.default_backend()} {figure[0].strip()} {figure[1] * 1e6:.1f}", file=sys.stderr, flush=True)
+            platform = jax.export.default_export_platform()  # `default_backend` shows Braze as "gpu"
+            print(f"  {platform} {figure[0].strip()} {figure[1] * 1e6:.1f}", file=sys.stderr, flush=True)
 
 
 def run_platform(platform):

@@ -98,7 +98,7 @@ def main():
         seconds.append(time.perf_counter() - start)
     print(tokenizer.decode(prompt + tokens, skip_special_tokens=False))
     speed = f"{options.tokens / seconds[1]:.0f} tokens a second, after a first run of {seconds[0]:.1f} s"
-    print(f"\n{jax.default_backend()} on {jax.devices()[0].device_kind}: {speed}")
+    print(f"\n{jax.devices()[0]!r} on {jax.devices()[0].device_kind}: {speed}")
 
 
 if __name__ == "__main__":

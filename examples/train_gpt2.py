@@ -152,11 +152,11 @@ def main():
         parser.error(f"cannot read {error.filename}: {error.strerror}")
 
     device = jax.devices()[0]
-    on_gpu = device.platform == "gpu" or "cuda" in device.client.platform_version
+    on_gpu = device.platform == "gpu"
     config = SMALL if options.small or (options.small is None and not on_gpu) else FULL
     if text.size <= config.context:
         parser.error(f"the text has {text.size} bytes, and must have more than {config.context}")
-    print(f"Training GPT-2 on {device.platform}: {device.device_kind}")
+    print(f"Training GPT-2 on {device!r}: {device.device_kind}")
     train(config, text, options.steps)
 
 

@@ -27,7 +27,7 @@ def test_gpt2_is_plain_jax():
 
 def test_gpt2_is_small_on_a_cpu_and_learns():
     lines = output_of(train_gpt2("--steps", "25"), BRAZE_DEVICE="host")
-    assert lines[0].startswith("Training GPT-2 on braze")
+    assert lines[0].startswith("Training GPT-2 on BrazeDevice")
     assert lines[1].startswith("0.1M parameters")
     assert list(losses(lines)) == [1, 10, 20, 25]
     assert losses(lines)[25] < losses(lines)[1] - 1.5

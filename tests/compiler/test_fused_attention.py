@@ -27,7 +27,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def as_the_default_backend(monkeypatch):
     braze_device()
-    monkeypatch.setattr(jax, "default_backend", lambda: "braze")
+    monkeypatch.setattr("braze.jax_compat.attention.is_default", lambda: True)
 
 
 def check(device, function, arguments):

@@ -139,7 +139,7 @@ def run_all(name):
     library = importlib.import_module(name)
     first = library.arange(4, device="cpu") if name == "torch" else library.arange(4)
     # This is the process's first use of JAX. With a GPU, an array in main memory goes to the CPU backend.
-    assert jnp.from_dlpack(first).device.platform == ("cpu" if on_gpu() and name == "torch" else "braze")
+    assert ("Braze" in repr(jnp.from_dlpack(first).device)) != (on_gpu() and name == "torch")
     for label, check in list(globals().items()):
         if label.startswith("check_"):
             check(library)

@@ -97,7 +97,7 @@ def test_a_copy_outlives_its_original():
 def test_arrays_move_between_backends():
     there = put(jnp.arange(4))
     back = jax.device_put(there, jax.devices("cpu")[0])
-    assert (there.device.platform, back.device.platform, back.tolist()) == ("braze", "cpu", [0, 1, 2, 3])
+    assert (there.device, back.device, back.tolist()) == (braze_device(), jax.devices("cpu")[0], [0, 1, 2, 3])
 
 
 def test_memory_is_released_by_deleting_and_by_dropping():

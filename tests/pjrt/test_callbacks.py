@@ -209,8 +209,8 @@ def test_a_program_needs_no_cpu_platform_and_finishes_its_effects_at_exit(name):
 
         weights = jnp.arange(3.0)
         jax.debug.print("eager {}", weights)
-        print(jax.default_backend(), jax.jit(lambda x: jax.pure_callback(lambda x: x * weights, x, x))(weights))
+        print(repr(weights.device), jax.jit(lambda x: jax.pure_callback(lambda x: x * weights, x, x))(weights))
         late = lambda x: time.sleep(0.2) or print("late", x)
         jax.jit(lambda x: jax.lax.cond(x > 0, lambda: jax.debug.callback(late, x), lambda: None))(2)
     """
-    assert output_of(script, BRAZE_DEVICE=name) == ["eager [0. 1. 2.]", "braze [0. 1. 4.]", "late 2"]
+    assert output_of(script, BRAZE_DEVICE=name) == ["eager [0. 1. 2.]", "BrazeDevice(id=0) [0. 1. 4.]", "late 2"]

@@ -8,10 +8,12 @@ from jax import lax
 from jax.experimental import pallas
 from jax.experimental.sparse.linalg import spsolve
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from pjrt_support import braze_device, put
+from pjrt_support import braze_device, jax_device, output_of, put
 
+import braze
 from braze.errors import UnsupportedError
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -68,13 +70,59 @@ def test_code_for_a_mesh_of_one_device():
 
 
 @pytest.mark.parametrize(
-    ("names", "taken"),
-    [("cpu cuda default", "cuda"), ("cuda tpu", "cuda"), ("cuda braze", "braze"), ("cpu default", "default")],
+    ("names", "on_host", "on_gpu"),
+    [
+        ("cpu cuda default", "cpu", "cuda"),
+        ("cuda tpu", "cuda", "cuda"),
+        ("cpu cuda braze", "braze", "braze"),
+        ("cpu default", "cpu", "default"),
+        ("cuda default", "default", "cuda"),
+    ],
 )
-def test_the_branch_that_a_platform_takes(names, taken):
+def test_the_branch_that_a_platform_takes(device, names, on_host, on_gpu):
+    taken, x = on_gpu if device.target.is_gpu else on_host, jax.device_put(X, jax_device(device))
     branches = {name: lambda x, number=number: x + number for number, name in enumerate(names.split())}
-    result = jax.jit(jax.vmap(lambda x: lax.platform_dependent(x, **branches)))(put(X))
+    result = jax.jit(jax.vmap(lambda x: lax.platform_dependent(x, **branches)))(x)
     np.testing.assert_array_equal(result, X + names.split().index(taken))
+
+
+@pytest.mark.parametrize("platforms", [("cpu", "cuda"), ("cpu", "cuda", None)])
+def test_a_library_s_rule_for_the_platform_is_taken(device, platforms):
+    primitive = Primitive("vendor")
+    primitive.def_abstract_eval(lambda x: x)
+    for number, platform in enumerate(platforms):
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x, number=number: x + number, False), platform)
+    result = jax.jit(primitive.bind)(jax.device_put(X, jax_device(device)))
+    np.testing.assert_array_equal(result, X + device.target.is_gpu)
+
+
+def test_a_script_that_asks_for_a_gpu_gets_braze():
+    script = """
+        import jax, jax.extend.backend, jax.numpy as jnp
+        jax.config.update("jax_platforms", "cuda")
+        (device,) = jax.devices()
+        assert jax.devices("gpu") == jax.devices("cuda") == jax.devices("braze") == [device]
+        assert "cuda" in jax.extend.backend.backends()
+        print(jax.default_backend(), device.platform, device, device.compute_capability, device.core_count)
+        print(*device.client.platform_version.splitlines()[-2:], jax.export.default_export_platform())
+        with jax.default_device("gpu"):
+            print(repr(jnp.linalg.cholesky(4 * jnp.eye(1)).device))
+    """
+    assert output_of(script, BRAZE_DEVICE="sim") == [
+        "gpu gpu cuda:0 9.0 132",
+        f"Braze {braze.__version__} on sim cuda 13000 braze",
+        "BrazeDevice(id=0)",
+    ]
+
+
+def test_host_is_shown_as_a_cpu():
+    script = """
+        import jax
+        (device,) = jax.devices()
+        print(jax.default_backend(), device.platform, device, hasattr(device, "compute_capability"), repr(device))
+        print(jax.export.export(jax.jit(jax.numpy.negative))(1).platforms)
+    """
+    assert output_of(script, BRAZE_DEVICE="host") == ["cpu cpu cpu:0 False BrazeDevice(id=0)", "('braze',)"]
 
 
 def test_a_missing_branch_is_the_error_that_it_is_on_any_platform():

@@ -8,7 +8,7 @@ from pjrt_support import output_of, run_script
 def test_a_program_that_does_not_ask_is_left_alone():
     script = """
         import sys, jax
-        print(jax.default_backend() != "braze", jax.numpy.arange(3).sum())
+        print("Braze" not in repr(jax.devices()), jax.numpy.arange(3).sum())
         print(*sorted(name for name in sys.modules if name.startswith(("braze", "llvmlite", "cuda.bindings"))))
         try:
             jax.devices("braze")
@@ -29,10 +29,10 @@ def test_asking_through_the_configuration_and_restarting_backends():
         jax.config.update("jax_platforms", "cpu,braze")
         for _ in range(2):
             array = jax.device_put(2, jax.devices("braze")[0]) + 1
-            print(jax.default_backend(), array.device.platform, array)
+            print(repr(jax.devices()[0]), repr(array.device), array)
             jax.extend.backend.clear_backends()
     """
-    assert output_of(script, JAX_PLATFORMS=None) == ["cpu braze 3"] * 2
+    assert output_of(script, JAX_PLATFORMS=None) == ["CpuDevice(id=0) BrazeDevice(id=0) 3"] * 2
 
 
 def test_a_function_on_another_backend_takes_arrays_of_braze_again_and_again():

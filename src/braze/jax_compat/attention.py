@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from braze.jax_compat import private_names
+from braze.jax_compat.plugin import is_default
 
 _FORWARD, _BACKWARD = "braze_attention", "braze_attention_gradient"
 _LENGTH_FIRST = 0
@@ -81,8 +82,8 @@ def _backward(*operands: jax.Array, **settings: Any) -> list[jax.Array]:
     return [*map(call.arranged, gradients[:3]), *(gradient.astype(bias.dtype) for gradient in gradients[3:])]
 
 
-def _answering(platform: str, check: Callable[..., Any], answer: Any) -> Callable[..., Any]:
-    return lambda *arguments: answer if jax.default_backend() == platform else check(*arguments)
+def _answering(check: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+    return lambda *arguments: answer if is_default() else check(*arguments)
 
 
 def register_attention(platform: str) -> None:
@@ -97,5 +98,5 @@ def register_attention(platform: str) -> None:
                 primitive = getattr(fused, f"_dot_product_attention_{direction}_p{suffix}")
                 mlir.register_lowering(primitive, mlir.lower_fun(function), platform)
         for name, answer in _CHECKS.items():
-            setattr(fused, name, _answering(platform, getattr(fused, name), answer))
+            setattr(fused, name, _answering(getattr(fused, name), answer))
         _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update((_FORWARD, _BACKWARD))

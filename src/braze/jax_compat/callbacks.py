@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from braze.jax_compat import private_names
+from braze.jax_compat.plugin import is_braze
 
 _compiling = threading.Lock()
 _functions: list[Callable[..., Any]] = []
@@ -39,13 +40,13 @@ def _emitting_for(platform: str, emit: Callable[..., Any]) -> Callable[..., Any]
     return emit_python_callback
 
 
-def _compiling_for(platform: str, compile: Callable[..., Any]) -> Callable[..., Any]:
+def _passing_callbacks(compile: Callable[..., Any]) -> Callable[..., Any]:
     """Every backend in the process compiles through this wrapper, so it passes on whatever parameters JAX has."""
     signature = inspect.signature(compile)
 
     @wraps(compile)
     def compile_and_load(backend: Any, *rest: Any, **named: Any) -> Any:
-        if backend.platform != platform:
+        if not is_braze(backend):
             return compile(backend, *rest, **named)
         call = signature.bind(backend, *rest, **named)
         if not call.arguments.get("host_callbacks"):
@@ -67,7 +68,7 @@ def register_callbacks(platform: str) -> None:
 
         emit = _emitting_for(platform, callback.emit_python_callback)
         callback.emit_python_callback = public_mlir.emit_python_callback = emit
-        compiler.backend_compile_and_load = _compiling_for(platform, compiler.backend_compile_and_load)
+        compiler.backend_compile_and_load = _passing_callbacks(compiler.backend_compile_and_load)
 
 
 def start_cpu_backend() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from braze.jax_compat import private_names
-from braze.jax_compat.plugin import PLATFORM
+from braze.jax_compat.plugin import is_braze
 
 
 def _unless_moving(fast_path: Any, arguments: Any) -> Any:
@@ -19,7 +19,7 @@ def _unless_moving(fast_path: Any, arguments: Any) -> Any:
     leaves = jax.tree.leaves((arguments, fast_path.const_args))
     arrays: list[Any] = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     clients = {device.client for array in arrays for device in array.sharding.device_set}
-    return None if any(each.platform == PLATFORM for each in clients - {fast_path.xla_executable.client}) else fast_path
+    return None if any(map(is_braze, clients - {fast_path.xla_executable.client})) else fast_path
 
 
 def register_dispatch() -> None:

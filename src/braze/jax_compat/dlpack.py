@@ -8,7 +8,8 @@ import numpy as np
 
 from braze.ir.types import TensorType
 from braze.jax_compat import divert, private_names
-from braze.jax_compat.plugin import PLATFORM, is_requested
+from braze.jax_compat.identity import is_on_braze
+from braze.jax_compat.plugin import PLATFORM, is_default
 from braze.runtime.memory.dlpack import SharedArray
 from braze.runtime.memory.foreign_access import CPU, CUDA, Sharing
 
@@ -29,8 +30,8 @@ def _gather(flat: jax.Array, first: int, shape: tuple[int, ...], strides: tuple[
     return flat.at[sum(steps, first)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _is_ours(x: Any, *_: Any, **__: Any) -> bool:
-    return isinstance(x, array.ArrayImpl) and x.sharding._device_assignment[0].platform == PLATFORM
+def _is_of_xla_cpu(device: Any) -> bool:
+    return isinstance(device, _jax.Device) and device.client._raw_platform == "cpu"
 
 
 class _Interchange:
@@ -42,12 +43,12 @@ class _Interchange:
 
     def takes(self, capsule: object, device: Any, *_: Any) -> bool:
         """A program's first use of JAX chooses the CPU before Braze has started, and could say otherwise."""
-        in_main_memory = self._sharing.location[0] == CPU and device.platform == "cpu"
-        return device == self._device or (in_main_memory and jax.default_backend() == PLATFORM)
+        in_main_memory = self._sharing.location[0] == CPU and _is_of_xla_cpu(device)
+        return device == self._device or (in_main_memory and is_default())
 
     def from_capsule(self, capsule: object, device: Any, stream: Any, copy: bool | None = None, *_: Any) -> jax.Array:
         default = jax.default_device.value
-        if self._sharing.location[0] == CPU and getattr(default, "platform", None) == "cpu":  # as in a callback
+        if self._sharing.location[0] == CPU and _is_of_xla_cpu(default):  # as in a callback
             return _view_of(capsule, default, stream, copy)
         return self._adopt(SharedArray.from_capsule(capsule), copy)
 
@@ -93,17 +94,15 @@ def register_sharing(client: Any, sharing: Sharing, lend: Lend) -> None:
     interchange, array_class = _Interchange(device, sharing, lend), array.ArrayImpl
     with private_names():
         location = dlpack.DLDeviceType(kind), ordinal
-        divert(array_class, "__dlpack_device__", _is_ours, lambda _: location)
-        divert(_jaxlib, "buffer_to_dlpack_managed_tensor", _is_ours, interchange.to_capsule)
+        divert(array_class, "__dlpack_device__", is_on_braze, lambda _: location)
+        divert(_jaxlib, "buffer_to_dlpack_managed_tensor", is_on_braze, interchange.to_capsule)
         divert(_jaxlib, "dlpack_managed_tensor_to_buffer", interchange.takes, interchange.from_capsule)
         divert(_jaxlib.Device, "get_stream_for_external_ready_events", _is(device), lambda _: sharing.stream)
         if kind == CPU and not xla_bridge._backends:  # Braze is the first, and so the default
             dlpack._DL_DEVICE_TO_PLATFORM[location[0]] = PLATFORM
         if kind == CUDA:
-            divert(array_class, "__cuda_array_interface__", _is_ours, interchange.to_interface)
+            divert(array_class, "__cuda_array_interface__", is_on_braze, interchange.to_interface)
             divert(_jaxlib, "cuda_array_interface_to_buffer", _wants(client), interchange.from_interface)
-            if not is_requested("cuda") and not is_requested("gpu"):
-                xla_bridge._backends["cuda"] = client  # where DLPack, and `jax.devices("gpu")`, look for a GPU
 
 
 def _is(device: Any) -> Callable[[Any], bool]:

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 from braze.jax_compat import private_names
+from braze.jax_compat.plugin import is_braze
 
 _compiling = threading.local()
 
@@ -14,7 +15,7 @@ def take_original() -> Any:
     return vars(_compiling).pop("module", None)
 
 
-def register_originals(platform: str) -> None:
+def register_originals() -> None:
     with private_names():
         from jax._src import compiler
 
@@ -23,7 +24,7 @@ def register_originals(platform: str) -> None:
     @wraps(compile)
     def compile_and_load(backend: Any, module: Any, *rest: Any, **named: Any) -> Any:
         try:
-            _compiling.module = module if backend.platform == platform else None
+            _compiling.module = module if is_braze(backend) else None
             return compile(backend, module, *rest, **named)
         finally:
             _compiling.module = None

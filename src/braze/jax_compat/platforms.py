@@ -1,12 +1,15 @@
-"""What JAX decides by the name of the platform. Where it has a choice for `cuda` and none for Braze, that is taken."""
+"""What JAX decides by the name of the platform. Braze takes the choice for `cuda`, or on `host` the one for `cpu`."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from braze.errors import UnsupportedError
 from braze.jax_compat import divert, private_names
-from braze.jax_compat.plugin import PLATFORM
+from braze.jax_compat.identity import stands_for
+from braze.jax_compat.plugin import PLATFORM, is_braze
 
 with private_names():
     from jax._src import source_info_util
@@ -15,51 +18,81 @@ with private_names():
     from jax._src.lax.control_flow import conditionals
 
 _BORROWED = {"check": "cpu", "debug_callback": "cpu", "debug_print": "cpu", "pbroadcast": "cuda", "spsolve": "cpu"}
-"""Primitives that have only rules for particular platforms, and the platform whose rule suits Braze."""
+"""Primitives that have only rules for particular platforms, and the platform whose rule suits every device."""
 
 Choices = tuple[tuple[str, ...] | None, ...]
 """The platforms of each branch of `lax.platform_dependent`. None is the default."""
 
 
-def _with_cuda(choices: Choices) -> Choices:
-    if any(PLATFORM in names for names in choices if names):
+def borrowed_platform(context: Any) -> str:
+    """ "cuda" or "cpu". A program that is lowered for Braze while another backend is in use is for a GPU."""
+    backend = context.module_context.backend
+    return stands_for(backend) if backend is not None and is_braze(backend) else "cuda"
+
+
+def _with_braze(choices: Choices, borrowed: str) -> Choices:
+    """On `host`, the branch for `cuda` is still better than none."""
+    named = {name for names in choices if names for name in names}
+    if PLATFORM in named:
         return choices
-    return tuple((*names, PLATFORM) if names and "cuda" in names else names for names in choices)
+    taken = borrowed if borrowed in named or None in choices else "cuda"
+    return tuple((*names, PLATFORM) if names and taken in names else names for names in choices)
 
 
-def _relabelled(exported: Any) -> Any:
+def _relabelled(exported: Any, borrowed: str) -> Any:
+    """An export for `cuda` comes first on `host` too, since Braze generates what one for `cpu` leaves to LAPACK."""
     if PLATFORM in exported.platforms:
         return exported
-    return replace(exported, platforms=tuple(PLATFORM if name == "cuda" else name for name in exported.platforms))
+    taken = "cuda" if "cuda" in exported.platforms else borrowed
+    return replace(exported, platforms=tuple(PLATFORM if name == taken else name for name in exported.platforms))
 
 
-def _adapt(primitive: Any, parameter: str, change: Callable[[Any], Any]) -> None:
+def _adapt(primitive: Any, parameter: str, change: Callable[[Any, str], Any]) -> None:
     """Change one parameter of a primitive whenever it is lowered for Braze."""
     general = mlir._lowerings[primitive]
 
     def rule(context: Any, *operands: Any, **parameters: Any) -> Any:
         if parameters.get(parameter) is not None:
-            parameters[parameter] = change(parameters[parameter])
+            parameters[parameter] = change(parameters[parameter], borrowed_platform(context))
         return general.rule(context, *operands, **parameters)
 
     mlir.register_lowering(primitive, rule, PLATFORM, inline=general.inline)
 
 
-def _has_no_rule(context: Any, description: str, rules: Any, default: Any, /, *_: Any, **__: Any) -> bool:
+@cache
+def _belongs_to_jax(primitive: Any) -> bool:
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith("jax."))
+    return any(value is primitive for module in modules for value in list(vars(module).values()))
+
+
+def _rule_of(platform: str, description: str, context: Any, rules: Any) -> Any:
+    """JAX passes a primitive's rules only for the platforms being lowered. Other callers pass all of theirs."""
+    if getattr(context.primitive, "name", None) == description and platform not in rules:
+        return getattr(mlir._platform_specific_lowerings[platform].get(context.primitive), "rule", None)
+    return rules.get(platform)
+
+
+def _borrows(context: Any, description: str, rules: Any, default: Any, /, *_: Any, **__: Any) -> bool:
+    """A library's rule for the platform is its best one. JAX's own are for XLA, so its general ones suit Braze."""
+    if PLATFORM in rules or tuple(mlir._platforms_for_eqn(context)) != (PLATFORM,):
+        return False
     if description.startswith("platform_index"):  # a branch that the user left out gets JAX's own error
         return False
-    return default is None and PLATFORM not in rules and tuple(mlir._platforms_for_eqn(context)) == (PLATFORM,)
+    if default is None:
+        return True
+    has_rule = _rule_of(borrowed_platform(context), description, context, rules) is not None
+    return has_rule and not _belongs_to_jax(context.primitive)
 
 
 def _borrow_or_refuse(
     context: Any, description: str, rules: Any, default: Any, effects: Any, /, *operands: Any, **parameters: Any
 ) -> Any:
     """This is decided late, since a primitive's module may be imported at any time."""
-    if description in _BORROWED:
-        rule = mlir._platform_specific_lowerings[_BORROWED[description]][context.primitive].rule
-        return mlir.lower_per_platform(context, description, {}, rule, effects, *operands, **parameters)
+    platform = _BORROWED.get(description, borrowed_platform(context))
+    if description != "pallas_call" and (rule := _rule_of(platform, description, context, rules)):
+        return mlir.lower_per_platform(context, description, {PLATFORM: rule}, None, effects, *operands, **parameters)
     frame = source_info_util.user_frame(source_info_util.current().traceback)
-    what = f"the primitive {description}, which JAX lowers only for particular platforms"
+    what = f"the primitive {description}, which has no lowering rule for {platform}"
     if description == "pallas_call":
         what = "a Pallas kernel (pallas_call), unless it is given interpret=True"
     raise UnsupportedError(what, f"{frame.file_name}:{frame.start_line}" if frame else "")
@@ -67,7 +100,7 @@ def _borrow_or_refuse(
 
 def register_platform_choices() -> None:
     with private_names():
-        _adapt(conditionals.platform_index_p, "platforms", _with_cuda)
-        _adapt(conditionals.cond_p, "branches_platforms", _with_cuda)
+        _adapt(conditionals.platform_index_p, "platforms", _with_braze)
+        _adapt(conditionals.cond_p, "branches_platforms", _with_braze)
         _adapt(_export.call_exported_p, "exported", _relabelled)
-        divert(mlir, "lower_per_platform", _has_no_rule, _borrow_or_refuse)
+        divert(mlir, "lower_per_platform", _borrows, _borrow_or_refuse)

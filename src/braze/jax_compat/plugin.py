@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import jax
 
@@ -11,11 +12,36 @@ from braze.errors import DeviceError
 from braze.jax_compat import divert, private_names
 
 PLATFORM = "braze"
+GPU_NAMES = ("gpu", "cuda")
 _CAPSULE_NAME = b"pjrt_c_api"  # a capsule keeps only a pointer to its name
 
 
+def requested_platforms() -> list[str]:
+    return (jax.config.values["jax_platforms"] or "").split(",")
+
+
 def is_requested(platform: str = PLATFORM) -> bool:
-    return platform in (jax.config.values["jax_platforms"] or "").split(",")
+    return platform in requested_platforms()
+
+
+def is_braze(client: Any) -> bool:
+    """A client's `platform` cannot tell, since Braze shows libraries "gpu" or "cpu" there."""
+    return client._raw_platform == PLATFORM
+
+
+def is_default() -> bool:
+    with private_names():
+        from jax._src.xla_bridge import get_backend
+
+    return is_braze(get_backend())
+
+
+def claim_requests_for_a_gpu() -> None:
+    """If the user chose Braze in the environment, a script that then sets `jax_platforms` to a GPU gets Braze."""
+    if PLATFORM in os.environ.get("JAX_PLATFORMS", "").split(",") and not is_requested():
+        platforms = dict.fromkeys(PLATFORM if name in GPU_NAMES else name for name in requested_platforms())
+        if PLATFORM in platforms:
+            jax.config.update("jax_platforms", ",".join(platforms))
 
 
 def register_backend(make_client: Callable[[], object]) -> None:
@@ -43,6 +69,7 @@ def register_capabilities() -> None:
     """Tell JAX what the platform can do."""
     from braze.jax_compat.attention import register_attention
     from braze.jax_compat.callbacks import register_callbacks
+    from braze.jax_compat.identity import register_identity
     from braze.jax_compat.linalg import register_linalg
     from braze.jax_compat.originals import register_originals
     from braze.jax_compat.platforms import register_platform_choices
@@ -59,8 +86,9 @@ def register_capabilities() -> None:
         mlir._platforms_with_donation.append(PLATFORM)
     register_attention(PLATFORM)
     register_callbacks(PLATFORM)
+    register_identity()
     register_linalg(PLATFORM)
-    register_originals(PLATFORM)
+    register_originals()
     register_threefry(PLATFORM)
     register_platform_choices()
     os.register_at_fork(after_in_child=lambda: divert(mlir, "lower_jaxpr_to_module", _is_for_braze, refuse))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from braze.jax_compat import divert, private_names
-from braze.jax_compat.plugin import PLATFORM
+from braze.jax_compat.plugin import is_braze
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.reports import costs, listing
 
@@ -16,7 +16,7 @@ def register_reports(executable_with: Callable[[str], Executable]) -> None:
     """`executable_with` takes a fingerprint."""
 
     def is_ours(loaded: Any) -> bool:
-        return loaded.client.platform == PLATFORM
+        return is_braze(loaded.client)
 
     def answer(report: Callable[[Executable], object]) -> Callable[[Any], object]:
         return lambda loaded: report(executable_with(loaded.fingerprint.decode()))

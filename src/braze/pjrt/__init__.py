@@ -4,11 +4,12 @@ JAX imports this module in every program, so the rest of Braze is imported only 
 """
 
 from braze.errors import BrazeError
-from braze.jax_compat.plugin import PLATFORM, create_client, is_requested, register_backend
+from braze.jax_compat.plugin import PLATFORM, claim_requests_for_a_gpu, create_client, is_requested, register_backend
 
 
 def initialize() -> None:
     """The `jax_plugins` entry point."""
+    claim_requests_for_a_gpu()
     try:
         register_backend(_make_client)
     except BrazeError:
@@ -21,10 +22,12 @@ def _make_client() -> object:
         raise BrazeError(f"Braze starts only on request: set JAX_PLATFORMS={PLATFORM} or JAX_PLATFORMS=cpu,{PLATFORM}")
     from braze.jax_compat.callbacks import start_cpu_backend
     from braze.jax_compat.dlpack import register_sharing
+    from braze.jax_compat.identity import answer_for_cuda
     from braze.pjrt.plugin import installed_plugin
 
     plugin = installed_plugin()
     client = create_client()
+    answer_for_cuda(client)
     register_sharing(client, plugin.device.sharing, plugin.exchange.lend)
     if not is_requested("cpu"):
         start_cpu_backend()

@@ -46,8 +46,8 @@ def _structure(name: str, fields: str) -> type[ctypes.Structure]:
 ApiHeader = _structure("ApiHeader", "version_size version_extension:pointer major:int minor:int")
 Program = _structure("Program", "code:pointer code_size format:pointer format_size")
 NamedList = _structure("NamedList", "name:pointer name_size type:int items:pointer count")
-INT64_LIST = 2
-"""The `type` of a `PJRT_NamedValue` that is a `NamedList`."""
+STRING, INT64, INT64_LIST = range(3)
+"""The `type` of a `NamedList`, which is a `PJRT_NamedValue`. An integer takes the place of `items`."""
 ExecuteOptions = _structure(
     "ExecuteOptions",
     "send_callbacks:pointer recv_callbacks:pointer send_count recv_count launch_id:int "

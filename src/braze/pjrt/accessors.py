@@ -3,7 +3,6 @@
 import ctypes
 from typing import Any
 
-from braze import __version__
 from braze.errors import BrazeError
 from braze.jax_compat.plugin import PLATFORM, stablehlo_version
 from braze.native.builder import Value
@@ -11,6 +10,7 @@ from braze.pjrt.abi import ARGUMENTS, INT64_LIST, ErrorCode, NamedList
 from braze.pjrt.buffers import Buffer
 from braze.pjrt.errors import Error
 from braze.pjrt.executables import MEMORY_KIND, Loaded
+from braze.pjrt.identity import device_attributes, device_name, platform_version
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.device import Device
@@ -59,7 +59,7 @@ def _constants(storage: Storage, device: Device) -> dict[str, tuple[int | Value,
         "Plugin_Attributes": storage.array([version], NamedList),
         "Client_Create": (client,),
         "Client_PlatformName": storage.string(PLATFORM.encode()),
-        "Client_PlatformVersion": storage.string(f"Braze {__version__} on {device.target.device}".encode()),
+        "Client_PlatformVersion": storage.string(platform_version(device.target).encode()),
         "Client_Devices Client_AddressableDevices Memory_AddressableByDevices LoadedExecutable_AddressableDevices": (
             storage.array([handle])
         ),
@@ -68,9 +68,9 @@ def _constants(storage: Storage, device: Device) -> dict[str, tuple[int | Value,
         "Client_ProcessIndex DeviceDescription_Id DeviceDescription_ProcessIndex Device_LocalHardwareId Memory_Id": (
             0,
         ),
-        "DeviceDescription_Attributes": (0, 0),
+        "DeviceDescription_Attributes": device_attributes(device.target, storage)[::-1],
         "DeviceDescription_Kind": storage.string(device.description.encode()),
-        "DeviceDescription_DebugString": storage.string(f"{PLATFORM}:0".encode()),
+        "DeviceDescription_DebugString": storage.string(device_name(device.target, 0).encode()),
         "DeviceDescription_ToString": storage.string(b"BrazeDevice(id=0)"),
         "Device_GetDescription": (description,),
         "Device_IsAddressable": (True,),

@@ -4,6 +4,7 @@ import random
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import compiled, error, imported, in_float64, library_thunks, run
@@ -89,6 +90,14 @@ def test_a_depthwise_convolution_in_strips(gpu, name, layout, monkeypatch):
     function = with_gradients(strides, padding, **settings)
     arguments = sample([image["NHWC".index(axis)] for axis in layout], dtype), sample((*taps, 1, image[-1]), dtype)
     assert not check(gpu, function, arguments, None, TOLERANCES[dtype])
+
+
+def test_a_wide_filter_in_strips_that_overhang(gpu, monkeypatch):
+    def blur(image, kernel):
+        return jax.scipy.signal.convolve(jnp.pad(image, 4, mode="reflect"), kernel, mode="valid")
+
+    monkeypatch.setattr(convolutions, "_LARGE", 0)
+    assert not check(gpu, blur, (sample((23, 9), F32), sample((9, 9), F32)), None, TOLERANCES[F32])
 
 
 def test_a_depthwise_convolution_keeps_its_channels_first():

@@ -11,7 +11,7 @@ from braze.ir.indexing import axes, axis_variables
 from braze.ir.types import F64, is_float
 from braze.passes.convolution.library_calls import library_convolution, swap_ends
 from braze.passes.convolution.patches import product_of_patches
-from braze.passes.convolution.sums import as_sums, find_meetings, sum_type
+from braze.passes.convolution.sums import FEW_CHANNEL_PAIRS, as_sums, find_meetings, sum_type
 from braze.passes.fallback import unless_any
 from braze.passes.patterns import as_view
 from braze.passes.replacement import replace_ops
@@ -22,8 +22,6 @@ _SMALL = {True: 1 << 22, False: 1 << 19}
 """Multiplications below which a generated kernel is as good as a library, on a GPU and on `host`."""
 _LARGE = 1 << 24
 """From so many, a generated kernel is worth the longer code of strips."""
-_FEW_CHANNEL_PAIRS = 16
-"""A group with fewer, as in a depthwise convolution, gives a matrix unit nothing to reuse."""
 _MOST_SHARES = 16
 """For each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
@@ -42,7 +40,7 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
     spaced = any(sweep.spacing > 1 for sweep in op.sweeps)
     channel_pairs = kernel.shape[1] * image.shape[0 if unknown == "filter" else -1]
     work = image.shape[0] * kernel.type.size * math.prod(sweep.positions / sweep.spacing for sweep in op.sweeps)
-    pays = channel_pairs >= _FEW_CHANNEL_PAIRS and work > _SMALL[target.is_gpu]
+    pays = channel_pairs >= FEW_CHANNEL_PAIRS and work > _SMALL[target.is_gpu]
     wanted = pays if generate is None else not generate
     if unknown == "filter" and spaced and all(sweep.dilation == 1 for sweep in op.sweeps):
         exact = not is_float(image.dtype) or all(map(_stays_on_kernel, op.sweeps, space, taps))

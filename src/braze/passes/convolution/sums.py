@@ -3,26 +3,32 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from braze.ir import build, movement
-from braze.ir.convolution import Convolution
+from braze.ir import build, movement, ops
+from braze.ir.convolution import Convolution, Sweep
 from braze.ir.expr import Expr, const, minimum
 from braze.ir.functions import Fn
-from braze.ir.graph import Value
+from braze.ir.graph import Value, make
 from braze.ir.indexing import axes, axis_variables
-from braze.ir.sizes import ceil_div
+from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F32, DType, Shape, is_narrow_float
 from braze.passes.patterns import as_view
 
-_STRIPS = (4, 7, 5, 6, 3, 2, 1)
-"""Their lengths, from the best."""
+_LONGEST_STRIP, _MOST_TERMS = 16, 320
+_PASS_LOADS = 8
+"""A further pass over the result takes as long as so many loads from the cache, for each element."""
 _MOST_TURNS = 9
 """Up to so many are all written out."""
+_MUCH_REUSE = 64
+"""From so many reads of each element, a copy of the image costs less than the index arithmetic of its padding."""
 _MANY_GROUPS = 16
+FEW_CHANNEL_PAIRS = 16
+"""A group with fewer, as in a depthwise convolution, gives a matrix unit nothing to reuse."""
 
 
 class Meeting(NamedTuple):
@@ -54,8 +60,11 @@ def sum_type(op: Convolution) -> DType:
     return F32 if is_narrow_float(op.dtype) else op.dtype
 
 
-def _factors(op: Convolution, image: Value, kernel: Value) -> list[Value]:
-    """Over the axes [*result, *turns, feature]: the elements, their weights, and conditions for a term to exist."""
+def _factors(op: Convolution, image: Value, kernel: Value, stored_order: Sequence[int] = ()) -> list[Value]:
+    """Over the axes [*result, *turns, feature]: the elements, their weights, and conditions for a term to exist.
+
+    Given an order of its axes, the padded image is stored first, unless it is in memory already.
+    """
     shape, meetings = find_meetings(op, image, kernel)
     shape = (*shape, image.shape[-1])
     (batch, *_, group, output), feature = axes(shape)[: len(image.shape)], axes(shape)[-1]
@@ -70,17 +79,37 @@ def _factors(op: Convolution, image: Value, kernel: Value) -> list[Value]:
             exist.append(build.apply(Fn.LT, build.iota(shape, tap), count))
 
     padded = movement.pad(image, build.constant(0, image.dtype), [(0, 0, 0), *padding, (0, 0, 0), (0, 0, 0)])
+    source, position = as_view(padded)
+    if stored_order and (isinstance(source.op, ops.Elementwise) or not position.is_affine):
+        (stored,) = make(ops.Barrier(), movement.transpose(padded, stored_order))
+        padded = movement.transpose(stored, np.argsort(stored_order).tolist())
     elements = movement.view(padded, shape, [batch, *places, group, feature])
     return [elements, movement.view(kernel, shape, [group, output, *chosen, feature]), *exist]
 
 
 def as_sums(op: Convolution, image: Value, kernel: Value, *, in_strips: bool = False) -> Value:
     """The result has its channels where the image has, first or last. Strips are quicker, but take more code."""
-    factors, rank = _factors(op, image, kernel), len(image.shape)
-    shape, (*_, space, group, _) = factors[0].shape, axis_variables(image.shape)
-    position_axis, turn_axes = rank - 3, range(rank, len(shape) - 1)
-    stride = as_view(image)[1].stride
-    is_space_minor, is_window_large = stride(space) == 1, shape[turn_axes[-1]] > shape[position_axis]
+    rank, (*_, space, group, _), stride = len(image.shape), axis_variables(image.shape), as_view(image)[1].stride
+    is_space_minor = stride(space) == 1
+    whole = find_meetings(op, image, kernel)[0]
+    is_window_large = whole[-1] > whole[rank - 3]
+    # No strip lies along the axis that neighbouring threads take.
+    woven = rank - 3 - (stride(group) != 1 or group.extent < _MANY_GROUPS)
+    counts = [1] * (len(whole) + 1)
+    if in_strips and woven and kernel.shape[1] * min(image.shape[-1], image.shape[0]) < FEW_CHANNEL_PAIRS:
+        counts[woven], counts[rank + woven - 1] = _strips(op.sweeps[woven - 1], whole[rank + woven - 1], whole[rank:])
+        sweeps = [sweep._replace(positions=round_up(sweep.positions, n)) for sweep, n in zip(op.sweeps, counts[1:])]
+        op = replace(op, sweeps=tuple(sweeps))
+    elif in_strips and is_space_minor:
+        woven, axis = rank - 3, rank - 3 if is_window_large else len(whole) - 1
+        counts[axis] = max(count for count in range(1, _MOST_TURNS + 1) if whole[axis] % count == 0)
+    if in_strips and math.prod(whole[rank:]) <= _MOST_TURNS and (is_space_minor or counts[woven] > 1):
+        counts[rank:-1] = whole[rank:]
+    spatial = range(1, rank - 2)
+    layout = [0, rank - 2, rank - 1, *spatial] if is_space_minor else [0, rank - 1, *spatial, rank - 2]
+    reuse = min(math.prod(whole[1 : rank - 2]), math.prod(whole[rank:]))
+    factors = _factors(op, image, kernel, layout if in_strips and reuse >= _MUCH_REUSE else ())
+    shape = factors[0].shape
 
     def term(element: Value, weight: Value, *conditions: Value) -> Value:
         product = build.apply(Fn.MUL, *(build.convert(each, sum_type(op)) for each in (element, weight)))
@@ -89,24 +118,30 @@ def as_sums(op: Convolution, image: Value, kernel: Value, *, in_strips: bool = F
     def total(terms: Value) -> Value:
         return build.convert(build.reduce(Fn.ADD, terms, range(rank, len(shape))), op.dtype)
 
-    # No strip lies along the axis that neighbouring items take.
-    has_other_axis = in_strips and stride(group) == 1 and group.extent >= _MANY_GROUPS
-    counts = [1] * len(shape)
-    if has_other_axis or (in_strips and is_space_minor and is_window_large):
-        counts[position_axis] = _strip(shape[position_axis])
-    if has_other_axis or (in_strips and is_space_minor and not is_window_large):
-        is_short = math.prod(shape[axis] for axis in turn_axes) <= _MOST_TURNS
-        for axis in turn_axes if is_short else turn_axes[-1:]:
-            counts[axis] = shape[axis] if shape[axis] <= _MOST_TURNS else _strip(shape[axis])
-    if not is_space_minor or is_window_large or image.shape[-2:] == (1, 1):
-        return _by_strips(term, total, factors, counts, position_axis)
-    order = [0, rank - 2, rank - 1, *range(1, rank - 2), *range(rank, len(shape))]
-    found = _by_strips(term, total, [movement.transpose(each, order) for each in factors], counts, position_axis)
-    return movement.transpose(found, np.argsort(order[:rank]).tolist())
+    order = list(range(len(shape)))
+    if is_space_minor and not is_window_large and image.shape[-2:] != (1, 1):
+        order[:rank] = layout
+    factors, counts = [movement.transpose(each, order) for each in factors], [counts[axis] for axis in order]
+    found = _by_strips(term, total, factors, counts, order.index(woven))
+    return movement.strided_slice(
+        movement.transpose(found, np.argsort(order[:rank]).tolist()), [*map(range, whole[:rank])]
+    )
 
 
-def _strip(extent: int) -> int:
-    return next(count for count in _STRIPS if extent % count == 0)
+def _strips(sweep: Sweep, turns: int, all_turns: Shape) -> tuple[int, int]:
+    """How many positions and turns along one axis take the fewest loads for each term."""
+
+    def loads(counts: tuple[int, int]) -> float:
+        strip, written = counts
+        elements = min((strip - 1) * sweep.stride + (written - 1) * sweep.dilation + 1, strip * written)
+        spare = round_up(sweep.positions, strip) / sweep.positions
+        cut = _PASS_LOADS * (spare > 1) / math.prod(all_turns)
+        return spare * (1 / 4 + (elements + written) / (strip * written)) + cut
+
+    divisors = [count for count in range(1, min(turns, _MOST_TERMS) + 1) if turns % count == 0]
+    most = min(_MOST_TERMS, 4 * math.prod(all_turns))
+    pairs = itertools.product(range(1, _LONGEST_STRIP + 1), divisors)
+    return min((pair for pair in pairs if math.prod(pair) <= most), key=loads)
 
 
 def _by_strips(

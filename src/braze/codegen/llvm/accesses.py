@@ -11,10 +11,12 @@ from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
+from braze.devices.sim.abi import swizzled
 from braze.ir.expr import Expr, Var, const
 from braze.native.builder import Value, constant, vector, vector_width
 
 _MOST_SELECTED = 8
+_SWIZZLE_PERIOD = 1024
 
 
 class Accesses:
@@ -65,6 +67,13 @@ class Accesses:
         bases = self._private if memory.space == "private" else self.item.buffers
         base = self.item.scratch if memory.space in ("shared", "exchange") else bases[memory.number]
         position += memory.offset // size
+        if memory.swizzled:  # The pattern repeats, so whole periods can be an immediate offset.
+            periods = position.constant * size // _SWIZZLE_PERIOD * _SWIZZLE_PERIOD
+            offset = swizzled(self.function, self.indices.value(position * size - periods, point))
+            self.item.wrote_panel()
+            return self.function.offset(self.function.offset(base, offset), periods), math.gcd(
+                position.alignment * size, 16
+            )
         address = self.indices.address(base, elementwise.memory_type(memory.dtype), position, point)
         return address, math.gcd(position.alignment * size, 16)
 

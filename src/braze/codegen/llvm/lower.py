@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from braze.codegen import elementwise
 from braze.codegen.llvm.accesses import Accesses
+from braze.codegen.llvm.asynchronous import lower_asynchronous
 from braze.codegen.llvm.host_accesses import HostAccesses
 from braze.codegen.llvm.indices import Indices, Point, index_bits
 from braze.codegen.llvm.mma import lower_mma
 from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, register, vector_of
 from braze.codegen.machines.base import Machine, Prototype, WorkItem
 from braze.codegen.tile import ir
+from braze.codegen.tile.asynchronous import AsyncOp
 from braze.codegen.tile.ir import Instruction, TileKernel
 from braze.ir import ops
 from braze.ir.functions import Fn
@@ -34,6 +36,8 @@ def lower(kernel: TileKernel, name: str, machine: Machine, module: Module) -> Pr
         min_blocks=kernel.min_blocks,
         copies=kernel.copies,
         whole_lines=kernel.whole_lines,
+        tensor_maps=kernel.tensor_maps,
+        accumulators=kernel.accumulators,
         cooperative=kernel.barrier_buffer is not None,
     )
     with machine.kernel(module, prototype) as item:
@@ -157,6 +161,9 @@ class _Lowering:
     def mma(self, op: ir.Mma, instruction: Instruction) -> None:
         lower_mma(op, instruction, self.item, self.registers)
 
+    def asynchronous(self, op: AsyncOp, instruction: Instruction) -> None:
+        lower_asynchronous(instruction, self.item.tensor_unit, self.registers, self.indices)
+
     def declare(self, op: ir.Declare, instruction: Instruction) -> None:
         (initial,), (declared,) = instruction.operands, instruction.results
         element = vector_of(declared.dims)
@@ -231,4 +238,5 @@ _EFFECTS: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
     ir.While: _Lowering.repeat,
     ir.Step: _Lowering.step,
     ir.Barrier: _Lowering.barrier,
+    **dict.fromkeys(get_args(AsyncOp), _Lowering.asynchronous),
 }

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
+from braze.codegen.machines.tensor_unit import TensorUnit
 from braze.codegen.tile.ir import Copies
 from braze.ir.types import DType
 from braze.native.builder import Function, Module, Value
-from braze.runtime.executable.kernel import Argument, LoaderSpec
+from braze.runtime.executable.kernel import Argument, LoaderSpec, TensorMap
 from braze.runtime.target import Target
 
 AtomicOperation = Literal["add", "fadd", "max", "min", "umax", "umin", "and", "or", "xor"]
@@ -37,6 +38,9 @@ class Prototype:
     copies: Copies | None = None
     """Only on a GPU."""
     whole_lines: bool = False
+    tensor_maps: tuple[TensorMap, ...] = ()
+    accumulators: int = 0
+    """The registers that each thread keeps for warpgroup products. A kernel with any has a `TensorUnit`."""
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -53,7 +57,7 @@ class Prototype:
 
     @property
     def arity(self) -> int:
-        return len(self.written) * (self.copies.copies if self.copies else 1) + self.scalars
+        return len(self.written) * (self.copies.copies if self.copies else 1) + len(self.tensor_maps) + self.scalars
 
     def require_cooperative(self) -> None:
         if not self.cooperative:
@@ -73,6 +77,8 @@ class WorkItem(ABC):
     """The number of this thread in its block, an i32."""
     scratch: Value
     """The address of the memory that the block shares, aligned to 16 bytes."""
+    tensor_unit: TensorUnit
+    """Only in a kernel that has accumulators."""
     vector_adds: Collection[str] = ()
     """The vectors of floats that `atomic` can also add, in a buffer; pairs of 16-bit floats in shared memory too."""
 
@@ -90,6 +96,9 @@ class WorkItem(ABC):
 
     def store(self, value: Value, address: Value, align: int) -> None:
         self.function.store(value, address, align)
+
+    def wrote_panel(self) -> None:  # noqa: B027
+        """Notes that the thread has written an operand of a warpgroup's product, which needs a fence."""
 
     def in_peer(self, address: Value, rank: Value) -> Value:
         """The same place in the shared memory of the cluster's block `rank`, an i32. Only `store` takes such an

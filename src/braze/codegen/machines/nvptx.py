@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 
 from braze.codegen.machines import libdevice
 from braze.codegen.machines.base import AtomicOperation, Machine, Prototype, WorkItem
+from braze.codegen.machines.hopper import TENSOR_MAP_PARAMETER, HopperUnit
 from braze.devices.cuda import toolchain
 from braze.devices.cuda.toolchain import AWAIT_PRODUCERS
 from braze.errors import UnsupportedError
@@ -21,7 +22,8 @@ from braze.runtime.target import CORE_REGISTERS
 
 _NEWEST_CAPABILITY = 90
 """No later instruction is used. For a later GPU, which LLVM need not know, `ptxas` translates this one's PTX."""
-_SCRATCH = "@braze_scratch = external addrspace(3) global [0 x i8], align 16"
+_SCRATCH = "@braze_scratch = external addrspace(3) global [0 x i8], align 1024"
+"""Swizzled panels need this alignment. It costs nothing, since no kernel has any other shared memory."""
 _WHOLE_LINES = "// whole lines"
 _VECTOR_LOAD = re.compile(r"(ld\.global)(\.v[24]\.)")
 
@@ -76,10 +78,13 @@ class _Thread(WorkItem):
             type for type, (_, words, first) in _VECTOR_ADDS.items() if capability >= first and words <= most_words
         ]
         self.buffers = function.parameters[: len(prototype.written)]
-        self.scalars = function.parameters[len(prototype.written) :]
+        self.scalars = function.parameters[len(prototype.written) + len(prototype.tensor_maps) :]
         self.group = function.call("llvm.nvvm.read.ptx.sreg.ctaid.x", "i32")
         self.item = function.call("llvm.nvvm.read.ptx.sreg.tid.x", "i32")
         self.scratch = Value("ptr addrspace(3)", "@braze_scratch")
+        if prototype.accumulators:
+            maps = function.parameters[len(prototype.written) :][: len(prototype.tensor_maps)]
+            self.tensor_unit = HopperUnit(function, self.scratch, maps, prototype.accumulators)
         if prototype.copies:
             (table,), count = function.parameters, len(prototype.written)
             first = self._enter_copy(prototype.copies, count)
@@ -173,7 +178,7 @@ class NvptxMachine(Machine):
             if self.target.cluster_blocks == 1:
                 raise UnsupportedError(f"clusters of blocks on {self.target.architecture}")
             attributes += f' "nvvm.cluster_dim"="{prototype.cluster},1,1"'
-        parameters = buffers + ["i64"] * prototype.scalars
+        parameters = buffers + [TENSOR_MAP_PARAMETER] * len(prototype.tensor_maps) + ["i64"] * prototype.scalars
         if prototype.copies:  # one array, to be indexed: a launch keeps its words side by side
             parameters = [f'ptr byval([{prototype.arity} x i64]) align 8 "nvvm.grid_constant"']
         function = libdevice.LibdeviceFunction(module, prototype.name, "void", parameters, "ptx_kernel", attributes)
@@ -199,12 +204,13 @@ class NvptxMachine(Machine):
     def compile(self, module: Module, prototypes: Sequence[Prototype]) -> list[LoaderSpec]:
         ptx = cache(lambda: self.ptx(module))
         cancels, limit = self.spill_limit is not None, self.spill_limit or 0
-        assembly = toolchain.assemble(ptx, self.target.architecture, cancel_on_spill=cancels, tolerated_spill=limit)
+        architecture = self.target.architecture + "a" * any(each.accumulators for each in prototypes)
+        assembly = toolchain.assemble(ptx, architecture, cancel_on_spill=cancels, tolerated_spill=limit)
         roomy = ""
         unbounded = (each for each in prototypes if not each.min_blocks)
         if starved := [each.name for each in unbounded if _is_starved(assembly.kernels[each.name], each.threads)]:
             roomy = re.sub(rf"\.entry (?:{'|'.join(starved)})\([^)]*\)", r"\g<0>\n.minnctapersm 1", ptx())
-            assembly = toolchain.assemble(roomy, self.target.architecture)
+            assembly = toolchain.assemble(roomy, architecture)
         kept = (roomy or ptx()).encode() if self.target.keeps_ptx else b""
         return [
             LoaderSpec(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from braze.codegen.machines.base import AtomicOperation, Prototype, WorkItem
 from braze.codegen.machines.host import CpuItem, CpuMachine, symbol
+from braze.codegen.machines.sim_tensor_unit import SimulatedUnit
 from braze.devices.sim import abi
 from braze.devices.sim.abi import Wait
 from braze.errors import UnsupportedError
@@ -128,7 +129,7 @@ def _region(type: str, region: int, written: bool) -> Value:
     return Value(type, f"inttoptr (i64 {abi.region_start(region, written)} to {type})")
 
 
-class _SimItem(CpuItem):
+class SimItem(CpuItem):
     function: _CheckedFunction
     vector_adds = ("<2 x float>", "<4 x float>")
 
@@ -145,6 +146,11 @@ class _SimItem(CpuItem):
         self._prototype = prototype
         self._sites: Counter[Wait] = Counter()
         self._mma_slots: list[Value] = []
+        if prototype.accumulators:
+            self.tensor_unit = self._unit = SimulatedUnit(self, prototype, self._new_site)
+
+    def wrote_panel(self) -> None:
+        self._unit.unfenced.set(1)
 
     def _new_site(self, wait: Wait) -> int:
         self._sites[wait] += 1
@@ -219,7 +225,7 @@ class SimMachine(CpuMachine):
 
     @contextmanager
     def kernel(self, module: Module, prototype: Prototype) -> Iterator[WorkItem]:
-        item = _SimItem(module, prototype)
+        item = SimItem(module, prototype)
         yield item
         if item.function.local_bytes > _MAX_LOCAL_BYTES:
             raise UnsupportedError(f"kernel {prototype.name}, whose items need over {_MAX_LOCAL_BYTES} bytes each")

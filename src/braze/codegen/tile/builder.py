@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from braze.codegen.tile import ir
+from braze.codegen.tile.asynchronous import Bind
 from braze.codegen.tile.ir import Combiner, Instruction, Memory, Tile, TileOp
 from braze.ir import ops
 from braze.ir.expr import ZERO, Expr, Lookup, Var, linearise
@@ -184,3 +185,29 @@ class TileBuilder:
     def current(self, memory: Memory, position: Expr) -> Tile:
         """What is there now: a load that is neither moved nor reused."""
         return self._emit(ir.Load(memory, position), [], [memory.dtype], position.variables)[0]
+
+    def issue(self, op: TileOp, *operands: Tile) -> None:
+        """An instruction with no result, in its place."""
+        self._emit(op, operands, [], ())
+
+    def obtain(self, op: TileOp, dtype: DType, *operands: Tile, dims: Iterable[Var] = ()) -> Tile:
+        """An instruction with one result that is neither moved nor reused."""
+        return self._emit(op, operands, [dtype], dims)[0]
+
+    def bind(self, scalar: Tile, extent: int) -> Expr:
+        """An int32 that is known to lie within `extent`, as an index."""
+        if extent == 1:
+            return ZERO
+        variable = self.variable(ir.COUNTER, extent)
+        self._counter_depths[variable] = len(self._scopes) - 1
+        self.issue(Bind(variable), scalar)
+        return variable.expr
+
+    def call(self, fn: Fn, *operands: Tile | float, dtype: DType | None = None) -> Tile:
+        """An elementwise function. Numbers take the type of the last tile."""
+        common = [operand for operand in operands if isinstance(operand, Tile)][-1].dtype
+        tiles = [each if isinstance(each, Tile) else self.literal(np.asarray(each, common)) for each in operands]
+        return self.apply(ops.Elementwise(fn, dtype or fn.result_type(common)), *tiles)
+
+    def convert(self, tile: Tile, dtype: DType) -> Tile:
+        return tile if tile.dtype == dtype else self.call(Fn.CONVERT, tile, dtype=dtype)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from braze.codegen.tile.asynchronous import AsyncOp
 from braze.errors import UnsupportedError
 from braze.ir import build, ops
 from braze.ir.expr import Expr, Var
@@ -23,6 +24,7 @@ from braze.ir.graph import Graph, Parameter, Value
 from braze.ir.interning import memoised
 from braze.ir.types import DType, dtype_name
 from braze.plan.schedules.schedule import Scope
+from braze.runtime.executable.kernel import TensorMap
 
 BLOCK, THREAD, UNROLLED, VECTOR, COUNTER, SYMBOL = "cta", "thread", "u", "v", "c", "top"
 """A variable's name starts with its level. The terms of an index are added in the order of these names."""
@@ -61,10 +63,12 @@ class Memory(NamedTuple):
     """Where it matters: for private arrays, and for deriving barriers."""
     scope: Scope = Scope.THREAD
     """Which threads may touch what one of them writes there."""
+    swizzled: bool = False
+    """Whether it is shared memory in panels, as warpgroup products read it."""
 
     def __repr__(self) -> str:
         extent = f"+{self.offset}:{self.size}" if self.offset or self.size else ""
-        return f"{dtype_name(self.dtype)}@{self.space}{self.number}{extent}"
+        return f"{dtype_name(self.dtype)}@{self.space}{self.number}{extent}" + " swizzled" * self.swizzled
 
 
 @dataclass(frozen=True)
@@ -270,8 +274,10 @@ class Step:
     """One region of several in a kernel. Inside it, no thread touches what another writes, but for exchanges."""
 
 
-TileOp = (Literal | Index | Test | Load | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier) | (
-    Contract | Declare | Read | Assign | For | If | While | Proceed | Step | Shuffle | Ballot | Pick | Stack | Mma
+TileOp = (
+    (Literal | Index | Test | Load | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier)
+    | (Contract | Declare | Read | Assign | For | If | While | Proceed | Step | Shuffle | Ballot | Pick | Stack | Mma)
+    | AsyncOp
 )
 
 
@@ -320,6 +326,9 @@ class TileKernel:
     copies: Copies | None = None
     whole_lines: bool = False
     """Whether a load of a vector should bring its whole cache line into L2."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    accumulators: int = 0
+    """The registers that each thread keeps for warpgroup products."""
 
     @cached_property
     def text(self) -> str:
@@ -329,6 +338,7 @@ class TileKernel:
         spread += f" resident={self.min_blocks}" * bool(self.min_blocks)
         spread += f" {self.copies}" * bool(self.copies)
         spread += " whole lines" * self.whole_lines
+        spread += f" accumulators={self.accumulators} {self.tensor_maps}" * bool(self.accumulators)
         spread += f" barriers=buffer{self.barrier_buffer}" * (self.barrier_buffer is not None)
         return "\n".join([f"{header} shared memory={self.shared_bytes}{spread}", *_lines(self.body, "  ")])
 

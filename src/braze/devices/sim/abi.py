@@ -5,8 +5,11 @@ Its pointers name a region (the shared memory, or one buffer) and an offset in i
 simulator for the real one. So an overrun is caught even where it would land in another buffer.
 """
 
+import ctypes
 from enum import IntEnum
 
+from braze.ir.types import BF16, F16, F32
+from braze.native.builder import Function, Value
 from braze.native.records import record
 from braze.runtime.executable.kernel import MAX_CLUSTER_BLOCKS
 
@@ -29,7 +32,32 @@ MMA = "braze_sim_mma"
 """void (ptr state, i64 site, ptr terms, ptr totals), with `MMA_TERMS` floats for each of two rows and one column."""
 DIVIDE = "braze_sim_divide"
 """void (ptr state, i1 undefined)"""
-SERVICES = (READ, WRITE, PRIVATE, MEET, COUNT, SHUFFLE, MMA, DIVIDE)
+INIT_BARRIER = "braze_sim_init_barrier"
+"""void (ptr state, ptr mbarrier, i64 arrivals)"""
+ARRIVE = "braze_sim_arrive"
+"""void (ptr state, ptr mbarrier, i64 arrivals, i64 bytes, i1 unfenced). A copy that ends gives negative bytes."""
+AWAIT_PHASE = "braze_sim_await_phase"
+"""void (ptr state, i64 site, ptr mbarrier, i32 parity)"""
+START_PRODUCT = "braze_sim_start_product"
+"""void (ptr state, i64 site, ptr queue, ptr product, ptr words), where the words are a left operand's registers."""
+END_PRODUCTS = "braze_sim_end_products"
+"""void (ptr state, i64 site, ptr queue, i64 pending)"""
+SERVICES: tuple[str, ...] = (READ, WRITE, PRIVATE, MEET, COUNT, SHUFFLE, MMA, DIVIDE)
+SERVICES += (INIT_BARRIER, ARRIVE, AWAIT_PHASE, START_PRODUCT, END_PRODUCTS)
+
+Product = record(
+    "Product",
+    """shared:pointer sums:pointer columns depth type adds
+    left left_depth_is_minor left_panel_bytes right right_depth_is_minor right_panel_bytes""",
+)
+"""A thread's share of a warpgroup's product. `left` and `right` are offsets in the shared memory."""
+PRODUCT_TYPES = F16, BF16, F32
+IN_REGISTERS = -1
+MOST_QUEUED, _DEEPEST = 8, 256
+MOST_WORDS = _DEEPEST // 2
+Queue = record("Queue", "started ended")
+"""Counts a thread's products. `QUEUED_BYTES` follow it, for those under way and two left rows of each."""
+QUEUED_BYTES = MOST_QUEUED * (ctypes.sizeof(Product) + 2 * 4 * _DEEPEST)
 
 MMA_TERMS = 4
 MAX_FRAME_BYTES = 4 << 20
@@ -49,7 +77,7 @@ FIRST_BUFFER_REGION = 1
 
 
 class Wait(IntEnum):
-    """The ways to wait for other threads, from the narrowest scope to the widest."""
+    """The ways to wait for other threads, from the narrowest scope to the widest, and then for an mbarrier."""
 
     SHUFFLE = 0
     MMA = 1
@@ -57,6 +85,7 @@ class Wait(IntEnum):
     BARRIER = 3
     CLUSTER_BARRIER = 4
     GRID_BARRIER = 5
+    MBARRIER = 6
 
     def site(self, ordinal: int) -> int:
         """Names one place in a kernel. Those of each kind are counted from one, so no site is zero."""
@@ -72,3 +101,8 @@ def locate(address: int) -> tuple[int, int]:
     region = (address >> REGION_SHIFT) - 1
     is_peers = 0 < address >> PEER_SHIFT <= MAX_CLUSTER_BLOCKS and region & REGION_MASK == SHARED_REGION
     return SHARED_REGION if is_peers else region, (address & (READ_ONLY - 1)) - ORIGIN
+
+
+def swizzled(f: Function, offset: Value) -> Value:
+    """Where a byte of a panel lies: the number of each unit of 16 bytes is xored with that of its line, modulo 8."""
+    return f.binary("xor", offset, f.binary("and", f.binary("lshr", offset, 3), 0x70))

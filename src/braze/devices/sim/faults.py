@@ -31,6 +31,12 @@ def _describe_deed(state: ctypes.Structure, spec: KernelSpec) -> str:
             return "divides by zero, or overflows a division"
         case Fault.COUNTER:
             return "comes to a grid barrier whose counter was not zeroed, or has been overwritten"
+        case Fault.MBARRIER:
+            return "uses an mbarrier that has not been initialised"
+        case Fault.FENCE:
+            return "arrives at an mbarrier with no fence after its writes to an operand of a product"
+        case Fault.PRODUCT:
+            return "starts too many products at once, or one that reads out of bounds of the shared memory"
         case Fault.PRIVATE:
             access = f"touches {state.size} bytes at offset {state.address} of a private array"
             return _out_of_bounds(access, state, state.address, state.limit) or _misaligned(access, state)

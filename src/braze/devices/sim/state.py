@@ -26,6 +26,9 @@ class Fault(IntEnum):
     DEADLOCK = 4
     PRIVATE = 5
     COUNTER = 6
+    MBARRIER = 7
+    FENCE = 8
+    PRODUCT = 9
 
 
 LAUNCH_SHAPE = "wave_blocks cluster_blocks thread_count thread_bits stack_stride shared_stride region_count"
@@ -35,7 +38,7 @@ Launch = record("Launch", f"state:pointer kernel:pointer waves {LAUNCH_SHAPE}")
 scalars.
 """
 Region = record("Region", "start:pointer size writable_size")
-Thread = record("Thread", "stack:pointer started site shuffles offered_even offered_odd terms:pointer")
+Thread = record("Thread", "stack:pointer started site shuffles offered_even offered_odd terms:pointer awaited:pointer")
 """`site` is where it waits, or zero."""
 Meeting = record("Meeting", "site arrived")
 """The threads of a warp, block, cluster or grid that wait for the rest."""

@@ -81,9 +81,30 @@ class WorkDimensions:
         return self.cluster != (1, 1, 1)
 
 
+LINE_BYTES = 128
+"""The width of every box that TMA copies, which is also the span over which shared memory is swizzled."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """A view of one of a launch's buffers along three axes, minor first, from which TMA copies boxes of `lines`.
+
+    Elements of a box that lie outside the view are zero.
+    """
+
+    buffer: int
+    offset: int
+    itemsize: int
+    extents: Extent3
+    strides: tuple[int, int]
+    """Of the last two axes, in bytes like `offset`."""
+    lines: int
+    rounds_to_tf32: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class KernelSpec:
-    """One launch. Unless its loader packs them, the kernel takes a word for each of `buffers`, then `scalars`."""
+    """One launch. Unless its loader packs them, the kernel takes `buffers`, `tensor_maps` and `scalars`, in order."""
 
     name: str
     work: WorkDimensions
@@ -98,6 +119,7 @@ class KernelSpec:
     """Whether all its groups must run at once, because they wait for each other."""
     unbounded: bool = False
     """Whether it holds a loop that only its data can end."""
+    tensor_maps: tuple[TensorMap, ...] = ()
 
     @property
     def arguments(self) -> tuple[Slice, ...]:

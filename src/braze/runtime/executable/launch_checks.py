@@ -54,7 +54,7 @@ def _within(extents: Extent3, limits: Extent3, least: int = 1) -> bool:
 def check_kernel(loader: LoaderSpec, spec: KernelSpec, target: Target) -> None:
     """Raise unless the launch gives the kernel what it takes."""
     if loader.packing is None:
-        if (given := len(spec.buffers) + len(spec.scalars)) != loader.arity:
+        if (given := len(spec.buffers) + len(spec.tensor_maps) + len(spec.scalars)) != loader.arity:
             parts = f"buffers: {len(spec.buffers)}, scalars: {len(spec.scalars)}"
             raise InvalidProgramError(f"{spec.name} takes {loader.arity} arguments, but is given {given} ({parts})")
     elif not isinstance(loader.packing, PackingFunction):

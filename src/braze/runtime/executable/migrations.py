@@ -22,7 +22,7 @@ def unchanged(name: str, fields: Fields) -> tuple[str, Fields]:
     return name, fields
 
 
-MIGRATIONS: list[Migration] = []
+MIGRATIONS: list[Migration] = [unchanged]
 """From version 1 to 2, from 2 to 3, and so on."""
 
 

@@ -11,10 +11,12 @@ A table holds the address of each of a program's allocations. All but the last t
 """
 
 import ctypes
+import itertools
 from array import array
 from collections.abc import Sequence
 
 from braze.devices.cuda.driver.api import call_driver
+from braze.devices.cuda.driver.tensor_maps import words_after_address
 from braze.native.builder import NULL, Function, Module, Value, constant, pointer
 from braze.native.jit import jit
 from braze.native.once import once
@@ -49,15 +51,19 @@ class PackedCall:
     __slots__ = ("_memory", "arguments", "launch", "record")
 
     def __init__(self, spec: KernelSpec, scalars: Sequence[int], table: Sequence[int]) -> None:
-        words = [table[part.allocation] + part.offset for part in spec.buffers]
-        words += [scalar & _WORD_MASK for scalar in scalars]
-        slices = [number for part in spec.buffers for number in (part.allocation, part.offset)]
-        count = len(words)
-        self._memory = array("Q", words * 2 + slices)  # the words, a pointer to each, and the slices
-        base = self._memory.buffer_info()[0]
-        self._memory[count : 2 * count] = array("Q", range(base, base + 8 * count, 8))
-        self.arguments = base + 8 * count if count else 0
-        self.record = Call(None, 0, None, base, self.arguments, base + 16 * count, len(spec.buffers))
+        places = [(part.allocation, part.offset) for part in spec.buffers]
+        places += [(places[view.buffer][0], places[view.buffer][1] + view.offset) for view in spec.tensor_maps]
+        parameters = [[table[allocation] + offset & _WORD_MASK] for allocation, offset in places]
+        for view, words in zip(spec.tensor_maps, parameters[len(spec.buffers) :]):
+            words += words_after_address(view)
+        parameters += [[scalar & _WORD_MASK] for scalar in scalars]
+        *starts, size = itertools.accumulate(map(len, parameters), initial=0)
+        # It holds the parameters' words, a pointer to each parameter, and the place of each that has an address.
+        self._memory = array("Q", itertools.chain(*parameters, starts, *places))
+        base, end = self._memory.buffer_info()[0], size + len(starts)
+        self._memory[size:end] = array("Q", [base + 8 * start for start in starts])
+        self.arguments = base + 8 * size if size else 0
+        self.record = Call(None, 0, None, base, self.arguments, base + 8 * end, len(places))
 
     def attach(self, handle: int, launch: object, launch_address: int) -> None:
         self.launch = launch
@@ -71,12 +77,13 @@ def _return_if_failed(f: Function, status: Value) -> None:
 
 def _bind(f: Function, call: View, table: Value) -> Value:
     """Write the call's addresses, and say whether any has changed."""
-    words, slices, changed = call["words"], call["slices"], f.variable(constant("i1", 0))
+    arguments, slices, changed = call["arguments"], call["slices"], f.variable(constant("i1", 0))
     with f.loop(0, call["count"]) as index:
         allocation, offset = (f.load_word(slices, f.add(f.mul(index, 2), field)) for field in (0, 1))
         address = f.add(f.load_word(table, allocation), offset)
-        changed.set(f.binary("or", changed.get(), f.compare("ne", f.load_word(words, index), address)))
-        f.store_word(words, index, address)
+        parameter = f.load_word(arguments, index, "ptr")
+        changed.set(f.binary("or", changed.get(), f.compare("ne", f.load_word(parameter, 0), address)))
+        f.store_word(parameter, 0, address)
     return changed.get()
 
 

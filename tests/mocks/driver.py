@@ -38,6 +38,8 @@ settings = {
     "MEMORY_POOLS_SUPPORTED": 1,
     "CLUSTER_LAUNCH": 1,
     "COOPERATIVE_LAUNCH": 1,
+    "KERNEL_EXEC_TIMEOUT": 0,
+    "MPS_ENABLED": 0,
     **dict(zip(["MAX_GRID_DIM_X", "MAX_GRID_DIM_Y", "MAX_GRID_DIM_Z"], [2**31 - 1, 65535, 65535])),
     **dict(zip(["MAX_BLOCK_DIM_X", "MAX_BLOCK_DIM_Y", "MAX_BLOCK_DIM_Z"], [1024, 1024, 64])),
 }
@@ -278,8 +280,8 @@ def cuMemFreeHost(address):
 
 
 @export
-def cuStreamWriteValue64(stream, address, value, flags: c_uint):
-    objects[stream].enqueue(lambda: memory.view(address, 8).view(np.uint64).fill(value))
+def cuStreamWriteValue32(stream, address, value: c_uint, flags: c_uint):
+    objects[stream].enqueue(lambda: memory.view(address, 4).view(np.uint32).fill(value))
 
 
 def _check_pinned(address, size):

@@ -74,11 +74,12 @@ class Kernel:
             _Threads(self, launch).run()
 
 
-def _ring(address, staging, site):
+def _ring(address, staging, site, polls):
     """Stands in for the mailbox's kernel, which has branches."""
     header = Header.from_buffer(memory.view(address, WINDOW_OFFSET))
-    header.site, header.state = site, State.RUNG
-    while header.state != State.ANSWERED:
+    if site < 1 << 63:
+        header.site, header.state = site, State.RUNG
+    while header.state != State.ANSWERED and (polls := polls - 1):
         if header.state == State.FETCH:
             memory.view(address + WINDOW_OFFSET, header.size)[:] = memory.view(header.source, header.size)
             header.state = State.RUNG

@@ -50,7 +50,12 @@ def put(address, value, type=ctypes.c_uint64):
 
 
 def load_as_library(path, functions):
-    """Write and load an ELF file with no code, whose symbols are the absolute addresses of `functions`."""
+    write_library(path, functions)
+    ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+
+def write_library(path, functions):
+    """Write an ELF file with no code, whose symbols are the absolute addresses of `functions`."""
     strings, symbols = b"\0" + path.name.encode() + b"\0", bytes(24)
     global_function, absolute = 0x12, 0xFFF1
     for name, function in functions.items():
@@ -73,4 +78,3 @@ def load_as_library(path, functions):
         machine = interpreter.read(20)[18:]
     header = struct.pack("<16sH2sI3QI6H", b"\x7fELF\2\1\1", 3, machine, 1, 0, 64, 0, 0, 64, 56, 3, 64, 0, 0)
     path.write_bytes(header + table + dynamic + symbols + one_bucket + strings)
-    ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)

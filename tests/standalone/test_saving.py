@@ -1,6 +1,7 @@
 import os
 import platform
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,13 @@ from standalone.programs import WEIGHTS, X, assert_layer, forms
 import braze
 from braze.compiler.targets import resolve_target
 from braze.errors import BrazeError, DeviceError
+from braze.ir.attention import Band
+from braze.ir.types import BF16
+from braze.runtime.executable.executable import Executable, Saved
 from braze.runtime.executable.file_format import DamagedError
+from braze.runtime.executable.thunks import LibraryThunk, RepeatThunk
+from braze.runtime.libraries.attention import Part, Sdpa
+from braze.runtime.libraries.strided import Strided
 from braze.standalone import portability
 from braze.standalone.compiled import Compiled
 
@@ -97,6 +104,20 @@ def test_a_gpu_that_can_run_neither(for_a100, gpu, header, cause):
     kernels = tuple(replace(kernel, ptx=header) for kernel in saved.executable.kernels)
     with pytest.raises(DeviceError, match=f"cannot run on this {gpu}: .*{cause}"):
         portability.fitted(replace(saved, executable=replace(saved.executable, kernels=kernels)), resolve_target(gpu))
+
+
+@pytest.mark.parametrize(
+    ("features", "extra", "refusing"), [(256, [], {100, 120}), (64, ["d_bias"], {100}), (128, ["bias"], set())]
+)
+def test_a_gpu_whose_cudnn_lacks_the_gradient_of_an_attention(features, extra, refusing):
+    tensor = Strided.dense(BF16, (1, 1, 64, features))
+    parts = tuple(Part(role, 0, 0, tensor) for role in ["query", "value", "d_output", *extra])
+    loop = RepeatThunk(2, (LibraryThunk(Sdpa(1.0, Band(None, None), parts), (), ()),))
+    saved = Saved(Executable("step", resolve_target("sm_90"), (), (), (loop,), ()), ())
+    for capability in 90, 100, 120:
+        refusal = pytest.raises(DeviceError, match=f"its attention needs .* Compile it for sm_{capability}")
+        with refusal if capability in refusing else nullcontext():
+            portability.fitted(saved, resolve_target(f"sm_{capability}"))
 
 
 @pytest.mark.gpu

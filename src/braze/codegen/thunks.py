@@ -21,13 +21,14 @@ from braze.codegen.tile.ir import TileKernel
 from braze.ir import ops
 from braze.ir.callback import Callback
 from braze.ir.custom import Emitted
-from braze.ir.graph import Op, Value
+from braze.ir.graph import Value
 from braze.ir.sizes import round_up
 from braze.ir.types import TensorType
 from braze.passes.library import LibraryOp
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.rows import RowStep
+from braze.plan.kernels.scopes import is_unbounded
 from braze.plan.memory.buffers import Action, Copy, Placed, placed_steps
 from braze.plan.steps import CallStep, KernelStep, Step, outputs
 from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions
@@ -166,7 +167,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
             self._scalars,
             kernel.shared_bytes,
             cooperative=kernel.barrier_buffer is not None,
-            unbounded=isinstance(step, TeamStep) and _is_unbounded(step.node.op),
+            unbounded=isinstance(step, TeamStep) and is_unbounded(step.node.op),
         )
         return [context.thunk(self._number, spec)]
 
@@ -199,11 +200,6 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
         if not self._footprints:
             return None
         return self._footprints.reads(self._buffers[read], read.shape, self._buffers[written])
-
-
-def _is_unbounded(op: Op) -> bool:
-    inner = (node.op for graph in op.graphs for node in graph.nodes)
-    return (isinstance(op, ops.While) and op.trip_count is None) or any(map(_is_unbounded, inner))
 
 
 class _CopyEmitter(Emitter[ThunkEmitter]):

@@ -25,6 +25,8 @@ class Target:
     max_scratch_bytes: int = 48 * 1024
     keeps_ptx: bool = False
     """Whether each kernel keeps its PTX, for later GPUs and for people."""
+    has_watchdog: bool = False
+    """Whether the driver kills a kernel that runs for seconds, as it may when the GPU drives a display."""
 
     @property
     def is_gpu(self) -> bool:

@@ -9,6 +9,8 @@ from braze.errors import DeviceError
 from braze.runtime.device import Device
 from braze.runtime.executable.executable import Executable, Saved
 from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.executable.thunks import LibraryThunk, leaves
+from braze.runtime.libraries.attention import Sdpa, unsupported_on
 from braze.runtime.target import Target
 
 _PTX_TARGET = re.compile(rb"^\.target sm_(\d+)([a-z]?)", re.MULTILINE)
@@ -32,6 +34,11 @@ def fitted(saved: Saved, here: Target) -> Executable:
         return replace(executable, target=replace(executable.target, architecture=here.architecture))
     if executable.target.capability == here.capability:
         return executable
+    for thunk in leaves(executable.thunks):
+        if isinstance(thunk, LibraryThunk) and isinstance(thunk.call, Sdpa) and thunk.call.is_backward:
+            widths = {part.role: part.tensor.shape[3] for part in thunk.call.parts}
+            if lack := unsupported_on(here.capability, widths["query"], widths["value"], "d_bias" in widths):
+                raise _misfit(executable, here, f"its attention needs {lack}, which cuDNN lacks here")
     return replace(executable, kernels=tuple(_fitted_kernel(each, executable, here) for each in executable.kernels))
 
 
@@ -67,7 +74,11 @@ def _fitted_kernel(kernel: LoaderSpec, executable: Executable, here: Target) -> 
         cause = "that is a later GPU"
     else:
         return replace(kernel, format="ptx", image=kernel.ptx)
-    raise DeviceError(
+    raise _misfit(executable, here, cause)
+
+
+def _misfit(executable: Executable, here: Target, cause: str) -> DeviceError:
+    return DeviceError(
         f"{executable.name} was compiled for {executable.target.architecture}, and cannot run on this "
         f"{here.architecture}: {cause}. Compile it for {here.architecture}."
     )

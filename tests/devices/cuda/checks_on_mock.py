@@ -26,7 +26,7 @@ from braze.errors import DeviceError, OutOfMemoryError
 from braze.ir.types import F32
 from braze.runtime.device import QUICK_DOWNLOAD_BYTES
 from braze.runtime.executable.kernel import WorkDimensions
-from braze.runtime.executable.thunks import CopyThunk, LibraryThunk, RepeatThunk
+from braze.runtime.executable.thunks import CaseThunk, CopyThunk, LibraryThunk, RepeatThunk
 from braze.runtime.libraries.matmul import Matmul, MatrixLayout
 
 SET_KERNEL, INSTANTIATE = "cuGraphExecKernelNodeSetParams", "cuGraphInstantiateWithFlags"
@@ -177,6 +177,15 @@ def test_cooperative_kernels_take_turns_and_have_plain_edges(rig):
     edges = [{list(nodes).index(source): early for source, early in node.edges.items()} for node in nodes.values()]
     assert edges == [{}, {0: False}, {1: False}, {1: False}]
     assert [node.work.cooperative for node in nodes.values()] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("mps", [False, True])
+def test_under_mps_no_conditional_node_holds_a_cooperative_kernel(rig, monkeypatch, mps):
+    monkeypatch.setattr(rig.device.gpu, "uses_mps", mps)
+    sketch = Sketch([1024], [1024])
+    [a], [x] = sketch.parameters, sketch.results
+    thunks = sketch.loop(3, lambda counter: (CaseThunk(counter, ((mix(a, a, x),), (cooperative(mix(a, x, x)),))),))
+    assert bool(calls_of(rig.check, sketch, thunks)["cuGraphAddNode"]) != mps
 
 
 def test_a_direct_launch_is_cooperative_too(rig):

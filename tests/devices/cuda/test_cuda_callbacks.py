@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -126,3 +127,20 @@ def test_a_callback_that_uses_its_device_fails_and_does_not_hang(rig):
     loaded.launch([1] * 4, host)
     loaded.result()
     assert "A callback cannot use the device" in str(host.failure)
+
+
+def test_under_a_watchdog_short_kernels_take_turns_to_wait_for_a_slow_callback(rig, monkeypatch):
+    monkeypatch.setattr(rig.device.gpu, "target", replace(rig.target, has_watchdog=True))
+    monkeypatch.setattr(rig.device.mailbox, "polls", 5)
+    loaded = Loaded(rig, 4, count_down)
+
+    def slowly(x):
+        fetched = np.zeros_like(x)
+        time.sleep(0.02)
+        host.read(fetched.ctypes.data, int(loaded.addresses[0]), x.size)
+        time.sleep(0.02)
+        return x - fetched // 3
+
+    host = Answering(slowly)
+    loaded.launch([3, 6, 9, 12], host)
+    assert (loaded.result().tolist(), host.calls) == ([0] * 4, 3)

@@ -1,4 +1,4 @@
-"""What the cuda device needs, and whether this machine has it. Nothing here makes a context on a GPU."""
+"""What the cuda device needs, and whether this machine has it."""
 
 import importlib.metadata
 from collections.abc import Callable
@@ -7,12 +7,16 @@ from pathlib import Path
 
 from braze.devices.cuda import toolchain
 from braze.devices.cuda.driver.api import bindings, driver_version
+from braze.devices.cuda.driver.context import Context
 from braze.devices.cuda.driver.gpu import Gpu
 from braze.devices.cuda.libraries.cublaslt import library as cublaslt
 from braze.devices.cuda.libraries.cudnn import plans as cudnn
+from braze.devices.cuda.libraries.cudnn.convolution import describe_convolution
 from braze.devices.cuda.libraries.math_libraries import MathLibrary
 from braze.devices.cuda.toolchain import dotted
 from braze.errors import BrazeError
+from braze.ir.types import F16
+from braze.runtime.libraries.convolution import Conv
 
 _NEEDED_FOR = {
     "cuDNN": "large convolutions and attention",
@@ -20,6 +24,8 @@ _NEEDED_FOR = {
     "cuSOLVER": "factorisations and solves",
 }
 """The device works without these libraries, until a program calls one."""
+_SAMPLE = Conv("output", F16, (1, 8, 8, 8), (8, 3, 3, 8), strides=(1, 1), dilations=(1, 1), low=(1, 1), high=(1, 1))
+_SAMPLE_WORKSPACE = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,10 @@ def _cublaslt() -> str:
 
 
 def _cudnn() -> str:
+    """The library finds much of what it needs only when it plans a call."""
     frontend = cudnn.frontend()
+    Context(Gpu(0))
+    cudnn.built(cudnn.Handle(), _SAMPLE, describe_convolution, _SAMPLE_WORKSPACE)
     version = frontend.backend_version()
     parts = version // 10000, version // 100 % 100, version % 100
     return f"{dotted(parts)}, frontend {frontend.__version__}{_loaded_from('libcudnn')}"
@@ -84,7 +93,7 @@ _CHECKS: tuple[tuple[str, Callable[[], str], str | None], ...] = (
     ("ptxas", _ptxas, None),
     ("libdevice", lambda: str(toolchain.find_libdevice()), None),
     ("cuBLASLt", _cublaslt, "driver"),
-    ("cuDNN", _cudnn, "driver"),
+    ("cuDNN", _cudnn, "GPU"),
     ("cuFFT", lambda: _math_library("cuFFT", "cufft"), "driver"),
     ("cuSOLVER", lambda: _math_library("cuSOLVER", "cusolver"), "driver"),
 )

@@ -12,6 +12,7 @@ from braze.passes.attention.calls import dense_place, joint_places, library_call
 from braze.passes.attention.guards import Guard, silenced
 from braze.passes.fallback import unless_any
 from braze.passes.replacement import contains
+from braze.runtime.libraries.attention import unsupported_on
 from braze.runtime.target import Target
 
 _GRADIENTS = ("d_query", "d_key", "d_value")
@@ -28,20 +29,19 @@ def lower_attention(graph: Graph, target: Target, *, generate: bool | None = Non
 def goes_to_library(op: Attention, operands: Sequence[TensorType], target: Target, generate: bool | None) -> bool:
     query, _, value = operands[:3]
     (batch, heads, queries, features), (keys, value_features) = query.shape, value.shape[2:]
-    widest = 256 if target.capability == 90 and features == value_features else 128
+    bias_gradient = isinstance(op, AttentionGradient) and op.bias_gradient
     before, after = op.band
     fits = (
         target.capability >= 80
         and query.dtype in (BF16, F16)
         and op.scale > 0
-        and all(count % 8 == 0 and count <= widest for count in (features, value_features))
+        and all(count % 8 == 0 for count in (features, value_features))
+        and not unsupported_on(target.capability, features, value_features, bias_gradient)
         and min(queries, keys) > 1
         and max(batch, heads) <= _MOST_PER_GRID_AXIS
         and (after is None or after >= 0)
         and (before is None or (before >= 0 and queries <= keys))
     )
-    if isinstance(op, AttentionGradient) and op.bias_gradient:  # Blackwell's would not repeat bit for bit
-        fits = fits and target.capability // 10 != 10
     pays = batch * heads * queries * keys >= _FEW_SCORES and queries >= _FEW_QUERIES
     return fits and (pays if generate is None else not generate)
 

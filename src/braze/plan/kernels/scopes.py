@@ -28,6 +28,8 @@ _LAUNCH = 2600
 _CONDITIONAL = 9000
 _STEP = {Scope.THREAD: 0, Scope.WARP: 60, Scope.BLOCK: 160, Scope.CLUSTER: 1500, Scope.GRID: 3300}
 _DEVICE_BYTES, _CORE_BYTES = 2400, 40  # a cycle
+_WATCHDOG_CYCLES = 1e8
+"""A watchdog allows two seconds or more. This is a thirtieth of that, because the estimates are rough."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,12 @@ def _can_run_in_kernel(graph: Graph) -> bool:
     return True
 
 
+def is_unbounded(op: ops.Op) -> bool:
+    """Whether it is or holds a loop whose number of trips is not known."""
+    inner = (node.op for graph in op.graphs for node in graph.nodes)
+    return (isinstance(op, ops.While) and op.trip_count is None) or any(map(is_unbounded, inner))
+
+
 def _whole(node: Node) -> Sliced:
     types = [operand.type for operand in node.operands] + [TensorType((), I32)]
     return Sliced(1, trace(types, lambda *operands: make(node.op, *operands[:-1])), (None,) * len(node.results))
@@ -162,8 +170,10 @@ def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Slice
     assert isinstance(node.op, ops.While)
     if tuning.loop_scope == "graph" or not tuning.fuse or not all(map(_can_run_in_kernel, node.op.graphs)):
         return []
+    if target.has_watchdog and is_unbounded(node.op):
+        return []
     options: list[tuple[float, Sliced, Team]] = []
-    limit = math.inf
+    limit, longest = math.inf, _WATCHDOG_CYCLES if target.has_watchdog else math.inf
     for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands])[:2]]:
         profile = _profile(sliced.graph, team_tuning(tuning, WARP), 1, _Profile([]))
         if sliced.count == 1 and not tuning.loop_scope:
@@ -175,7 +185,7 @@ def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Slice
                 team.threads,
             )
             wanted &= code <= _MOST_CODE and (team.blocks == 1 or bool(tuning.loop_scope) or _pays_to_spread(profile))
-            if wanted and (cycles := _team_cycles(profile, team, target)) < limit:
+            if wanted and (cycles := _team_cycles(profile, team, target)) < min(limit, longest):
                 options.append((cycles, sliced, team))
     options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))
     return [(sliced, team) for _, sliced, team in options]

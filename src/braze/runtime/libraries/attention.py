@@ -88,3 +88,13 @@ class Sdpa:
 
 def _end(part: Part) -> int:
     return part.offset + part.tensor.span_bytes // part.tensor.dtype.itemsize
+
+
+def unsupported_on(capability: int, features: int, value_features: int, bias_gradient: bool) -> str | None:
+    """What the library lacks for such an attention on the GPUs of this compute capability, if anything."""
+    widest = 256 if capability == 90 and features == value_features else 128
+    if max(features, value_features) > widest:
+        return f"heads of more than {widest} features"
+    if bias_gradient and capability // 10 == 10:
+        return "a gradient of the bias that repeats bit for bit"
+    return None

@@ -1,18 +1,21 @@
 """Keeps collections of the whole heap, which take 0.1 s or more, out of the work that makes many objects."""
 
 import gc
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
+
+from braze.runtime.process.shared_setting import SharedSetting
 
 _THRESHOLDS = (200_000, 5, 1 << 30)
 """Graphs are cyclic, so a long program still needs young collections; but none need visit the rest of the heap."""
 _FEW_OBJECTS = 350
 _MOST_IN_A_ROW = 10
 
-_lock = threading.RLock()
-_holders = 0
-_restore = ExitStack()
+_thresholds = SharedSetting(
+    lambda: partial(gc.set_threshold, *gc.get_threshold()),
+    lambda: gc.set_threshold(*_THRESHOLDS) if gc.get_threshold()[0] else None,  # zero means never
+)
 
 
 def collect_young() -> None:
@@ -25,18 +28,7 @@ def collect_young() -> None:
 @contextmanager
 def few_collections() -> Iterator[None]:
     """For as long as any thread is inside."""
-    global _holders
-    with _lock:
-        _holders += 1
-        if _holders == 1 and gc.get_threshold()[0]:  # zero means never
-            _restore.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(*_THRESHOLDS)
-    try:
+    with _thresholds.changed():
         yield
-        if _holders == 1:
+        if len(_thresholds.holders) == 1:
             collect_young()
-    finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _restore.close()

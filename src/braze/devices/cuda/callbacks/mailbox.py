@@ -7,6 +7,7 @@ wait for that kernel as they like, provided that they let go of the GIL, as all 
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -37,6 +38,8 @@ _EAGER_POLLS = 200
 _LONGEST_NAP_MICROSECONDS = 200
 _LINGERING_POLLS = 100
 """How long polling goes on with no run under way, so that a series of runs does not enter Python for each."""
+_WATCHDOG_POLLS = 10_000
+"""A kernel's poll crosses the bus twice, so this many take some tens of milliseconds."""
 _SMALLEST_STAGING = 1 << 16
 _COUNT_MASK = (1 << 31) - 1
 
@@ -88,15 +91,18 @@ class Sites:
         self._staged = Slice(executable.arena_allocation + 2, 0, self.staging.size)
         self.failed = Slice(self._header.allocation, Header.failed.offset, Header.failed.size)
         """An int32 that is 1 from the failure of a callback to the end of that run, and otherwise 0."""
+        self.waiting = Slice(self._header.allocation, Header.state.offset, 1)
+        """A byte that is not zero while a callback is unanswered."""
+        self.keep_waiting = mailbox_kernels.ring(self._header, self._staged, None, mailbox.polls)
 
-    def launches(self, callback: Callback, thunk: LibraryThunk) -> list[Launch]:
+    def launches(self, callback: Callback, thunk: LibraryThunk) -> tuple[list[Launch], list[Launch]]:
+        """Those that make the call, and those that collect its results."""
         parts = thunk.operands + thunk.results
         pairs = [(part, Slice(self._staged.allocation, at, part.size)) for part, at in zip(parts, _offsets(callback))]
         return [
             *(support_kernels.copy(part, staged, early=False) for part, staged in pairs[: len(thunk.operands)]),
-            mailbox_kernels.ring(self._header, self._staged, self._numbers[callback]),
-            *(support_kernels.copy(staged, part, early=False) for part, staged in pairs[len(thunk.operands) :]),
-        ]
+            mailbox_kernels.ring(self._header, self._staged, self._numbers[callback], self.mailbox.polls),
+        ], [support_kernels.copy(staged, part, early=False) for part, staged in pairs[len(thunk.operands) :]]
 
 
 class Mailbox:
@@ -104,6 +110,8 @@ class Mailbox:
 
     def __init__(self, context: Context) -> None:
         self._context, self._process = context, os.getpid()
+        self.polls = _WATCHDOG_POLLS if context.gpu.target.has_watchdog else sys.maxsize
+        """How often one kernel looks for the answer."""
         self._memory = _Pinned(context, WINDOW_OFFSET + WINDOW_BYTES)
         self.address = self._memory.address
         ctypes.memset(self.address, 0, WINDOW_OFFSET)
@@ -160,7 +168,8 @@ class Mailbox:
     def _end_last_run(self) -> None:
         if self._last_ended != (last := self._header.launched):
             self._context.activate()
-            cuda.cuStreamWriteValue64(self._context.stream, self.address, last << 32, 0)
+            for field, value in (Header.failed, 0), (Header.finished, last):  # not every GPU writes 64 bits at once
+                cuda.cuStreamWriteValue32(self._context.stream, self.address + field.offset, value, 0)
             self._last_ended = last
 
     def _forget_ended(self) -> None:

@@ -15,6 +15,7 @@ Handle = Any
 
 API_VERSION = 13000
 _DRIVER_FIX = "Install NVIDIA's driver, release 580 or later."
+_WATCHDOG_FIX = ". This GPU drives a display, which limits a kernel's time. Compile the program here, for `cuda`."
 
 
 @cache
@@ -35,7 +36,8 @@ def failure(call: str, status: int) -> DeviceError:
     result = bindings().CUresult(status)
     _, text = bindings().cuGetErrorString(result)
     kind = OutOfMemoryError if result.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
-    return kind(f"{call} failed with {result.name}" + (f": {text.decode()}" if text else ""))
+    advice = _WATCHDOG_FIX if result.name == "CUDA_ERROR_LAUNCH_TIMEOUT" else ""
+    return kind(f"{call} failed with {result.name}" + (f": {text.decode()}" if text else "") + advice)
 
 
 def _checked(name: str, function: Callable[..., tuple]) -> Callable[..., Any]:

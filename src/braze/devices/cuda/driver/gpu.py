@@ -38,8 +38,11 @@ class Gpu:
             max_group_items=self.attribute("MAX_THREADS_PER_BLOCK"),
             max_core_items=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
             max_scratch_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            has_watchdog=bool(self.attribute("KERNEL_EXEC_TIMEOUT")),
         )
         self.has_memory_pools = bool(self.attribute("MEMORY_POOLS_SUPPORTED"))
+        self.uses_mps = bool(self.attribute("MPS_ENABLED"))
+        """Under the Multi-Process Service, no conditional node may hold a cooperative kernel."""
 
     def attribute(self, name: str) -> int:
         return cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.handle)

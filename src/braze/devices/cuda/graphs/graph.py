@@ -13,7 +13,7 @@ from braze.devices.cuda.graphs import capture
 from braze.devices.cuda.graphs.capture import CaptureError, Node, Recording
 from braze.devices.cuda.graphs.dependencies import predecessors
 from braze.devices.cuda.graphs.launcher import UNBOUND, Instance, PackedCall, launcher
-from braze.devices.cuda.graphs.steps import ConditionalStep, KernelStep, LibraryStep, Step
+from braze.devices.cuda.graphs.steps import ConditionalStep, KernelStep, LibraryStep, Step, is_cooperative
 from braze.runtime.executable.kernel import Slice
 from braze.runtime.process.garbage_collection import few_collections
 
@@ -22,13 +22,7 @@ _WHOLE_GPU = Slice(-1, 0, 1)
 
 
 def _writes(step: Step) -> Collection[Slice]:
-    return (*step.writes, _WHOLE_GPU) if _is_cooperative(step) else step.writes
-
-
-def _is_cooperative(step: Step) -> bool:
-    if isinstance(step, ConditionalStep):
-        return any(map(_is_cooperative, set(step.inner)))
-    return isinstance(step, KernelStep) and step.spec.cooperative
+    return (*step.writes, _WHOLE_GPU) if is_cooperative(step) else step.writes
 
 
 class Schedule:

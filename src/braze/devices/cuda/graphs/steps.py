@@ -92,10 +92,10 @@ def is_capturable(step: Step) -> bool:
     return not (isinstance(step, DrivenStep) or (isinstance(step, LibraryStep) and isinstance(step.plan, DirectPlan)))
 
 
-def _driven(kind: Literal["WHILE", "SWITCH"], control: Slice | int, *bodies: list[Step]) -> list[Step]:
-    """Nothing, if the bodies fit in a graph. Its accesses go unlisted, since the host keeps the program's order."""
-    fits = all(is_capturable(step) for body in bodies for step in body)
-    return [] if fits else [DrivenStep((), (), 0, kind, control, list(bodies))]
+def is_cooperative(step: Step) -> bool:
+    if isinstance(step, ConditionalStep):
+        return any(map(is_cooperative, set(step.inner)))
+    return isinstance(step, KernelStep) and step.spec.cooperative
 
 
 def _nodes(steps: Sequence[Step]) -> int:
@@ -130,8 +130,7 @@ class Lowering:
             case CopyThunk():
                 return self._copy(thunk.source, thunk.destination)
             case LibraryThunk(Callback() as callback) if self.sites:
-                self._check(*thunk.operands, *thunk.results)
-                return list(map(self._support, self.sites.launches(callback, thunk)))
+                return self._callback(self.sites, callback, thunk)
             case LibraryThunk():
                 call = self._library(thunk)
                 return [*(step for pair in initial_copies(thunk) for step in self._copy(*pair)), call]
@@ -175,6 +174,13 @@ class Lowering:
             return []
         return [self._support(support_kernels.copy(source, destination, self._gpu.target.has_dependent_launch))]
 
+    def _callback(self, sites: Sites, callback: Callback, thunk: LibraryThunk) -> list[Step]:
+        self._check(*thunk.operands, *thunk.results)
+        before, after = (list[Step](map(self._support, launches)) for launches in sites.launches(callback, thunk))
+        if self._gpu.target.has_watchdog:  # one kernel after another takes over the wait
+            before += self._while(sites.waiting, [self._support(sites.keep_waiting)])
+        return before + after
+
     def _library(self, thunk: LibraryThunk) -> LibraryStep:
         self._check(*thunk.operands, *thunk.results, *filter(None, [thunk.workspace]))
         plan = self._libraries.plan(thunk)
@@ -189,14 +195,20 @@ class Lowering:
         self.arena_bytes = max(self.arena_bytes, start + size)
         return Slice(self._executable.arena_allocation, start, size)
 
+    def _driven(self, kind: Literal["WHILE", "SWITCH"], control: Slice | int, *bodies: list[Step]) -> list[Step]:
+        """Nothing, if the bodies fit in a conditional node. It lists no accesses, since the host keeps the order."""
+        steps = {step for body in bodies for step in body}
+        fits = all(map(is_capturable, steps)) and not (self._gpu.uses_mps and any(map(is_cooperative, steps)))
+        return [] if fits else [DrivenStep((), (), 0, kind, control, list(bodies))]
+
     def _while(self, predicate: Slice, body: list[Step]) -> list[Step]:
         test = self._support(support_kernels.read_predicate(predicate))
-        return _driven("WHILE", predicate, body) or [_conditional("WHILE", test, [body], test)]
+        return self._driven("WHILE", predicate, body) or [_conditional("WHILE", test, [body], test)]
 
     def _repeat(self, count: int, body: list[Step]) -> list[Step]:
         if not body:
             return []
-        if driven := _driven("WHILE", count, body):
+        if driven := self._driven("WHILE", count, body):
             return driven
         most = max(1, CHUNK_NODES // _nodes(body))
         if count < 2 * most:
@@ -216,7 +228,7 @@ class Lowering:
             return []
         if len(branches) == 1:
             return branches[0]
-        if driven := _driven("SWITCH", index, *branches):
+        if driven := self._driven("SWITCH", index, *branches):
             return driven
         select = self._support(support_kernels.select_branch(index, len(branches)))
         bodies = [branch or [self._support(support_kernels.nothing())] for branch in branches]

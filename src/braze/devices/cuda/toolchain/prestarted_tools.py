@@ -7,9 +7,10 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Lock
 from typing import IO, Any, cast
 
 from braze.runtime.process.service_threads import if_threads_start
@@ -53,36 +54,45 @@ def _identity(command: Command) -> tuple[object, ...]:
 
 
 class _Standby(threading.Thread):
-    """Starts a process and ends it, so that the thread which uses it waits for neither."""
+    """Starts a process and ends it, so that the thread which uses it waits for neither.
+
+    That thread claims it with a lock, which it holds while it needs the process. Ctrl-C cannot keep `with` from
+    releasing a lock, as it could keep an event from being set.
+    """
 
     def __init__(self, command: Command) -> None:
         super().__init__(name="braze-standby", daemon=True)
         self.command, self.identity = command, _identity(command)
-        self.process: Future[Process | None] = Future()
-        self.claimed, self.released = threading.Lock(), threading.Event()
+        self.process: SimpleQueue[Process | None] = SimpleQueue()
+        self.claims: list[Lock] = []
+        """Only the first counts."""
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
         try:
             process = _start(self.command)
         except Exception:  # the caller runs the tool in another way, and reports that failure
-            return self.process.set_result(None)
+            return self.process.put(None)
         with process:
-            self.process.set_result(process)
-            if not (self.released.wait(_SPARE_SECONDS) or self.claim()):
-                self.released.wait()
-            _open_inputs.discard(process.stdin)
-            process.kill()
+            self.process.put(process)
+            with suppress(Empty):
+                self._doorbell.get(timeout=_SPARE_SECONDS)
+            self.claim(Lock())
+            with self.claims[0]:
+                _open_inputs.discard(process.stdin)
+                process.kill()
 
-    def claim(self) -> bool:
+    def claim(self, job: Lock) -> bool:
         """Of the threads that try, one succeeds."""
-        return self.claimed.acquire(blocking=False)
+        self.claims.append(job)
+        self._doorbell.put(None)
+        return self.claims[0] is job
 
 
 @atexit.register
 def _dismiss_spare() -> None:
-    if (spare := _spare) and spare.claim():
-        spare.released.set()
+    if (spare := _spare) and spare.claim(Lock()):
         spare.join()
 
 
@@ -93,13 +103,13 @@ def stand_by(command: Command) -> None:
     """Have a process ready for the next `run_ahead`."""
     global _spare
     with suppress(OSError), if_threads_start():
-        if not _spare or _spare.claimed.locked() or _spare.identity != _identity(command):
+        if not _spare or _spare.claims or _spare.identity != _identity(command):
             _spare = _Standby(command)
 
 
-def _claimed(command: Command) -> _Standby:
+def _claimed(command: Command, job: Lock) -> _Standby:
     standby = _spare
-    while not (standby and standby.identity == _identity(command) and standby.claim()):
+    while not (standby and standby.identity == _identity(command) and standby.claim(job)):
         standby = _Standby(command)
     return standby
 
@@ -111,22 +121,22 @@ def run_ahead(
 
     Once those are complete, it does not wait for the tool to free its memory and exit, which takes milliseconds.
     """
-    standby = None
-    with suppress(OSError), if_threads_start():
-        standby = _claimed(command)
-    if not standby:
-        return None
-    try:
+    standby = process = None
+    with (job := Lock()):
+        with suppress(OSError), if_threads_start():
+            standby = _claimed(command, job)
+        if not standby:
+            return None
         stand_by(command)
         data = make_input().encode()
-        if not (wait([standby.process], timeout).done and (process := standby.process.result())):
+        with suppress(Empty):
+            process = standby.process.get(timeout=timeout)
+        if not process:
             return None
         for output, log in _exchange(process, data, timeout):
             if is_complete(output, log):
                 return output, log
         return (output, log) if output and not process.wait(timeout) else None
-    finally:
-        standby.released.set()
 
 
 def _exchange(process: Process, data: bytes, timeout: float) -> Iterator[tuple[bytes, str]]:

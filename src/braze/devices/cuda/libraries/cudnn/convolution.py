@@ -15,6 +15,8 @@ _OPERATIONS = {
     "filter": ("conv_wgrad", "image", "loss"),
 }
 """The method that finds each unknown, and its names for the operands."""
+_COPIES = 4
+"""Except on Hopper, the engines for TF32 copy tensors into the workspace. They may have room for this many of each."""
 
 
 def _channels_second(tensor: Strided) -> Strided:
@@ -23,7 +25,7 @@ def _channels_second(tensor: Strided) -> Strided:
     return Strided(tensor.dtype, shape, strides)
 
 
-def _describe(graph: Any, conv: Conv) -> None:
+def describe_convolution(graph: Any, conv: Conv) -> None:
     method, *names = _OPERATIONS[conv.unknown]
     tensors = list(map(_channels_second, conv.tensors))
     made = getattr(graph, method)(
@@ -43,6 +45,9 @@ class CudnnConvolution(Cudnn):
             barred.append("TENSOR_CORE")
         else:
             # When their favourite does not fit the workspace, the heuristics may put a scalar engine next.
-            with suppress(DeviceError):
-                return GraphPlan(self.handle, call, _describe, workspace_limit, ["TENSOR_CORE"], barred)
-        return GraphPlan(self.handle, call, _describe, workspace_limit, barred=barred)
+            for limit in workspace_limit, _COPIES * sum(tensor.span_bytes for tensor in call.tensors):
+                with suppress(DeviceError):
+                    return GraphPlan(
+                        self.handle, call, describe_convolution, max(limit, workspace_limit), ["TENSOR_CORE"], barred
+                    )
+        return GraphPlan(self.handle, call, describe_convolution, workspace_limit, barred=barred)

@@ -1,11 +1,13 @@
 """Loads cuDNN, and turns graphs of its frontend into plans, which are kept on disk."""
 
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -43,10 +45,14 @@ def frontend() -> ModuleType:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        for name in ("cudart", "nvrtc", "cudnn"):  # the frontend opens them by their bare names
-            load_nvidia_dynamic_lib(name)
-        with _hidden("torch"):  # which it would import if it could, for a wrapper that is of no use here
-            return importlib.import_module("cudnn")
+        # Left to itself, the frontend takes the first of each on the loader's path, which may be for CUDA 12.
+        runtime, _, library = map(load_nvidia_dynamic_lib, ("cudart", "nvrtc", "cudnn"))
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", Path(str(runtime.abs_path)).name)
+        with _hidden("torch"):  # which it would import if it could, for conversions that are of no use here
+            module = importlib.import_module("cudnn")
+            module.datatypes.is_torch_available()  # it remembers the answer
+        module._pybind_module._set_dlhandle_cudnn(library._handle_uint)
+        return module
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(f"cuDNN cannot be loaded ({error}). {INSTALL_HINT}") from None
 
@@ -112,6 +118,32 @@ class Handle:
             graph.execute(dict(enumerate(map(int, addresses), 1)), int(workspace), self._handle)
 
 
+def built(
+    handle: Handle,
+    call: Any,
+    describe: Callable[[Any, Any], None],
+    workspace_limit: int,
+    required: Sequence[str] = (),
+    barred: Sequence[str] = (),
+) -> Any:
+    """A graph with its plan. For attention this compiles CUDA source, which takes about a second."""
+    cudnn, wide = frontend(), _data_type(F32)
+    with _explained("plan", call):
+        graph = handle.new_graph(
+            io_data_type=_data_type(call.dtype), intermediate_data_type=wide, compute_data_type=wide
+        )
+        describe(graph, call)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        graph.select_numeric_notes([getattr(cudnn.numerical_note, note) for note in required])
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in (*_NEVER, *barred)])
+        graph.deselect_workspace_greater_than(workspace_limit)
+        graph.check_support()
+        graph.build_plans()
+    return graph
+
+
 class GraphPlan:
     """The engine that the heuristics like best, of those that fit the workspace and repeat their results."""
 
@@ -128,7 +160,7 @@ class GraphPlan:
         self._handle, self._call = handle, call
         store, key = Store.from_environment(), digest(handle.key, repr([call, workspace_limit, required, barred]))
         if not (graph := self._saved(store.read(key, "cudnn"))):
-            graph = self._built(describe, workspace_limit, required, barred)
+            graph = built(handle, call, describe, workspace_limit, required, barred)
             with suppress(DeviceError), _explained("save", call):  # not every engine can be
                 store.write(key, "cudnn", serialise(bytes(graph.serialize())))
         self._graph, self.workspace_bytes = graph, graph.get_workspace_size()
@@ -138,26 +170,6 @@ class GraphPlan:
     def _saved(self, entry: bytes | None) -> Any:
         with suppress(DamagedError, DeviceError), _explained("restore", self._call):
             return entry and self._handle.restored(deserialise(entry, bytes))
-
-    def _built(
-        self, describe: Callable[[Any, Any], None], workspace_limit: int, required: Sequence[str], barred: Sequence[str]
-    ) -> Any:
-        """For attention this compiles CUDA source, which takes about a second."""
-        cudnn, call, wide = frontend(), self._call, _data_type(F32)
-        with _explained("plan", call):
-            graph = self._handle.new_graph(
-                io_data_type=_data_type(call.dtype), intermediate_data_type=wide, compute_data_type=wide
-            )
-            describe(graph, call)
-            graph.validate()
-            graph.build_operation_graph()
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            graph.select_numeric_notes([getattr(cudnn.numerical_note, note) for note in required])
-            graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in (*_NEVER, *barred)])
-            graph.deselect_workspace_greater_than(workspace_limit)
-            graph.check_support()
-            graph.build_plans()
-        return graph
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         with _explained("run", self._call):

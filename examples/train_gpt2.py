@@ -2,14 +2,15 @@
 
     JAX_PLATFORMS=braze python examples/train_gpt2.py
 
-On a GPU the model has its full 124 million parameters; elsewhere a small one is the default.
+On a GPU the model has its full 124 million parameters, and the batch is sized to the card. Elsewhere a small model is
+the default.
 """
 
 import argparse
 import itertools
 import sysconfig
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -35,6 +36,14 @@ class Config:
 # GPT-2's 50,257 tokens, padded to a multiple of 64. Bytes use only the first 256, but the work is the same.
 FULL = Config(layers=12, width=768, heads=12, vocabulary=50304, context=1024, batch=8, learning_rate=6e-4)
 SMALL = Config(layers=2, width=64, heads=2, vocabulary=256, context=64, batch=8, learning_rate=5e-3)
+STATE_BYTES, SEQUENCE_BYTES = 3e9, 2.6e9
+"""What FULL needs on a GPU that cannot fuse its attention: for the optimiser, and for each sequence of a batch."""
+
+
+def fitted(config, memory_bytes):
+    """With as large a batch as surely fits."""
+    room = int((memory_bytes - STATE_BYTES) // SEQUENCE_BYTES)
+    return replace(config, batch=max(1, min(config.batch, room)))
 
 
 @jax.jit(static_argnames="shape")
@@ -154,6 +163,8 @@ def main():
     device = jax.devices()[0]
     on_gpu = device.platform == "gpu"
     config = SMALL if options.small or (options.small is None and not on_gpu) else FULL
+    if on_gpu and config is FULL:
+        config = fitted(config, device.memory_stats()["bytes_limit"])
     if text.size <= config.context:
         parser.error(f"the text has {text.size} bytes, and must have more than {config.context}")
     print(f"Training GPT-2 on {device!r}: {device.device_kind}")

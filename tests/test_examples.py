@@ -1,5 +1,6 @@
 import ast
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def test_gpt2_is_small_on_a_cpu_and_learns():
     assert lines[1].startswith("0.1M parameters")
     assert list(losses(lines)) == [1, 10, 20, 25]
     assert losses(lines)[25] < losses(lines)[1] - 1.5
+
+
+@pytest.mark.parametrize(("gigabytes", "batch"), [(4, 1), (8.5, 2), (15.6, 4), (24, 8), (80, 8)])
+def test_gpt2_sizes_its_batch_to_the_card(gigabytes, batch):
+    example = runpy.run_path(str(TRAIN_GPT2))
+    assert example["fitted"](example["FULL"], gigabytes * 1e9).batch == batch
 
 
 @pytest.mark.gpu

@@ -66,6 +66,16 @@ def test_an_uncaught_ctrl_c_ends_an_endless_kernel(program):
     assert process.returncode == -signal.SIGINT and process.stderr.endswith("KeyboardInterrupt\n"), process.stderr
 
 
+def test_an_uncaught_ctrl_c_is_not_forgotten_while_the_warm_up_goes_on():
+    script = """
+        import collections, threading
+        from braze.compiler.warm_up import _in_background
+        _in_background(lambda: (threading.main_thread().join(), collections.namedtuple("Late", "field")))
+        raise KeyboardInterrupt
+    """
+    assert run_script(script).returncode == -signal.SIGINT
+
+
 def test_a_child_that_is_forked_during_a_compilation_is_refused_and_any_other_works():
     script = """
         import os, braze

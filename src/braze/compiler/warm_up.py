@@ -1,6 +1,8 @@
 """Pays the costs of first use in the background, while the GPU's driver starts and the program sets itself up."""
 
+import atexit
 import importlib
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +13,7 @@ from braze.devices import default_device_name, open_device
 from braze.runtime.cache.keys import build_key
 from braze.runtime.cache.store import Store
 from braze.runtime.device import Device
-from braze.runtime.process.service_threads import if_threads_start
+from braze.runtime.process.service_threads import ended_by_ctrl_c, if_threads_start
 from braze.runtime.target import Target
 
 _SAMPLE = """
@@ -33,6 +35,18 @@ def _in_background(work: Callable[[], object]) -> None:
 
     with if_threads_start():
         threading.Thread(target=quietly, name="braze-warm-up", daemon=False).start()
+
+
+@atexit.register
+def _remember_ctrl_c() -> None:
+    """After an uncaught Ctrl-C, Python ends by SIGINT, so that a shell script which runs it stops too.
+
+    Older releases forget that if any thread then executes a string, as importing a dataclass in the background does.
+    The last string to be executed decides.
+    """
+    if ended_by_ctrl_c() and not hasattr(sys, "ps1"):  # at a prompt, the session went on after it
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _expects_misses() -> bool:

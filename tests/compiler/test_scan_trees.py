@@ -14,6 +14,7 @@ from braze.ir import ops
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32, F64
 from braze.ir.verify import verify
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.scan_trees import recognise_scans
 
 
@@ -58,7 +59,7 @@ def complex_recurrence(a, x):
 def scans_in(function, arguments):
     """The operand count of each Scan, once the results are seen to be those of the tree."""
     tree = imported(function, arguments)
-    graph = recognise_scans(tree)
+    graph = recognise_scans(tree, MemoryBudget())
     verify(graph)
     for found, wanted in zip(evaluate(graph, arguments), evaluate(tree, arguments), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)

@@ -71,7 +71,7 @@ def _lower_chains(graph: Graph, s: Setting) -> Graph:
 
 PASSES = (
     Pass("user-emitters", _run_user_emitters),
-    Pass("scan-trees", lambda g, s: recognise_scans(g), rounds_differently=True),
+    Pass("scan-trees", lambda g, s: recognise_scans(g, s.budget), rounds_differently=True),
     Pass("linear-algebra", lambda g, s: lower_routines(g, s.target)),
     Pass("convolutions", lambda g, s: lower_convolutions(g, s.target, generate=s.generate)),
     Pass("simplify", lambda g, s: passes.simplify(g, s.budget), on_plain_graphs=True),

@@ -9,6 +9,7 @@ from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.movement import spread
 from braze.ir.types import F32, F64
 from braze.passes.expansion.scans import gains_from_float64, rounds_in
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.scan_trees.associativity import is_associative
 from braze.passes.scan_trees.guess import guesses
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
@@ -23,7 +24,7 @@ class _Found(NamedTuple):
     """The results of the tree."""
 
 
-def recognise_scans(graph: Graph) -> Graph:
+def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
     """Takes the graph as it was imported, because simplifying gives the deepest levels other forms."""
     if not any(type(node.op) is ops.Elementwise and level_of(node.results[0]) for node in graph.all_nodes()):
         return graph
@@ -34,12 +35,12 @@ def recognise_scans(graph: Graph) -> Graph:
         levels: dict[Value, Level] = {}
 
         def copy(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            results = build.remake(op.map_graphs(recognise_scans), operands)
+            results = build.remake(op.map_graphs(lambda inner: recognise_scans(inner, budget)), operands)
             levels.update((result, level) for result in results if (level := level_of(result)))
             return results
 
         results = inline(graph, parameters, copy)
-        scans.update(_proven(levels))
+        scans.update(_proven(levels, budget))
         return results
 
     copied = trace(types, copy_and_search)
@@ -63,9 +64,11 @@ def recognise_scans(graph: Graph) -> Graph:
     return trace(types, lambda *parameters: inline(copied, parameters, rule))
 
 
-def _proven(levels: dict[Value, Level]) -> dict[Value, _Found]:
+def _proven(levels: dict[Value, Level], budget: MemoryBudget) -> dict[Value, _Found]:
     inner = {level.odd_prefixes for level in levels.values()}
     trees = [found for value, level in levels.items() if value not in inner and (found := _prove(value, level))]
+    # A scan may store its elements in the wider type.
+    trees = [found for found in trees if budget.take(2 * sum(operand.type.nbytes for operand in found.operands))]
     scans = {}
     for found in sorted(trees, key=lambda found: len(found.operands)):  # one result may need only some operands
         sources = [source for operand in found.operands for source in _sources(operand)]

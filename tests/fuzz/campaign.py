@@ -1,6 +1,7 @@
 """Checks many random programs, and says what they reached.
 
 python tests/fuzz/campaign.py host 0 50000 --jobs 16
+python tests/fuzz/campaign.py host 0 10000 --real --seconds 600    the error rule and the memory rule, on real numbers
 python tests/fuzz/campaign.py sim 1234 --shrink    the smallest program that Hypothesis can make fail as that seed does
 """
 
@@ -28,7 +29,12 @@ def _work(given, seeds, connection):
     """In a process of its own, which a crash or a hang may end."""
     from braze.devices import open_device
     from braze.errors import DeviceError
-    from fuzz.cases import check_case, draw_case
+
+    if given.real:
+        from fuzz.real_cases import check_real_case as check_case
+        from fuzz.real_cases import draw_real_case as draw_case
+    else:
+        from fuzz.cases import check_case, draw_case
 
     faulthandler.enable()
     name, device = given.device, open_device(given.device)
@@ -51,7 +57,7 @@ def _work(given, seeds, connection):
             where = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-4:-1])
             is_usable = not (name == "cuda" and isinstance(error, DeviceError))  # a fault spoils the context
             connection.send(
-                (set(), (f"{type(error).__name__} at {where}", " ".join(str(error).split())[:400]), is_usable)
+                (set(), (f"{type(error).__name__} at {where}", " ".join(str(error).split())[:700]), is_usable)
             )
             if not is_usable:
                 return
@@ -89,10 +95,13 @@ def main():
     parser.add_argument("end", type=int, nargs="?", help="the seed after the last")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
-    parser.add_argument("--kind", choices=["graph", "stock JAX", "batched loop"], help="by default, a mixture")
+    parser.add_argument("--real", action="store_true", help="use real-valued data, and check rounding and memory")
+    parser.add_argument("--kind", help="'graph', 'stock JAX' or 'batched loop'; with --real, a family's name")
     parser.add_argument("--unoptimised", action="store_true", help="on host, skip LLVM's optimiser, for speed")
     parser.add_argument("--shrink", action="store_true")
     given = parser.parse_args()
+    if given.shrink and given.real:
+        parser.error("a real-valued program is short already, and cannot be shrunk")
     if given.shrink:
         from braze.devices import open_device
         from fuzz.cases import check_case
@@ -114,6 +123,8 @@ def main():
     print("Reached:", ", ".join(f"{name} {count}" for name, count in sorted(reached.items())))
     for place, failed in failures.items():
         print(f"{place}: seeds {sorted(failed)[:20]}")
+    if unreached := set(seeds) - {seed for seed, _, _ in outcomes}:
+        print(f"Time ran out. Every seed before {min(unreached)} was checked.")
     count = sum(map(len, failures.values()))
     print(f"{len(outcomes)} programs on {given.device} in {time.monotonic() - start:.0f} s, of which {count} failed")
     return bool(failures)

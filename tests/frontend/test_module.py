@@ -131,7 +131,7 @@ def unary(operation, type="tensor<2xf32>"):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (unary("stablehlo.custom_call @mosaic_gpu_v2(%x)"), "Pallas kernel.*mosaic_gpu_v2.*<program>:2"),
+        (unary("stablehlo.custom_call @tpu_custom_call(%x)"), "custom call tpu_custom_call.*<program>:2"),
         (unary('"mhlo.tanh"(%x)'), "operation mhlo.tanh"),
         (unary("func.call @main(%x)"), "recursive function @main"),
         (unary("stablehlo.abs %x", "tensor<?xf32>"), "dynamic shape"),

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import pallas
 from jax.experimental.sparse.linalg import spsolve
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -133,18 +132,6 @@ def test_a_missing_branch_is_the_error_that_it_is_on_any_platform():
 def test_a_sparse_solve_runs_on_the_host():
     matrix = put((np.float32([2, 1, 4]), np.int32([0, 1, 1]), np.int32([0, 2, 3])))
     np.testing.assert_allclose(spsolve(*matrix, put(np.float32([4, 8]))), [1, 2])
-
-
-def test_pallas_is_interpreted_or_refused_by_name():
-    def kernel(x, out):
-        out[...] = x[...] * 2
-
-    def double(x, interpret):
-        return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=interpret)(x)
-
-    np.testing.assert_array_equal(jax.jit(double, static_argnums=1)(put(X), True), 2 * X)
-    with pytest.raises(UnsupportedError, match=r"a Pallas kernel.*test_platform.py:\d+"):
-        jax.jit(double, static_argnums=1)(put(X), False)
 
 
 def test_a_primitive_without_a_rule_is_refused_by_name():

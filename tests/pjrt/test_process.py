@@ -18,7 +18,10 @@ def test_a_program_that_does_not_ask_is_left_alone():
     process = run_script(script, JAX_PLATFORMS=None)
     works, modules, refusal = process.stdout.splitlines()
     assert works == "True 3"
-    assert modules == "braze braze.errors braze.jax_compat braze.jax_compat.plugin braze.pjrt"
+    assert modules == (
+        "braze braze.errors braze.jax_compat braze.jax_compat.ffi braze.jax_compat.plugin braze.pjrt "
+        "braze.runtime braze.runtime.foreign braze.runtime.foreign.registry"
+    )
     assert "set JAX_PLATFORMS=braze" in refusal
     assert "braze" not in process.stderr.lower()
 

@@ -1,22 +1,25 @@
 """Runs users' emitters, before any pass: what they decline is then optimised like the rest of the program."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from braze.codegen.interface import Emitter
 from braze.codegen.names import Names
 from braze.codegen.recording import Recording
 from braze.compiler.emitter_context import Composite, Context, composite_of, record
-from braze.errors import BrazeError, InvalidProgramError
+from braze.compiler.triton_kernels import TritonEmitter
+from braze.errors import BrazeError, InvalidProgramError, UnsupportedError
 from braze.frontend import read_module
 from braze.frontend.importer import inline_canonical
 from braze.ir.custom import Custom, Emitted
+from braze.ir.foreign import MOSAIC, TRITON, ForeignCall
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.sizes import ceil_div, round_up
 from braze.runtime.executable.file_format import serialise
 from braze.runtime.executable.kernel import Contract, WorkDimensions
 from braze.runtime.executable.kernel_call import KernelCall, unspelled
-from braze.runtime.executable.thunks import Thunk
+from braze.runtime.executable.thunks import LibraryThunk, Thunk
 from braze.runtime.registry import EMITTERS, find_kernel
 from braze.runtime.target import Target
 
@@ -46,6 +49,16 @@ class _KernelCallEmitter(Emitter[Context]):
         return [launch]
 
 
+class _ForeignEmitter(Emitter[Context]):
+    def __init__(self, call: ForeignCall, composite: Composite) -> None:
+        self._call, self._composite = call, composite
+
+    def emit(self, context: Context) -> Sequence[Thunk]:
+        arrays = self._composite.operands, self._composite.results
+        operands, results = (tuple(array.slice for array in each) for each in arrays)
+        return [LibraryThunk(self._call, operands, results)]
+
+
 class Emissions:
     """Those of one program. Uses of a composite with equal types and attributes share one."""
 
@@ -73,6 +86,12 @@ class Emissions:
         return inline_canonical(self.applied(op.decomposition), operands)
 
     def _emit(self, op: Custom) -> Emitted | None:
+        if op.foreign:
+            if op.label in (MOSAIC, TRITON) and self._target.device != "cuda":
+                raise UnsupportedError(f"a Pallas kernel on {self._target.device}, unless it is interpreted")
+            composite = composite_of(op, op.aliases, self._target)
+            calling = (TritonEmitter if op.label == TRITON else _ForeignEmitter)(op.foreign, composite)
+            return replace(record(calling, composite, self._names), has_side_effect=op.has_effect)
         if not op.decomposition:
             call = KernelCall.from_attributes(op.attributes)
             composite = composite_of(op, call.aliases, self._target)

@@ -11,6 +11,7 @@ from braze.explanation.report import Read, Step
 from braze.explanation.rows import Row
 from braze.ir import ops
 from braze.ir.callback import Callback
+from braze.ir.foreign import ForeignCall
 from braze.ir.graph import Node
 from braze.ir.linalg import Linalg
 from braze.ir.types import F32, F64
@@ -33,6 +34,7 @@ _SCOPE_NAMES = dict(zip(Scope, ("item", "warp", "group", "cluster", "grid"), str
 _CALL_NAMES: dict[type, Callable[[Any], str]] = {
     Contraction: lambda call: _product_name(*call.shape, call.depth),
     Conv: lambda call: "convolution" if call.unknown == "output" else f"convolution's {call.unknown} gradient",
+    ForeignCall: lambda call: call.target,
     Linalg: lambda call: call.routine,
     Matmul: lambda call: _product_name(call.batch, call.d.rows, call.d.columns, call.a.columns),
     Sdpa: lambda call: "attention's gradient" if call.is_backward else "attention",

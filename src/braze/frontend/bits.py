@@ -33,7 +33,7 @@ def _from_low_bits(word: Term, dtype: DType) -> Value:
     return word.converted(bits_type(dtype)).bitcast(dtype).value
 
 
-def _reinterpret(value: Value, dtype: DType) -> Value:
+def reinterpret(value: Value, dtype: DType) -> Value:
     """The narrower type has a last axis for the pieces of the wider one, least significant first."""
     before, after = bit_width(value.dtype), bit_width(dtype)
     if before == after:
@@ -49,7 +49,7 @@ def _reinterpret(value: Value, dtype: DType) -> Value:
 
 def _bitcast_convert(op: Instruction, operand: Tensor) -> Tensor:
     dtype = op.type.dtype
-    return deinterleaved(_reinterpret(interleaved(operand), component_type(dtype)), dtype)
+    return deinterleaved(reinterpret(interleaved(operand), component_type(dtype)), dtype)
 
 
 def total_order_key(value: Value) -> Value:

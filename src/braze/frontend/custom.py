@@ -23,13 +23,13 @@ from braze.ir.types import interleaved_type
 from braze.jax_compat import mlir
 
 
-def _python_value(attribute: Any) -> Any:
+def python_value(attribute: Any) -> Any:
     """Its text, if Python has nothing closer."""
     ir = mlir.ir
     if isinstance(attribute, ir.DictAttr):
-        return {named.name: _python_value(named.attr) for named in attribute}
+        return {named.name: python_value(named.attr) for named in attribute}
     if isinstance(attribute, ir.ArrayAttr):
-        return tuple(map(_python_value, attribute))
+        return tuple(map(python_value, attribute))
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr):
         return attribute.value
     if isinstance(attribute, ir.StringAttr):
@@ -42,17 +42,17 @@ def _python_value(attribute: Any) -> Any:
     return str(attribute)
 
 
-def _in_memory(tensor: Tensor) -> Value:
+def in_memory(tensor: Tensor) -> Value:
     return interleaved(tensor) if tensor.type.size else build.undefined(interleaved_type(tensor.type))
 
 
 def _custom(
     op: Instruction, label: str, given: Any, operands: Sequence[Item], decomposition: Graph | None
 ) -> list[Item]:
-    tensors, attributes = leaves(operands), {} if given is None else _python_value(given)
+    tensors, attributes = leaves(operands), {} if given is None else python_value(given)
     types = tuple(tensor.type for tensor in tensors)
     custom = Custom(label, types, tuple(leaves(op.types)), str(given), attributes, decomposition)
-    return from_memory(op.types, make(custom, *map(_in_memory, tensors)))
+    return from_memory(op.types, make(custom, *map(in_memory, tensors)))
 
 
 def composite(op: Instruction, *operands: Item) -> list[Item]:
@@ -60,7 +60,7 @@ def composite(op: Instruction, *operands: Item) -> list[Item]:
 
     def decomposed(*values: Value) -> list[Value]:
         results = unflatten(op.types, inline_canonical(function, flatten(from_memory(types, values))))
-        return list(map(_in_memory, leaves(results)))
+        return list(map(in_memory, leaves(results)))
 
     decomposition = trace(list(map(interleaved_type, leaves(types))), decomposed)
     return _custom(op, op.value("name"), op.attribute("composite_attributes"), operands, decomposition)

@@ -11,6 +11,7 @@ from braze.frontend import (
     custom,
     elementwise,
     fft,
+    foreign,
     indexed,
     linalg,
     one_device,
@@ -23,6 +24,7 @@ from braze.frontend import (
 )
 from braze.frontend.importer import Rule
 from braze.frontend.refusal import Refusal, Remedy
+from braze.runtime.foreign.registry import has_handler
 
 _FAMILIES = (
     attention,
@@ -35,6 +37,7 @@ _FAMILIES = (
     custom,
     elementwise,
     fft,
+    foreign,
     indexed,
     linalg,
     one_device,
@@ -56,7 +59,6 @@ _REWRITTEN = {
     Remedy.QUANTISED: ("uniform_dequantize", "uniform_quantize"),
 }
 _REMEDIES = {f"stablehlo.{name}": remedy for remedy, names in _REWRITTEN.items() for name in names}
-_PALLAS_TARGETS = ("triton", "mosaic", "tpu_custom_call")
 
 
 def rule_for(name: str) -> Rule:
@@ -66,6 +68,6 @@ def rule_for(name: str) -> Rule:
         return control.decompose_chlo
     if not name.startswith("@"):
         raise Refusal(f"the operation {name}", _REMEDIES.get(name))
-    if any(word in name for word in _PALLAS_TARGETS):
-        raise Refusal(f"a Pallas kernel (the custom call {name[1:]})")
-    raise Refusal(f"the custom call {name[1:]}")
+    if has_handler(name[1:]):
+        return foreign.foreign_call
+    raise Refusal(f"the custom call {name[1:]}, for which no FFI handler is registered")

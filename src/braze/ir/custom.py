@@ -1,4 +1,4 @@
-"""Work whose code comes from the user: a call of a kernel, or a composite that has an emitter."""
+"""Work whose code comes from the user: a call of a kernel or of foreign code, or a composite with an emitter."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from braze.ir.foreign import ForeignCall
 from braze.ir.graph import Graph, Op
 from braze.ir.types import TensorType, interleaved_type
 
@@ -29,13 +30,20 @@ class Custom(Op):
     attributes: Mapping[str, Any] = field(compare=False)
     decomposition: Decomposition | None = None
     """What it computes, in case its emitter declines."""
+    foreign: ForeignCall | None = None
+    aliases: tuple[tuple[int, int], ...] = ()
+    """Of a foreign call: pairs of an operand and the result that takes over its memory."""
 
     def __post_init__(self) -> None:
         Custom.ever_made = True
 
     @property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        return bool(self.foreign and self.foreign.has_side_effect)
+
+    @property
     def is_effectful(self) -> bool:
-        return bool(self.decomposition and self.decomposition.effects)
+        return self.has_effect or bool(self.decomposition and self.decomposition.effects)
 
     def result_types(self, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
         return tuple(map(interleaved_type, self.results))
@@ -51,6 +59,11 @@ class Emitted(Op):
     """Pairs of an operand and the result that takes over its memory."""
     workspace_bytes: int
     recording: Hashable
+    has_side_effect: bool = False
+
+    @property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        return self.has_side_effect
 
     @property
     def name(self) -> str:

@@ -23,6 +23,10 @@ def stands_for(client: Any) -> str:
     return "cuda" if "cuda" in client.platform_version else "cpu"
 
 
+def has_real_gpu(client: Any) -> bool:
+    return " on cuda" in client.platform_version
+
+
 def _shown_platform(client: Any) -> str:
     return "gpu" if stands_for(client) == "cuda" else "cpu"
 

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from braze.errors import UnsupportedError
 from braze.jax_compat import divert, private_names
 from braze.jax_compat.identity import stands_for
+from braze.jax_compat.pallas import PALLAS_PRIMITIVES, lower_pallas
 from braze.jax_compat.plugin import PLATFORM, is_braze
 
 with private_names():
@@ -78,10 +79,15 @@ def _borrows(context: Any, description: str, rules: Any, default: Any, /, *_: An
         return False
     if description.startswith("platform_index"):  # a branch that the user left out gets JAX's own error
         return False
-    if default is None:
+    if default is None or description in PALLAS_PRIMITIVES:
         return True
     has_rule = _rule_of(borrowed_platform(context), description, context, rules) is not None
     return has_rule and not _belongs_to_jax(context.primitive)
+
+
+def _user_line() -> str:
+    frame = source_info_util.user_frame(source_info_util.current().traceback)
+    return f"{frame.file_name}:{frame.start_line}" if frame else ""
 
 
 def _borrow_or_refuse(
@@ -89,13 +95,11 @@ def _borrow_or_refuse(
 ) -> Any:
     """This is decided late, since a primitive's module may be imported at any time."""
     platform = _BORROWED.get(description, borrowed_platform(context))
-    if description != "pallas_call" and (rule := _rule_of(platform, description, context, rules)):
-        return mlir.lower_per_platform(context, description, {PLATFORM: rule}, None, effects, *operands, **parameters)
-    frame = source_info_util.user_frame(source_info_util.current().traceback)
-    what = f"the primitive {description}, which has no lowering rule for {platform}"
-    if description == "pallas_call":
-        what = "a Pallas kernel (pallas_call), unless it is given interpret=True"
-    raise UnsupportedError(what, f"{frame.file_name}:{frame.start_line}" if frame else "")
+    if description in PALLAS_PRIMITIVES:
+        rule = partial(lower_pallas, default, _user_line())
+    elif not (rule := _rule_of(platform, description, context, rules)):
+        raise UnsupportedError(f"the primitive {description}, which has no lowering rule for {platform}", _user_line())
+    return mlir.lower_per_platform(context, description, {PLATFORM: rule}, None, effects, *operands, **parameters)
 
 
 def register_platform_choices() -> None:

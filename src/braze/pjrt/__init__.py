@@ -4,6 +4,7 @@ JAX imports this module in every program, so the rest of Braze is imported only 
 """
 
 from braze.errors import BrazeError
+from braze.jax_compat.ffi import watch_registrations
 from braze.jax_compat.plugin import PLATFORM, claim_requests_for_a_gpu, create_client, is_requested, register_backend
 
 
@@ -11,6 +12,7 @@ def initialize() -> None:
     """The `jax_plugins` entry point."""
     claim_requests_for_a_gpu()
     try:
+        watch_registrations()  # in case another distribution has replaced Braze's `jax_plugins/__init__.py`
         register_backend(_make_client)
     except BrazeError:
         if is_requested():

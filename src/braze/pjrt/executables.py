@@ -24,6 +24,7 @@ from braze.runtime.cache.store import digest
 from braze.runtime.callbacks import callbacks_in
 from braze.runtime.device import Device, Program
 from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.thunks import has_foreign_effects
 from braze.runtime.memory.pool import MemoryPool
 from braze.runtime.process.garbage_collection import few_collections
 from braze.runtime.target import Target
@@ -73,6 +74,7 @@ def _describe(program: Program, fingerprint: str, pool: MemoryPool, storage: Sto
     def result(index: int, type: TensorType) -> ctypes.Structure:
         return Result(*prototypes[type], pool.size_class(type.nbytes), aliases.get(index, NO_ALIAS))
 
+    has_effects |= has_foreign_effects(executable.thunks)
     loaded = Loaded(launch=storage.reference(launch), has_effects=has_effects, code_size=_code_size(executable))
     if shortcut := program.shortcut:
         loaded.shortcut, loaded.shortcut_argument = shortcut.function, shortcut.argument

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from braze.devices.cpu.bytecode import Code, Leaf
+from braze.devices.cpu.foreign import foreign_steps
 from braze.devices.cpu.interpreter import COPY_GROUP_BYTES, interpreter
 from braze.devices.cpu.memory import main_memory_pool
 from braze.devices.cpu.packed_launch import packed_steps
@@ -18,6 +19,7 @@ from braze.devices.cpu.stream import Stream, Work
 from braze.devices.cpu.workers import start_team
 from braze.errors import DeviceError
 from braze.ir.callback import Callback
+from braze.ir.foreign import ForeignCall
 from braze.ir.sizes import ceil_div
 from braze.native.jit import Library
 from braze.runtime.device import Device, Fence, Program
@@ -39,7 +41,7 @@ MAX_STAGED_BYTES = 16 << 20
 class CpuDevice(Device):
     def __init__(self, target: Target, threads: int, libraries: Mapping[type, Implementation]) -> None:
         self.target = target
-        self.libraries = {**ROUTINES, **libraries}
+        self.libraries: dict[type, Implementation] = {**ROUTINES, ForeignCall: foreign_steps, **libraries}
         """By the type of descriptor."""
         self._team = start_team(threads, interpreter().library.address("work"))
         self._stream = Stream(target.device)

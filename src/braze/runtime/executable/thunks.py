@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from braze.ir.callback import Callback
+from braze.ir.foreign import ForeignCall
 from braze.ir.linalg import Fft, Linalg
 from braze.runtime.executable.kernel import KernelSpec, Slice
 from braze.runtime.libraries.attention import Sdpa
@@ -14,7 +15,7 @@ from braze.runtime.libraries.convolution import Conv
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.libraries.row_sort import RowSort
 
-LibraryCall = Callback | Contraction | Conv | Fft | Linalg | Matmul | RowSort | Sdpa
+LibraryCall = Callback | Contraction | Conv | Fft | ForeignCall | Linalg | Matmul | RowSort | Sdpa
 """A descriptor, which a device resolves when it loads the executable."""
 
 
@@ -90,6 +91,11 @@ def leaves(thunks: Sequence[Thunk]) -> Iterator[KernelThunk | CopyThunk | Librar
             yield thunk
         for sequence in sequences(thunk):
             yield from leaves(sequence)
+
+
+def has_foreign_effects(thunks: Sequence[Thunk]) -> bool:
+    calls = (thunk.call for thunk in leaves(thunks) if isinstance(thunk, LibraryThunk))
+    return any(isinstance(call, ForeignCall) and call.has_side_effect for call in calls)
 
 
 def accesses(thunk: Thunk) -> tuple[set[Slice], set[Slice]]:

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar, cast
 
 from braze.devices.cuda.driver.context import Context
 from braze.errors import DeviceError
+from braze.ir.foreign import ForeignCall
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.runtime.device import Device
 from braze.runtime.executable.thunks import LibraryThunk
@@ -61,6 +62,7 @@ class RoutineLibrary(ABC, Generic[Call]):
 
 _LIBRARIES = {
     Fft: ("braze.devices.cuda.libraries.cufft", "Cufft"),
+    ForeignCall: ("braze.devices.cuda.libraries.foreign", "Foreign"),
     Linalg: ("braze.devices.cuda.libraries.cusolver", "Cusolver"),
     Matmul: ("braze.devices.cuda.libraries.cublaslt.thunks", "CublasLt"),
     Conv: ("braze.devices.cuda.libraries.cudnn.convolution", "CudnnConvolution"),

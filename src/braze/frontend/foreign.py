@@ -1,0 +1,133 @@
+"""Custom calls of libraries' own code: FFI handlers and Pallas kernels.
+
+Such code reads memory directly. So each operand is first put into the layout that the call names, and results are
+put back. With `operand_layouts = [[0, 1]]`, which is column-major:
+
+    y: f32[2,3] = custom_call(x: f32[2,3])   becomes   y = transpose(custom(transpose(x): f32[3,2]))
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from braze.frontend.bits import reinterpret
+from braze.frontend.custom import in_memory, python_value
+from braze.frontend.importer import Instruction, Rules
+from braze.frontend.items import Item, Tensor, assemble, deinterleaved, leaves, partwise, undefined
+from braze.frontend.refusal import Refusal
+from braze.ir import build, movement
+from braze.ir.custom import Custom
+from braze.ir.foreign import MOSAIC, TRITON, ForeignAttribute, ForeignCall, Numbers
+from braze.ir.graph import Value, make
+from braze.ir.sizes import ceil_div
+from braze.ir.types import BOOL, U8, TensorType, bit_width
+from braze.jax_compat import mlir
+
+_ARRAYS = {"Bool": "?", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
+_FLOATS = {"f32": "f4", "f64": "f8"}
+
+
+def _attribute_value(name: str, attribute: Any) -> bytes | Numbers | tuple[ForeignAttribute, ...]:
+    ir = mlir.ir
+    if isinstance(attribute, ir.DictAttr):
+        return _attributes(attribute)
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes
+    numbers: Any = None
+    if isinstance(attribute, ir.BoolAttr):
+        numbers = np.array(attribute.value)
+    elif isinstance(attribute, ir.IntegerAttr) and getattr(attribute.type, "width", 0) in (8, 16, 32, 64):
+        sign = "u" if attribute.type.is_unsigned else "i"
+        numbers = np.array(attribute.value, f"{sign}{attribute.type.width // 8}")
+    elif isinstance(attribute, ir.FloatAttr) and str(attribute.type) in _FLOATS:
+        numbers = np.array(attribute.value, _FLOATS[str(attribute.type)])
+    elif isinstance(attribute, ir.DenseElementsAttr):
+        numbers = np.ravel(value) if not isinstance(value := python_value(attribute), str) else None
+    for kind, dtype in _ARRAYS.items():
+        if isinstance(attribute, getattr(ir, f"Dense{kind}ArrayAttr")):
+            numbers = np.array(list(attribute), dtype)
+    if numbers is None:
+        raise Refusal(f"the attribute {name} = {attribute} of a custom call, which the FFI has no form for")
+    return Numbers(numbers.dtype, numbers.tobytes(), not numbers.ndim)
+
+
+def _attributes(dictionary: Any) -> tuple[ForeignAttribute, ...]:
+    return tuple(ForeignAttribute(each.name, _attribute_value(each.name, each.attr)) for each in dictionary)
+
+
+class _Layout:
+    """How one array lies in memory for the foreign code."""
+
+    def __init__(self, type: TensorType, minor_to_major: Sequence[int] | None) -> None:
+        self._type = type
+        self._order = list(range(len(type.shape)) if minor_to_major is None else reversed(minor_to_major))
+        self._shape = tuple(type.shape[axis] for axis in self._order)
+        self._per_byte = 1 if type.dtype == BOOL or not type.size else max(8 // bit_width(type.dtype), 1)
+        packed = TensorType((ceil_div(type.size, self._per_byte),), U8)
+        self.stored = packed if self._per_byte > 1 else TensorType(self._shape, type.dtype)
+
+    def store(self, tensor: Any) -> Value:
+        if not self._type.size:
+            return in_memory(undefined(self.stored))
+        tensor = partwise(movement.transpose)(tensor, self._order)
+        if self._per_byte == 1:
+            return in_memory(tensor)
+        flat = movement.reshape(tensor, (self._type.size,))
+        if spare := -self._type.size % self._per_byte:
+            flat = movement.concatenate([flat, build.full((spare,), 0, flat.dtype)], 0)
+        return reinterpret(movement.reshape(flat, (self.stored.size, self._per_byte)), U8)
+
+    def load(self, value: Value) -> Tensor:
+        if not self._type.size:
+            return undefined(self._type)
+        if self._per_byte > 1:
+            flat = movement.reshape(reinterpret(value, self._type.dtype), (self.stored.size * self._per_byte,))
+            value = movement.reshape(movement.slice_axis(flat, 0, range(self._type.size)), self._shape)
+        inverse = [self._order.index(axis) for axis in range(len(self._order))]
+        return partwise(movement.transpose)(deinterleaved(value, self._type.dtype), inverse)
+
+
+def _layouts(types: Sequence[TensorType], given: Any, tokens: Sequence[bool]) -> list[_Layout]:
+    orders = [None] * len(types) if given is None else [list(each) for each in given]
+    return [_Layout(type, None if token else order) for type, order, token in zip(types, orders, tokens, strict=True)]
+
+
+def _aliases(op: Instruction) -> tuple[tuple[int, int], ...]:
+    given = map(mlir.stablehlo.OutputOperandAlias, op.attribute("output_operand_aliases") or ())
+    return tuple((each.operand_index, next(iter(each.output_tuple_indices), 0)) for each in given)
+
+
+def _are_tokens(values: Any) -> list[bool]:
+    types = [value.type for value in values]
+    if len(types) == 1 and isinstance(types[0], mlir.ir.TupleType):
+        types = [types[0].get_type(index) for index in range(types[0].num_types)]
+    return [str(type) == "!stablehlo.token" for type in types]
+
+
+def foreign_call(op: Instruction, *operands: Item) -> list[Item]:
+    tensors, results = leaves(operands), leaves(op.types)
+    types = [tensor.type for tensor in tensors]
+    tokens = _are_tokens(op.operation.operands), _are_tokens(op.operation.results)
+    given = _layouts(types, op.attribute("operand_layouts"), tokens[0])
+    made = _layouts(results, op.attribute("result_layouts"), tokens[1])
+    config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")
+    target, flags = op.value("call_target_name"), tokens[0] + tokens[1]
+    if target == MOSAIC and (op.value("uses_xla_collective_metadata") or op.value("use_custom_barrier")):
+        raise Refusal("a Mosaic GPU kernel that communicates between devices")
+    call = ForeignCall(
+        target,
+        tuple(types),
+        tuple(results),
+        _attributes(config) if isinstance(config, mlir.ir.DictAttr) else (),
+        op.value("has_side_effect", False) or any(flags),
+        frozenset(position for position, is_token in enumerate(flags) if is_token),
+    )
+    stored = (tuple(layout.stored for layout in layouts) for layouts in (given, made))
+    custom = Custom(target, next(stored), next(stored), "", {}, foreign=call, aliases=_aliases(op))
+    values = make(custom, *(layout.store(tensor) for layout, tensor in zip(given, tensors)))
+    loaded = (layout.load(value) for layout, value in zip(made, values))
+    return assemble(op.types, lambda _: next(loaded))
+
+
+RULES: Rules = {f"@{MOSAIC}": foreign_call, f"@{TRITON}": foreign_call}

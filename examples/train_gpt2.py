@@ -79,15 +79,18 @@ def initial_parameters(config):
     }
 
 
+@jax.named_scope("norm")
 def layer_norm(x, weights):
     normed = jax.nn.standardize(x.astype(jnp.float32), algorithm="stable")
     return (normed * weights["gain"] + weights["bias"]).astype(x.dtype)
 
 
+@jax.named_scope("linear")
 def linear(x, weights):
     return x @ weights["kernel"].astype(x.dtype) + weights["bias"].astype(x.dtype)
 
 
+@jax.named_scope("attention")
 def attention(x, block, heads):
     batch, length, _ = x.shape
     q, k, v = (part.reshape(batch, length, heads, -1) for part in jnp.split(linear(x, block["qkv"]), 3, axis=-1))

@@ -185,3 +185,26 @@ def test_a_user_s_emitter_is_explained_and_saved(tmp_path, real):
     assert "a kernel of the user's" in reasons(first) and (own.runs, own.bytes) == (1, 2 * X.nbytes)
     braze.compile(text_of(double, X), real).save(tmp_path / "file")
     np.testing.assert_array_equal(braze.load(tmp_path / "file")(X)[0], 2 * X)
+
+
+def test_a_step_names_the_user_s_own_line_and_module_and_not_a_library_s():
+    jax.clear_caches()  # which keep the line of the first loop to count its trips
+    library = {"jax": jax}
+    code = """if True:
+        @jax.jit
+        @jax.named_scope("Dense")
+        def dense(x):
+            return jax.lax.scan(jax.named_scope("Cell")(lambda x, _: (x @ x, None)), x, length=40)[0]
+    """
+    exec(compile(code, "/usr/lib/python3/site-packages/layers/linear.py", "exec"), library)
+
+    def model(x):
+        with jax.named_scope("First"):
+            x = library["dense"](x)
+        with jax.named_scope("Second"):
+            return jnp.sort(x)
+
+    steps = braze.explain(model, np.eye(256, dtype=np.float32), target="sim").steps
+    assert next(step.module for step in steps if step.depth) == "First/jit(dense)/Dense/Cell"
+    assert steps[-1].module == "Second/jit(sort)"
+    assert {source.rpartition(":")[0] for step in steps for source in step.sources} == {__file__}

@@ -111,7 +111,7 @@ def test_nodes_name_the_users_line():
         return jnp.where(x > 0, z, y)
 
     found = nodes(lowered(function, X), ops.Elementwise)
-    sources = [node.source for node in found if node.op.fn in (Fn.SIN, Fn.SELECT)]
+    sources = [node.source.line for node in found if node.op.fn in (Fn.SIN, Fn.SELECT)]
     assert sources == [line_of(function, offset) for offset in (1, 2, 3)]
 
 

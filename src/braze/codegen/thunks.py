@@ -50,6 +50,8 @@ class ThunkEmitter(KernelTable):
         self._outlines: dict[Hashable, set[Step]] = defaultdict(set)
         self.atomic_buffers: dict[int, set[int]] = {}
         """By the number of the kernel."""
+        self.actions: dict[int, Action] = {}
+        """What each thunk was made from, by its `id`."""
         self._prepared: dict[int, FusionEmitter] = {}
 
     def prepare(self, actions: Sequence[Action]) -> Iterator[tuple[str, TileKernel | LoaderSpec]]:
@@ -82,7 +84,9 @@ class ThunkEmitter(KernelTable):
 
     def emit(self, actions: Sequence[Action]) -> tuple[Thunk, ...]:
         launched = (action for action in actions if not (isinstance(action, Placed) and action.is_twin))
-        return tuple([thunk for action in launched for thunk in self.emitter_for(action).emit(self)])
+        made = [(thunk, action) for action in launched for thunk in self.emitter_for(action).emit(self)]
+        self.actions.update((id(thunk), action) for thunk, action in made)
+        return tuple([thunk for thunk, _ in made])
 
 
 def _rough_length(placed: Placed) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Keeps executables from one compilation, and one process, to the next.
 
 A program is looked for under a digest of its bytes, which needs no parser, and then under one that leaves out its
-source locations. The compiler's other layers are imported only if both miss.
+files and lines. The compiler's other layers are imported only if both miss.
 """
 
 from braze.compiler.kernel_cache import kernels_for, load_entry, recent_digest
@@ -49,6 +49,7 @@ def compile_cached(
 
     from braze.compiler.python_settings import tuned_for_compiling
     from braze.jax_compat import mlir
+    from braze.jax_compat.locations import scopes_in
 
     with tuned_for_compiling():
         kernels, module = kernels_for(store, target), None
@@ -62,7 +63,7 @@ def compile_cached(
                 if executable := compile_small(module, target, options, kernels):
                     return executable
             if exact and strips:
-                key = digest(context, "stripped", mlir.bytecode_without_locations(parsed))
+                key = digest(context, "stripped", mlir.bytecode_without_locations(parsed), repr(scopes_in(parsed)))
                 store.write(exact, "alias", serialise(key))
                 if executable := load_entry(store, key, "program", Executable):
                     return executable

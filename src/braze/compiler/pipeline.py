@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from braze.codegen.assembly import KernelCache, assemble_kernels
 from braze.codegen.horizontal import join_twins
+from braze.codegen.scopes import leaf_scopes
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
 from braze.compiler.graph_passes import optimise
@@ -118,4 +119,5 @@ def _generate(
     executable = replace(
         planned.shell, thunks=tuple(thunks), kernels=kernels, flops=flops, transcendentals=transcendentals
     )
+    executable = replace(executable, scopes=tuple(leaf_scopes(thunks, emitter.actions)))
     return Compilation(executable, planned.graph, assignment, emitter)

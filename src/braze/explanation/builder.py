@@ -18,7 +18,7 @@ from braze.explanation.static_figures import Describer
 from braze.explanation.stops import Stops
 from braze.ir import ops
 from braze.ir.printer import to_text
-from braze.jax_compat.mlir import TEXT_FILE
+from braze.jax_compat.locations import TEXT_FILE
 from braze.runtime.arrays import DeviceArray
 from braze.runtime.executable.executable import Executable, Saved
 from braze.runtime.executable.thunks import leaves
@@ -37,6 +37,9 @@ def explanation_of(
     stops, steps = Stops(rows, target, Options.from_environment().tuning), list(map(describer.describe, rows))
     for row, step in zip(rows, steps):
         step.stops, step.sources = stops.of(row), [source.replace(TEXT_FILE, file) for source in step.sources]
+    scopes = iter(executable.scopes)
+    for row, step in zip(rows, steps):
+        step.module = max(itertools.islice(scopes, len(list(leaves(row.thunks)))), default="")
     temporaries = temporaries_of(rows, executable.arena_allocation)
     machine, text = f"{target.device} ({target.architecture})", to_text(compilation.graph)
     explanation = Explanation(executable.name, machine, steps, _memory(executable), temporaries, text)

@@ -4,7 +4,7 @@ const report = JSON.parse(document.getElementById("data").textContent);
 const steps = report.steps;
 const byId = (id) => document.getElementById(id);
 const MOST_NEIGHBOURS = 8;
-const WORDY = ["step", "scope", "source"];
+const WORDY = ["step", "scope", "source", "module"];
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -94,7 +94,7 @@ function drawTable() {
     step.row = html("tr", { class: step.kind }, ...columns.map((index) => html("td", wordy(index), step.cells[index])));
     step.row.cells[1].style.paddingLeft = `${7 + 14 * step.depth}px`;
     step.row.onclick = () => (location.hash = step.number);
-    step.words = [step.name, step.kind, step.scope, step.sources, step.outputs, step.stops].join(" ").toLowerCase();
+    step.words = [step.name, step.kind, step.scope, step.sources, step.module, step.outputs, step.stops].join(" ").toLowerCase();
     byId("rows").append(step.row);
   }
   byId("filter").oninput = ({ target }) => {
@@ -160,6 +160,7 @@ function drawDetail(step) {
     ...section("Why it stops here", [...reasons].map(([reason, stops]) => [reason, ...others(stops)])),
     ...section("Figures", figures.filter(Boolean).map((figure) => [figure])),
     ...section("Source", [...files].map(([file, lines]) => [file, lines.map((at) => at.slice(file.length)).join(", ")])),
+    ...section("Module", step.module ? [[step.module]] : []),
     ...code("Tile IR", report.texts[step.ir]),
     ...code("PTX", report.texts[step.ptx]),
     ...code("IR of the whole program", report.ir),

@@ -6,7 +6,7 @@ All write the same totals, and claim to write something that their thunk writes,
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,6 +32,7 @@ from braze.runtime.executable.thunks import (
     WhileThunk,
     accesses,
     leaves,
+    sequences,
 )
 from braze.standalone.compiled import KeysOnly
 
@@ -53,6 +54,24 @@ def _host_stamp() -> LoaderSpec:
     return LoaderSpec("object", compile_object(module), _STAMP, 4)
 
 
+def anchor_of(thunk: Thunk, default: Slice) -> Slice:
+    """What a stamp claims to write, to keep its place beside `thunk`. A workspace may go unused, so is no good."""
+    written = thunk.results if isinstance(thunk, LibraryThunk) else accesses(thunk)[1]
+    return max(written, key=lambda part: part.size, default=default)
+
+
+def with_sequences(thunk: Thunk, change: Callable[[Sequence[Thunk]], tuple[Thunk, ...]]) -> Thunk:
+    """A loop or a branch, with each of its sequences changed in turn."""
+    match thunk:
+        case RepeatThunk():
+            return replace(thunk, body=change(thunk.body))
+        case WhileThunk():
+            return replace(thunk, condition=change(thunk.condition), body=change(thunk.body))
+        case CaseThunk():
+            return replace(thunk, branches=tuple(map(change, thunk.branches)))
+    return thunk
+
+
 def _stamped(executable: Executable, totals: TensorType) -> Executable:
     """Every allocation becomes a parameter, and so keeps its number. The totals are last, and the first result."""
     sizes = executable.allocation_sizes[executable.constants_allocation :]
@@ -69,16 +88,9 @@ def _stamped(executable: Executable, totals: TensorType) -> Executable:
         return tuple(each for thunk in thunks for each in stamp(thunk))
 
     def stamp(thunk: Thunk) -> list[Thunk]:
-        match thunk:
-            case RepeatThunk():
-                return [replace(thunk, body=stamped(thunk.body))]
-            case WhileThunk():
-                return [replace(thunk, condition=stamped(thunk.condition), body=stamped(thunk.body))]
-            case CaseThunk():
-                return [replace(thunk, branches=tuple(map(stamped, thunk.branches)))]
-        # Not a library's workspace: a call that leaves it alone is not ordered by it.
-        written = thunk.results if isinstance(thunk, LibraryThunk) else accesses(thunk)[1]
-        return between_stamps([thunk], max(written, key=lambda part: part.size, default=whole))
+        if sequences(thunk):
+            return [with_sequences(thunk, stamped)]
+        return between_stamps([thunk], anchor_of(thunk, whole))
 
     thunks = [*stamped(executable.thunks), *(each for _ in range(_EMPTY_PAIRS) for each in between_stamps([], whole))]
     overwritten = [whole.allocation, *(parameter for _, parameter in executable.aliases)]

@@ -47,6 +47,8 @@ class Step:
     """The widest unit of the machine whose work items exchange values in it."""
     sources: list[str] = field(default_factory=list)
     """Each is "file:line"."""
+    module: str = ""
+    """The modules and `named_scope`s around its largest result, as in "Encoder/Dense_0"."""
     outputs: list[str] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)

@@ -12,8 +12,8 @@ from braze.explanation.rows import Row
 from braze.ir import ops
 from braze.ir.callback import Callback
 from braze.ir.foreign import ForeignCall
-from braze.ir.graph import Node
 from braze.ir.linalg import Linalg
+from braze.ir.source import Source
 from braze.ir.types import F32, F64
 from braze.plan.fusion.recompute import is_literal
 from braze.plan.kernels.batches import RecordStep
@@ -45,6 +45,10 @@ def _product_name(batch: int, *sizes: int) -> str:
     return "matmul " + "x".join(map(str, (batch, *sizes) if batch > 1 else sizes))
 
 
+def call_name(call: object, default: str) -> str:
+    return _CALL_NAMES[type(call)](call) if type(call) in _CALL_NAMES else default
+
+
 class Describer:
     def __init__(self, compilation: Compilation) -> None:
         self._compilation = compilation
@@ -59,7 +63,7 @@ class Describer:
             step.outputs = [str(row.action.destination.type)]
             return step
         planned = row.action.step
-        step.sources = _sources(work.nodes_of(planned))
+        step.sources = _lines(_sources(row))
         step.outputs = [str(value.type) for value in planned.writes if value in row.action.buffers]
         if isinstance(planned, CallStep):
             step.kind, step.name = "kernel", planned.node.op.name
@@ -101,10 +105,17 @@ class Describer:
             step.unit = work.unit_for(products[0] if products else widest, bool(products))
 
 
-def _sources(nodes: list[Node]) -> list[str]:
-    """A literal is shared by all that use it, and has the line of the first. So it counts only if it is alone."""
-    telling = [node for node in nodes if not all(map(is_literal, node.operands))] or nodes
-    lines = {node.source.rpartition(":")[::2] for node in telling if node.source}
+def _sources(row: Row) -> set[Source]:
+    """The user's own, or else those of the loop or branch around the step, or else a library's."""
+    nodes = work.nodes_of(row.step)[: 1 if row.is_control else None] if row.step else []
+    # A literal is shared by all that use it, and has the line of the first. So it counts only if it is alone.
+    found = {node.source for node in [node for node in nodes if not all(map(is_literal, node.operands))] or nodes}
+    around = _sources(row.parent) if row.parent else set()
+    return {each for each in found if each.is_own} or {each for each in around if each.is_own} or found
+
+
+def _lines(sources: set[Source]) -> list[str]:
+    lines = {source.line.rpartition(":")[::2] for source in sources if source.line}
     return [f"{file}:{line}" for file, line in sorted(lines, key=lambda at: (at[0], int(at[1])))]
 
 
@@ -131,5 +142,4 @@ def _describe_call(step: Step, thunk: LibraryThunk) -> None:
     step.kind, step.detail = "callback" if isinstance(call, Callback) else "library", str(call)
     if count := work.LIBRARY_ARITHMETIC.get(type(call)):
         step.operations, step.unit = count(call)
-    if name := _CALL_NAMES.get(type(call)):
-        step.name = name(call)
+    step.name = call_name(call, step.name)

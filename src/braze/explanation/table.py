@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from braze.errors import printable
 from braze.explanation.report import Explanation, Step
 
-HEADINGS = ("#", "step", "scope", "bytes", "registers", "runs", "time", "of limit", "source")
+HEADINGS = ("#", "step", "scope", "bytes", "registers", "runs", "time", "of limit", "source", "module")
 _RIGHT_ALIGNED = {"#", "bytes", "registers", "runs", "time", "of limit"}
 _WIDEST_SOURCE = 36
 
@@ -47,6 +47,7 @@ def cells(step: Step) -> list[str]:
         time_text(step.seconds) if step.seconds is not None and step.runs != 0 else "",
         "" if step.share is None else f"{step.share:.0%} {'mem' if step.bound == 'memory' else 'ops'}",
         _source_text(step.sources),
+        step.module if len(step.module) <= _WIDEST_SOURCE else "..." + step.module[3 - _WIDEST_SOURCE :],
     ]
 
 

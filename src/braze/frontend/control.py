@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from braze.frontend import custom
-from braze.frontend.importer import Closure, Instruction, Rules, apply_unverified, inline_canonical
+from braze.frontend.importer import Closure, Instruction, Rules, apply_unverified, inline_call
 from braze.frontend.items import Item, assemble, flatten, undefined, unflatten
 from braze.frontend.refusal import Refusal
 from braze.ir import build, ops
@@ -15,7 +15,7 @@ from braze.runtime.registry import EMITTERS
 
 
 def _call(op: Instruction, graph: Graph, arguments: Sequence[Item]) -> list[Item]:
-    return unflatten(op.types, inline_canonical(graph, flatten(arguments)))
+    return unflatten(op.types, inline_call(op, graph, flatten(arguments)))
 
 
 def _function_call(op: Instruction, *arguments: Item) -> list[Item]:

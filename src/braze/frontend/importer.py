@@ -10,9 +10,11 @@ from braze.frontend.items import Item, ItemType, flat_types, flatten, leaves, un
 from braze.frontend.mlir_types import item_type
 from braze.frontend.refusal import Refusal
 from braze.ir import build, ops
-from braze.ir.graph import Graph, Value, inline, make, set_source, trace
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
+from braze.ir.source import Source
 from braze.ir.types import TensorType
 from braze.jax_compat import mlir
+from braze.jax_compat.locations import source_of
 
 Rule = Callable[..., Item | list[Any]]
 """Takes an `Instruction` and its operands. Returns the result, or a list of the results."""
@@ -89,6 +91,17 @@ def inline_canonical(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
     return inline(graph, arguments, lambda node, op, operands: build.remake(op, operands))
 
 
+def inline_call(op: Instruction, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """As `inline_canonical`, for the function that `op` calls."""
+    caller = op.importer.source(op.operation.location)
+
+    def remake(node: Node, inner: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        set_source(node.source.called_from(caller))
+        return build.remake(inner, operands)
+
+    return inline(graph, arguments, remake)
+
+
 def _values_used(block: mlir.Block) -> Iterator[Any]:
     for operation in block.operations:
         yield from operation.operands
@@ -146,7 +159,7 @@ class Importer:
         self.graphs: dict[object, Graph | None] = {}
         """Functions that were read already; None for those being read."""
         self._types: dict[Any, ItemType] = {}
-        self._sources: dict[Any, str] = {}
+        self._sources: dict[Any, Source] = {}
 
     def types_of(self, values: Any) -> list[ItemType]:
         found = []
@@ -177,19 +190,19 @@ class Importer:
         *body, terminator = block.operations
         for view in body:
             operation = view.operation
-            source = self._source(operation.location)
+            source = self.source(operation.location)
             set_source(source)
             try:
                 self._build(operation, scope)
             except Refusal as refusal:
-                refusal.source = refusal.source or source
+                refusal.source = refusal.source or source.line
                 raise
         return [scope[operand] for operand in terminator.operands]
 
-    def _source(self, location: Any) -> str:
+    def source(self, location: Any) -> Source:
         key = location.attr
         if (source := self._sources.get(key)) is None:
-            source = self._sources[key] = mlir.user_line(location)
+            source = self._sources[key] = source_of(location)
         return source
 
     def _build(self, operation: mlir.Operation, scope: Scope) -> None:

@@ -17,6 +17,7 @@ from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar
 
+from braze.ir.source import NOWHERE, Source
 from braze.ir.types import DType, Shape, TensorType
 
 T = TypeVar("T")
@@ -97,10 +98,9 @@ class Value:
 class Node:
     __slots__ = ("op", "operands", "results", "serial", "source")
 
-    def __init__(self, op: Op, operands: tuple[Value, ...], source: str = "") -> None:
+    def __init__(self, op: Op, operands: tuple[Value, ...], source: Source = NOWHERE) -> None:
         self.op, self.operands = op, operands
         self.source = source
-        """The user's file and line."""
         self.serial = next(_serials)
         """Creation order, which is both the program's order and a topological one."""
         types = op.result_types([operand.type for operand in operands])
@@ -165,7 +165,7 @@ class Graph:
 
 @dataclass
 class _Trace:
-    source: str = ""
+    source: Source = NOWHERE
     nodes: dict[tuple[object, ...], Node] = field(default_factory=dict)
     """The first on some operands is known by them alone, which saves hashing most ops. Others have their op too."""
     effects: list[Node] = field(default_factory=list)
@@ -190,7 +190,7 @@ def make(op: Op, *operands: Value) -> tuple[Value, ...]:
     return node.results
 
 
-def set_source(source: str) -> None:
+def set_source(source: Source) -> None:
     """Attribute the nodes that are made from now on."""
     _current.get().source = source
 
@@ -198,7 +198,7 @@ def set_source(source: str) -> None:
 @contextmanager
 def _tracing() -> Iterator[_Trace]:
     outer = _current.get(None)
-    current = _Trace(outer.source if outer else "")
+    current = _Trace(outer.source if outer else NOWHERE)
     token = _current.set(current)
     try:
         yield current

@@ -1,4 +1,4 @@
-"""jaxlib's MLIR bindings: contexts, parsing, StableHLO's own passes and source locations."""
+"""jaxlib's MLIR bindings: contexts, parsing, and StableHLO's own passes."""
 
 import io
 import os
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 from braze.errors import InvalidProgramError
@@ -27,11 +26,8 @@ Operation = Any
 Block = Any
 
 BYTECODE_MAGIC = b"ML\xefR"
-TEXT_FILE = "<program>"
-"""The file that the lines of a program's own text are said to be in."""
 _CONTEXT_BUDGET = 1 << 20  # bytes of source; a context never frees the constants and locations it has seen
 _READ_AS_WRITTEN = ("builtin.module", "func.", "stablehlo.", "chlo.square", "sdy.mesh")
-_JAX_FOLDER = os.path.dirname(getattr(find_spec("jax"), "origin", "")) + os.sep
 
 
 class _BareContext(_ir.Context):
@@ -173,20 +169,3 @@ def bytecode_without_locations(module: Operation) -> bytes:
     stripping.run(copy.operation)
     copy.write_bytecode(file)
     return file.getvalue()
-
-
-def user_line(location: Any) -> str:
-    """The innermost "file:line" of a location that lies outside JAX, or "" if there is none."""
-    pending = [location]
-    while pending:
-        location = pending.pop()
-        if isinstance(location, ir.NameLoc):
-            pending.append(location.child_loc)
-        elif isinstance(location, ir.CallSiteLoc):
-            pending += location.caller, location.callee
-        elif isinstance(location, ir.FusedLoc):
-            pending += reversed(location.locations)
-        elif isinstance(location, ir.FileLineColLoc) and not location.filename.startswith(_JAX_FOLDER):
-            file = TEXT_FILE if location.filename == "-" else location.filename  # "-" is MLIR's name for parsed text
-            return f"{file}:{location.start_line}"
-    return ""

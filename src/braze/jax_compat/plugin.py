@@ -98,14 +98,18 @@ def _is_for_braze(*_: object, platforms: Sequence[str] = (), **__: object) -> bo
     return PLATFORM in platforms
 
 
+def capsule_of(api: int) -> Any:
+    """How jaxlib takes the address of a `PJRT_Api`."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return signature(("PyCapsule_New", ctypes.pythonapi))(api, _CAPSULE_NAME, None)
+
+
 def load_plugin(name: str, api: int) -> None:
     """Give jaxlib the `PJRT_Api` at this address. A name can be used only once in a process."""
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = signature(("PyCapsule_New", ctypes.pythonapi))(api, _CAPSULE_NAME, None)
     with private_names():
         from jaxlib import xla_client
 
-        xla_client.load_pjrt_plugin_with_c_api(name, capsule)
+        xla_client.load_pjrt_plugin_with_c_api(name, capsule_of(api))
 
 
 def create_client(name: str = PLATFORM) -> object:

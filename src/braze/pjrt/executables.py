@@ -27,6 +27,7 @@ from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.thunks import has_foreign_effects
 from braze.runtime.memory.pool import MemoryPool
 from braze.runtime.process.garbage_collection import few_collections
+from braze.runtime.recording import Recordable
 from braze.runtime.target import Target
 
 MEMORY_KIND = b"device"
@@ -138,7 +139,7 @@ class Executables:
         executable = self._compiler(source, self._device.target, summary)
         fingerprint = digest(summary, _text_of(executable.target))
         storage = Storage()
-        loaded = self._device.load(executable)
+        loaded = Recordable(self._device, self._device.load(executable))
         handle = _describe(loaded, fingerprint, self._device.pool, storage, self._events)
         storage.reference(BY_FINGERPRINT.setdefault(fingerprint, executable))
         self._loaded[handle] = executable, storage

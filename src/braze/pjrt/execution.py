@@ -142,11 +142,12 @@ class _Call:
                 with f.when(f.compare("ne", output["block"], result["recent"])):
                     result["earlier"], result["recent"] = result["recent"], output["block"]
 
-    def launch(self) -> None:
+    def launch(self, table: Table) -> None:
         f, loaded = self.f, self.loaded
+        is_tracing = f.load("i8", pointer(ctypes.addressof(table.is_tracing)))
         status = f.variable(constant("i32", DECLINED))
         with f.when(is_clear(f, self.error.get())):
-            with f.when(is_set(f, loaded["shortcut"])):
+            with f.when(is_set(f, loaded["shortcut"])), f.when(is_clear(f, is_tracing)):
                 status.set(f.call(loaded["shortcut"], "i32", loaded["shortcut_argument"], self.addresses))
             with f.when(is_set(f, status.get())):
                 declined = f.compare("eq", status.get(), DECLINED)
@@ -214,7 +215,7 @@ class Execution:
                 f.call("free", "void", call.addresses)
                 f.ret(table.call_python(arguments, self._explain))
             call.allocate_the_rest(table, self._provide)
-            call.launch()
+            call.launch(table)
 
             # An interrupted call reports success, with deleted results that the caller never gets to see:
             # an error would reach the program in place of the KeyboardInterrupt that is about to be raised.

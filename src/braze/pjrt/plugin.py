@@ -15,6 +15,7 @@ from braze.pjrt.events import Events
 from braze.pjrt.executables import BY_FINGERPRINT, Compiler, Executables
 from braze.pjrt.execution import Execution
 from braze.pjrt.foreign_buffers import Exchange
+from braze.pjrt.profiler import Profiler
 from braze.pjrt.table import Table
 from braze.pjrt.transfers import Transfers
 from braze.runtime.device import Device
@@ -44,6 +45,7 @@ class Plugin:
         executables = Executables(table, device, self._events, compiler)
         Execution(table, device, Buffers(table), Transfers(table, device, self._events), executables, self._events)
         self.exchange = Exchange(table, device, self._events)
+        self.profiler = Profiler(table, [device])
         define_accessors(table, device)
         table.refusal("forked", ErrorCode.FAILED_PRECONDITION, FORKED)
         self.api = table.compile()
@@ -74,4 +76,5 @@ def installed_plugin() -> Plugin:
     register_dispatch()
     register_reports(BY_FINGERPRINT.__getitem__)
     load_plugin(PLATFORM, plugin.api)
+    plugin.profiler.register()
     return plugin

@@ -41,6 +41,8 @@ class Table:
         self.exiting = self.error(ErrorCode.FAILED_PRECONDITION, "Braze cannot work while Python shuts down")
         self.callback_thread = ctypes.c_uint64()
         """The thread that is in a host callback, if any."""
+        self.is_tracing = ctypes.c_bool()
+        """Whether `jax.profiler` is recording, so that no launch may take its shortcut."""
         translate = pointer(self.storage.reference(error_or_interruption))
         emit_trampoline(self.helper, translate, self.interrupted, self.exiting)
         self.returning("succeed", NULL)

@@ -126,7 +126,7 @@ class Combiner:
                 numbers[node.results[0]] = len(graph.parameters) + len(steps)
                 steps.append((op, tuple(numbers[operand] for operand in node.operands)))
             elif not isinstance(node.op, Parameter):
-                raise UnsupportedError(f"{node.op.name} inside the body of a reduction or a scatter", node.source)
+                raise UnsupportedError(f"{node.op.name} inside the body of a reduction or a scatter", node.source.line)
         return Combiner(
             tuple(steps), tuple(numbers[result] for result in graph.results), build.combiner_function(graph)
         )

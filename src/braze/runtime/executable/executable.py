@@ -33,6 +33,8 @@ class Executable:
     flops: int = 0
     transcendentals: int = 0
     """These two count the program as it was written."""
+    scopes: tuple[str, ...] = ()
+    """For each of the thunks' `leaves`, if known, the user's names around its work, as in "Encoder/Dense_0"."""
 
     @property
     def constants_allocation(self) -> int:

@@ -1,4 +1,4 @@
-"""The device's own kernels: copies, those that steer conditional nodes, and one that reads the clock.
+"""The device's own kernels: copies, those that steer conditional nodes, and two that read the clock.
 
 They are PTX for the driver to compile, so running a program needs no `ptxas`. A copy is a kernel because
 a memcpy node cannot have programmatic edges, and restricts the addresses that it may be patched with.
@@ -62,13 +62,24 @@ _STAMP = """
     red.global.add.u64 [%x0], %t0;
     red.global.add.u64 [%x0+8], 1;
 """
+_LOG_TIME = """
+    mov.u64 %t0, %globaltimer;
+    ld.global.u64 %t1, [%x0];
+    ld.global.u64 %t2, [%x0+8];
+    add.u64 %t1, %t1, 1;
+    st.global.u64 [%x0], %t1;
+    setp.le.u64 %p, %t1, %t2;
+    mad.lo.u64 %x0, %t1, 16, %x0;
+    @%p st.global.u64 [%x0], %x1;
+    @%p st.global.u64 [%x0+8], %t0;
+"""
 ONE_THREAD = WorkDimensions((1, 1, 1))
 
 
-def entry(name: str, arity: int, body: str) -> str:
-    """A kernel whose parameters are in %x0, %x1 and so on."""
+def entry(name: str, arity: int, body: str, unused: int = 0) -> str:
+    """A kernel whose parameters, after the `unused` ones, are in %x0, %x1 and so on."""
     parameters = ", ".join(f".param .u64 word{index}" for index in range(arity))
-    loads = "".join(f"ld.param.u64 %x{index}, [word{index}];\n" for index in range(arity))
+    loads = "".join(f"ld.param.u64 %x{index}, [word{unused + index}];\n" for index in range(arity - unused))
     registers = ".reg .b64 %x<4>, %t<3>;\n.reg .b32 %r<4>;\n.reg .pred %p;\n"
     return f".visible .entry {name}({parameters}) {{\n{registers}{loads}{body}\nret;\n}}\n"
 
@@ -133,3 +144,13 @@ def nothing() -> Launch:
 def stamp() -> LoaderSpec:
     """Takes totals, a buffer that it leaves alone, an offset and a sign. Adds the time, signed, and counts."""
     return LoaderSpec("ptx", image("sm_75", entry("braze_stamp", 4, _STAMP)), "braze_stamp", 4)
+
+
+@cache
+def log_time() -> LoaderSpec:
+    """Takes three buffers that it leaves alone, the address of a log, and a mark.
+
+    The log is pairs of words: its count and capacity, and then each mark with its time, for as long as there is room.
+    """
+    name = "braze_log_time"
+    return LoaderSpec("ptx", image("sm_75", entry(name, 5, _LOG_TIME, unused=3)), name, 5)

@@ -32,10 +32,10 @@ def put(value):
 def jax_device(device):
     """A JAX device for any of Braze's. Unless it is the default one, it gets a plugin of its own."""
     default = braze_device()  # also tells JAX what the platform can do
-    if device is installed_plugin().device:
+    if device is installed_plugin().devices[0]:
         return default
     name = type(device).__name__.lower()
-    load_plugin(name, Plugin(device, lambda source, target, _: compile_source(source, target)).api)
+    load_plugin(name, Plugin([device], lambda source, target, _: compile_source(source, target)).api)
     return create_client(name).devices()[0]
 
 

@@ -10,8 +10,8 @@ SCRIPT = """
     with tempfile.TemporaryDirectory() as directory:
         mocks.driver.install(pathlib.Path(directory))
         mocks.cublaslt.install(pathlib.Path(directory))
-        from braze.compiler.warm_up import open_warm_device
-        device = open_warm_device()
+        from braze.compiler.warm_up import open_warm_devices
+        (device,) = open_warm_devices()
         for thread in threading.enumerate():
             if thread.name == "braze-warm-up":
                 thread.join()

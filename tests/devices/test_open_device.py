@@ -16,7 +16,7 @@ def machine(monkeypatch):
     def pretend(driver, cuda_module=None):
         monkeypatch.delenv("BRAZE_DEVICE", raising=False)
         monkeypatch.setattr(devices, "has_nvidia_driver", lambda: driver)
-        monkeypatch.setattr(devices, "_opened", {"host": devices.open_device("host")})
+        monkeypatch.setattr(devices, "_opened", {("host", 0): devices.open_device("host")})
         monkeypatch.setitem(sys.modules, "braze.devices.cuda.device", cuda_module)
 
     return pretend

@@ -165,6 +165,11 @@ def cuDeviceGetName(out, size: c_int, device: c_int):
 
 
 @contextless
+def cuDeviceGetUuid(out, device: c_int):
+    ctypes.memmove(out, bytes([device] * 16), 16)
+
+
+@contextless
 def cuDeviceTotalMem(out, device: c_int):
     put(out, TOTAL_BYTES)
 

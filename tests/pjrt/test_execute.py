@@ -140,13 +140,13 @@ def call(slot, **fields):
 
 def read_four(address):
     host = np.empty_like(FOUR)
-    installed_plugin().device.download(host.ctypes.data, address, host.nbytes)
+    installed_plugin().devices[0].download(host.ctypes.data, address, host.nbytes)
     return host.tolist()
 
 
 @pytest.mark.parametrize("protection", ["non_donatable", "external_reference"])
 def test_a_protected_buffer_is_copied_and_not_overwritten(protection):
-    storage, pool = Storage(), installed_plugin().device.pool
+    storage, pool = Storage(), installed_plugin().devices[0].pool
     gc.collect()
     in_use = pool.statistics().bytes_in_use
     program = abi.Program(0, None, *storage.string(DOUBLE_IN_PLACE.encode()), *storage.string(b"mlir"))

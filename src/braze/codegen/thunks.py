@@ -20,6 +20,7 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.ir import TileKernel
 from braze.ir import ops
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.custom import Emitted
 from braze.ir.graph import Value
 from braze.ir.sizes import round_up
@@ -226,7 +227,7 @@ class _CallEmitter(Emitter[ThunkEmitter]):
         private = placed.private.slice if placed.private else None
         bodies = tuple(map(context.emit, placed.bodies))
         match op := step.node.op:
-            case Callback():
+            case Callback() | Collective():
                 return [LibraryThunk(op, tuple(operands), tuple(results))]
             case LibraryOp():
                 for index, offset in enumerate(op.offsets):

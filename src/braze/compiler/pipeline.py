@@ -92,7 +92,7 @@ class _Planned:
 
 def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     target, assignment = model.target, Assignment(module, make_plan(graph, model, module.aliases))
-    shell = Executable(module.name, target, module.parameters, module.results, (), ())
+    shell = Executable(module.name, target, module.parameters, module.results, (), (), partitioning=module.partitioning)
     constants = pack_constants(assignment.constants, shell.constants_allocation)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and model.tuning.fuse:

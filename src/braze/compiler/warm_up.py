@@ -4,12 +4,12 @@ import atexit
 import importlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from braze.compiler.keys import target_key
 from braze.compiler.options import Options
-from braze.devices import default_device_name, open_device
+from braze.devices import default_device_name, open_devices
 from braze.runtime.cache.keys import build_key
 from braze.runtime.cache.store import Store
 from braze.runtime.device import Device
@@ -64,16 +64,17 @@ def _compile_sample(target: Target) -> None:
     compile_source(_SAMPLE, target, Options())
 
 
-def open_warm_device() -> Device:
-    """The default device. A GPU takes long enough to start, without the GIL, to hide most of the rest."""
+def open_warm_devices(count: int | None = None, ordinals: Sequence[int] | None = None) -> list[Device]:
+    """As `open_devices`. A GPU takes long enough to start, without the GIL, to hide most of the rest."""
     is_gpu = default_device_name() == "cuda"
     compiles = _expects_misses() and is_gpu
     if is_gpu:
         _in_background(lambda: importlib.import_module("braze.compiler.small"))
-    device = open_device()
+    devices = open_devices(count, ordinals)
+    device = devices[0]
     if is_gpu:
         _in_background(device.warm_up)
     if compiles:
         _in_background(lambda: _compile_sample(device.target))
     target_key(device.target)
-    return device
+    return devices

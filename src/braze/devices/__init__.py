@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import threading
+from collections.abc import Sequence
 from functools import cache
 
 from braze.errors import DeviceError
@@ -11,7 +12,7 @@ from braze.runtime.device import Device
 from braze.runtime.process.forks import require_unforked, spoil_children_while
 
 _CLASSES = {"cuda": "CudaDevice", "host": "HostDevice", "sim": "SimDevice"}
-_opened: dict[str, Device] = {}
+_opened: dict[tuple[str, int], Device] = {}
 _lock = threading.Lock()
 spoil_children_while(lambda: _opened or _lock.locked())
 
@@ -21,15 +22,34 @@ def default_device_name() -> str:
 
 
 def open_device(name: str | None = None) -> Device:
-    """The one device of that name."""
+    """The first device of that name."""
+    return _open(name or default_device_name(), 0)
+
+
+def open_devices(count: int | None = None, ordinals: Sequence[int] | None = None) -> list[Device]:
+    """So many of the default kind. GPUs take turns if there are fewer, and by default each is one device.
+
+    `ordinals` chooses among the GPUs. One program must suit all, so those that differ from the first are left out.
+    """
+    name = default_device_name()
+    if name != "cuda":
+        count = count or 1
+        return [_open(name, index, *[count] * (name == "host" and index > 0)) for index in range(count)]
+    first = _open(name, 0, *(ordinals or ())[:1])
+    from braze.devices.cuda.driver.gpu import ordinals_like
+
+    alike = ordinals_like(first.target, ordinals)
+    return [_open(name, index, alike[index % len(alike)]) for index in range(count or len(alike))]
+
+
+def _open(name: str, index: int, *arguments: int) -> Device:
     require_unforked()
-    name = name or default_device_name()
     if name not in _CLASSES:
         raise DeviceError(f"There is no device {name!r}: BRAZE_DEVICE may be {', '.join(_CLASSES)}")
     with _lock:
-        if name not in _opened:
-            _opened[name] = _create(name)
-        return _opened[name]
+        if (name, index) not in _opened:
+            _opened[name, index] = _create(name, *arguments)
+        return _opened[name, index]
 
 
 @cache
@@ -42,9 +62,9 @@ def has_nvidia_driver() -> bool:
     return True
 
 
-def _create(name: str) -> Device:
+def _create(name: str, *arguments: int) -> Device:
     try:
-        return getattr(importlib.import_module(f"braze.devices.{name}.device"), _CLASSES[name])()
+        return getattr(importlib.import_module(f"braze.devices.{name}.device"), _CLASSES[name])(*arguments)
     except (DeviceError, ImportError) as error:
         if name != "cuda":
             raise

@@ -17,6 +17,7 @@ from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar
 
+from braze.ir.partitioning import Partitioning
 from braze.ir.source import NOWHERE, Source
 from braze.ir.types import DType, Shape, TensorType
 
@@ -276,3 +277,4 @@ class Module:
     aliases: tuple[tuple[int, int], ...] = ()
     """Pairs of a result and the donated parameter whose memory it is to take."""
     donated: frozenset[int] = frozenset()
+    partitioning: Partitioning | None = None

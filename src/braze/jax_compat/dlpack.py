@@ -1,6 +1,6 @@
 """DLPack and the CUDA array interface, which jaxlib itself has only for the platforms that it knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,19 +36,18 @@ def _is_of_xla_cpu(device: Any) -> bool:
 
 class _Interchange:
     def __init__(self, device: Any, sharing: Sharing, lend: Lend) -> None:
-        self._device, self._sharing, self._lend = device, sharing, lend
+        self._device, self.sharing, self._lend = device, sharing, lend
 
     def to_capsule(self, x: Any, stream: int | None = None, **_: Any) -> object:
-        return self._lend(x.unsafe_buffer_pointer, stream).capsule(self._sharing.location)
+        return self._lend(x.unsafe_buffer_pointer, stream).capsule(self.sharing.location)
 
-    def takes(self, capsule: object, device: Any, *_: Any) -> bool:
-        """A program's first use of JAX chooses the CPU before Braze has started, and could say otherwise."""
-        in_main_memory = self._sharing.location[0] == CPU and _is_of_xla_cpu(device)
-        return device == self._device or (in_main_memory and is_default())
+    def location(self, _: Any) -> tuple[Any, int]:
+        kind, ordinal = self.sharing.location
+        return dlpack.DLDeviceType(kind), ordinal
 
-    def from_capsule(self, capsule: object, device: Any, stream: Any, copy: bool | None = None, *_: Any) -> jax.Array:
+    def from_capsule(self, capsule: object, stream: Any, copy: bool | None = None, *_: Any) -> jax.Array:
         default = jax.default_device.value
-        if self._sharing.location[0] == CPU and _is_of_xla_cpu(default):  # as in a callback
+        if self.sharing.location[0] == CPU and _is_of_xla_cpu(default):  # as in a callback
             return _view_of(capsule, default, stream, copy)
         return self._adopt(SharedArray.from_capsule(capsule), copy)
 
@@ -59,20 +58,20 @@ class _Interchange:
         data = x.block_until_ready().unsafe_buffer_pointer() if x.size else 0
         return {"version": 2, "shape": x.shape, "typestr": x.dtype.str, "strides": None, "data": (data, False)}
 
-    def from_interface(self, cai: dict[str, Any], **_: Any) -> jax.Array:
+    def from_interface(self, cai: dict[str, Any]) -> jax.Array:
         """A copy, since nothing keeps the memory alive."""
         type = TensorType(tuple(cai["shape"]), np.dtype(cai["typestr"]))
         strides = tuple(stride // type.dtype.itemsize for stride in cai.get("strides") or ()) or None
-        self._sharing.follow(cai.get("stream"))
+        self.sharing.follow(cai.get("stream"))
         return self._adopt(SharedArray(None, cai["data"][0], type, strides), copy=True)
 
     def _adopt(self, shared: SharedArray, copy: bool | None) -> jax.Array:
         if not shared.type.size:
             return jax.device_put(np.empty(shared.type.shape, shared.type.dtype), self._device)
-        if not copy and shared.is_dense and not shared.address % self._sharing.alignment:
+        if not copy and shared.is_dense and not shared.address % self.sharing.alignment:
             return self._view(shared)
         if copy is False:
-            needs = f"is row-major and aligned to {self._sharing.alignment} bytes"
+            needs = f"is row-major and aligned to {self.sharing.alignment} bytes"
             raise ValueError(f"Braze shares an array only if it {needs}. This one must be copied, but copy=False.")
         with jax.enable_x64():  # JAX narrows the type afterwards, if it must
             return self._copy(shared).block_until_ready()  # before the owner can change the original
@@ -88,25 +87,39 @@ class _Interchange:
         return _view_of(shared.capsule((CPU, 0)), self._device, None, False)
 
 
-def register_sharing(client: Any, sharing: Sharing, lend: Lend) -> None:
-    """Call this while JAX starts its backends."""
-    (device,), (kind, ordinal) = client.devices(), sharing.location
-    interchange, array_class = _Interchange(device, sharing, lend), array.ArrayImpl
+def register_sharing(client: Any, sharings: Sequence[Sharing], lend: Lend) -> None:
+    """There is a `Sharing` for each local device. Call this while JAX starts its backends."""
+    each = {device: _Interchange(device, sharing, lend) for device, sharing in zip(client.local_devices(), sharings)}
+    first, array_class, kind = next(iter(each.values())), array.ArrayImpl, sharings[0].location[0]
+
+    def is_on_one_device(x: Any, *_: Any, **__: Any) -> bool:
+        return is_on_braze(x) and len(x.sharding.device_set) == 1
+
+    def on_its_device(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda x, *rest, **named: method(each[x.sharding._device_assignment[0]], x, *rest, **named)
+
+    def takes(capsule: object, device: Any, *_: Any) -> bool:
+        """A program's first use of JAX chooses the CPU before Braze has started, and could say otherwise."""
+        return device in each or (kind == CPU and _is_of_xla_cpu(device) and is_default())
+
+    def from_capsule(capsule: object, device: Any, *rest: Any) -> jax.Array:
+        return each.get(device, first).from_capsule(capsule, *rest)
+
+    def from_interface(cai: dict[str, Any], device_id: int | None = None, **_: Any) -> jax.Array:
+        owner = next((one for one in each.values() if one.sharing.location[1] == device_id), first)
+        return owner.from_interface(cai)
+
     with private_names():
-        location = dlpack.DLDeviceType(kind), ordinal
-        divert(array_class, "__dlpack_device__", is_on_braze, lambda _: location)
-        divert(_jaxlib, "buffer_to_dlpack_managed_tensor", is_on_braze, interchange.to_capsule)
-        divert(_jaxlib, "dlpack_managed_tensor_to_buffer", interchange.takes, interchange.from_capsule)
-        divert(_jaxlib.Device, "get_stream_for_external_ready_events", _is(device), lambda _: sharing.stream)
+        divert(array_class, "__dlpack_device__", is_on_one_device, on_its_device(_Interchange.location))
+        divert(_jaxlib, "buffer_to_dlpack_managed_tensor", is_on_one_device, on_its_device(_Interchange.to_capsule))
+        divert(_jaxlib, "dlpack_managed_tensor_to_buffer", takes, from_capsule)
+        stream_of = "get_stream_for_external_ready_events"
+        divert(_jaxlib.Device, stream_of, each.__contains__, lambda device: each[device].sharing.stream)
         if kind == CPU and not xla_bridge._backends:  # Braze is the first, and so the default
-            dlpack._DL_DEVICE_TO_PLATFORM[location[0]] = PLATFORM
+            dlpack._DL_DEVICE_TO_PLATFORM[dlpack.DLDeviceType(kind)] = PLATFORM
         if kind == CUDA:
-            divert(array_class, "__cuda_array_interface__", is_on_braze, interchange.to_interface)
-            divert(_jaxlib, "cuda_array_interface_to_buffer", _wants(client), interchange.from_interface)
-
-
-def _is(device: Any) -> Callable[[Any], bool]:
-    return lambda other: other == device
+            divert(array_class, "__cuda_array_interface__", is_on_one_device, on_its_device(_Interchange.to_interface))
+            divert(_jaxlib, "cuda_array_interface_to_buffer", _wants(client), from_interface)
 
 
 def _wants(client: Any) -> Callable[..., bool]:

@@ -30,7 +30,7 @@ def _make_client() -> object:
     plugin = installed_plugin()
     client = create_client()
     answer_for_cuda(client)
-    register_sharing(client, plugin.device.sharing, plugin.exchange.lend)
+    register_sharing(client, [device.sharing for device in plugin.devices], plugin.exchange.lend)
     if not is_requested("cpu"):
         start_cpu_backend()
     return client

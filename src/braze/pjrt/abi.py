@@ -97,7 +97,7 @@ _ARGUMENT_FIELDS = {
         "Client_CreateUninitializedBuffer"
     ),
     "subject:pointer data:pointer dims:pointer rank element_type:int layout:pointer device:pointer on_delete:pointer "
-    "on_delete_data:pointer stream buffer:pointer": "Client_CreateViewOfDeviceBuffer",
+    "on_delete_data:pointer stream buffer:pointer memory:pointer": "Client_CreateViewOfDeviceBuffer",
     "subject:pointer bytes_in_use "
     + " ".join(f"{name} {name}_is_set:flag" for name in _OPTIONAL_STATISTICS.split()): "Device_MemoryStats",
     "subject:pointer code arguments outputs aliased temporary "
@@ -106,6 +106,7 @@ _ARGUMENT_FIELDS = {
     "subject:pointer options:pointer argument_lists:pointer device_count argument_count output_lists:pointer "
     "events:pointer": "LoadedExecutable_Execute",
     "subject:pointer layout:pointer destination:pointer size event:pointer": "Buffer_ToHostBuffer",
+    "subject:pointer program:pointer": "Executable_OptimizedProgram",
     "subject:pointer memory:pointer buffer:pointer": "Buffer_CopyToMemory",
     "subject:pointer description:pointer description_size event:pointer": "Device_CreateAsyncTrackingEvent",
 }

@@ -14,17 +14,20 @@ from braze.ir.types import TOKEN, TensorType, dtype_name, dtype_named
 from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ELEMENT_TYPES, ErrorCode
+from braze.pjrt.devices import LocalDevice
 from braze.pjrt.memory import read_words
 from braze.pjrt.table import Table
+from braze.pjrt.timelines import first_event
 from braze.runtime.memory.free_lists import Block, free_lists
 
 Buffer = record(
     "Buffer",
-    """block:pointer ready:pointer holds deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag
-    size element_type:int rank""",
+    """block:pointer ready:pointer device:pointer memory:pointer holds
+    deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag size element_type:int rank""",
 )
-"""Its dimensions follow it in memory. `donating` says that a launch is about to overwrite it, and `doubtful`
-that a callback may fail while it is computed. The block of a `borrowed` one is another library's.
+"""Its dimensions follow it in memory. `ready` is always an event of its device. `donating` says that a launch is about
+to overwrite it, and `doubtful` that a callback may fail while it is computed. The block of a `borrowed` one is
+another library's.
 """
 _Guard = record("Guard", "lock")
 
@@ -42,9 +45,10 @@ def tensor_type(code: int, shape: tuple[int, ...]) -> TensorType:
     return TOKEN if name == "token" else TensorType(shape, dtype_named(name))
 
 
-def prototype(type: TensorType, doubtful: bool = False) -> bytes:
+def prototype(type: TensorType, local: LocalDevice, doubtful: bool = False) -> bytes:
     """The record of a new buffer that has no block yet."""
     header = Buffer(doubtful=doubtful, size=type.nbytes, element_type=element_code(type), rank=len(type.shape))
+    header.ready, header.device, header.memory = first_event(local.index), local.handle, local.memory
     return bytes(header) + array("q", type.shape).tobytes()
 
 

@@ -12,21 +12,22 @@ import numpy as np
 
 from braze.errors import BrazeError, DeviceError
 from braze.ir.callback import FRESH_KEY
-from braze.pjrt.events import Events
+from braze.pjrt.timelines import Timeline
 from braze.runtime.callbacks import Host, Read, callbacks_in, fresh_key
 from braze.runtime.device import Program
+from braze.runtime.distributed.peers import Peers
 
 Functions = Sequence[Callable[..., Sequence[np.ndarray]]]
 
 
 class _Run(Host):
-    def __init__(self, functions: Functions, events: Events) -> None:
-        self._functions, self._events, self._preceding = functions, events, events.latest
+    def __init__(self, functions: Functions, timeline: Timeline) -> None:
+        self._functions, self._timeline, self._preceding = functions, timeline, timeline.latest
         self._event = 0
         self.failure = ""
 
     def call(self, index: int, operands: list[np.ndarray], read: Read) -> Sequence[np.ndarray]:
-        with self._events.paused(self._preceding, read):
+        with self._timeline.paused(self._preceding, read):
             return self._functions[index](*operands)
 
     def fail(self, error: BaseException) -> None:
@@ -41,14 +42,14 @@ class _Run(Host):
     def _publish(self) -> None:
         """Of two threads that race to here, at least one sees both facts."""
         if self._event and self.failure:
-            self._events.failures.add(self._event, self._event, DeviceError(self.failure))
+            self._timeline.failures.add(self._event, self._event, DeviceError(self.failure))
 
 
 class CallingProgram:
     """A program with its functions, which live for as long as it does or one of its runs."""
 
-    def __init__(self, program: Program, functions: Functions, events: Events) -> None:
-        self._program, self._functions, self._events = program, [*functions, fresh_key], events
+    def __init__(self, program: Program, functions: Functions, timeline: Timeline) -> None:
+        self._program, self._functions, self._timeline = program, [*functions, fresh_key], timeline
         executable = program.executable
         callbacks = list(callbacks_in(executable.thunks))
         if not all(FRESH_KEY <= callback.index < len(functions) for callback in callbacks):
@@ -58,13 +59,13 @@ class CallingProgram:
         self.leaves_effects = not self._waits and not all(callback.pure for callback in callbacks)
         """Whether `jax.effects_barrier` has anything to wait for."""
 
-    def launch(self, addresses: int) -> None:
+    def launch(self, addresses: int, peers: Peers | None = None) -> None:
         """Leaves the run's event in the word after the addresses."""
-        run = _Run(self._functions, self._events)
-        self._program.launch(addresses, run)
-        event = ctypes.c_int64.from_address(addresses + self._event_offset).value = self._events.next()
+        run = _Run(self._functions, self._timeline)
+        self._program.launch(addresses, run, peers)
+        event = ctypes.c_int64.from_address(addresses + self._event_offset).value = self._timeline.next()
         if not self._waits:
             return run.enqueued_as(event)
-        self._events.verify(event)
+        self._timeline.verify(event)
         if run.failure:
             raise DeviceError(run.failure)

@@ -1,54 +1,52 @@
 """Readiness and downloads: everything that waits for the device.
 
-The event of an operation is only an odd number, which counts the operations enqueued before it. So dispatch
-makes no fence. The device is consulted when JAX asks about an event, and the answer then covers everything
-enqueued up to that moment. The event of a download is the address of its `Waiter`, and so is even.
+The event of an operation is an odd number: see `timelines.py`. That of a download is the address of its `Waiter`, and
+so is even.
 
 None of these functions enters Python, where the GIL could change hands. jaxlib asks about readiness under a
 lock of the array, for which another thread may be waiting with the GIL; and it starts a download with nothing
 but the GIL to keep other threads from freeing the destination. They poll the device's native probe for a
-while, and leave longer waits, failures and most downloads to a Python thread. Only a host callback, or a finaliser on
-one of Braze's threads, is answered on the spot, since nothing could go on before it returns.
+while, and leave longer waits, failures and most downloads to a Python thread of the device. Only a host callback, or a
+finaliser on one of Braze's threads, is answered on the spot, since nothing could go on before it returns.
 """
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
-from braze.errors import BrazeError, DeviceError, OutOfMemoryError
+from braze.errors import BrazeError
 from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.clock import clock
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ErrorCode
 from braze.pjrt.buffers import Buffer, address_of, device_address, hold_or_fail
+from braze.pjrt.devices import MOST_DEVICES, Devices
 from braze.pjrt.errors import error_from
-from braze.pjrt.failures import Failures
-from braze.pjrt.memory import free, new_semaphore
+from braze.pjrt.failures import has_not_failed
+from braze.pjrt.memory import free
 from braze.pjrt.table import Table
+from braze.pjrt.timelines import EVENT_STEP, Progress, Timeline, device_index, first_event, this_thread
 from braze.pjrt.trampoline import python_api
-from braze.runtime.callbacks import Read
-from braze.runtime.device import QUICK_DOWNLOAD_BYTES, Device
+from braze.runtime.device import QUICK_DOWNLOAD_BYTES
 from braze.runtime.process.service_threads import on_service_thread, start_service
 
-READY = 1
+READY = first_event(0)
 """The event that precedes all work."""
-_EVENT_STEP = 2
 POLL_NANOSECONDS = 10_000_000
 """Long enough that waking a thread is cheap beside it, and too short to delay Ctrl-C."""
 _GLANCE_NANOSECONDS = 30_000
 """For a download, which may be meant to go on in the background: about what waking a thread would cost."""
 
-Progress = record("Progress", "enqueued completed polled glanced lock waiters:pointer")
 Waiter = record("Waiter", "event callback:pointer user_data:pointer next:pointer source:pointer destination:pointer")
 """If it has a `source`, that buffer is held, and is to be downloaded."""
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
-def next_event(f: Function) -> Value:
-    """Emit the event for an operation that has just been enqueued."""
-    return f.call("next_event", "ptr")
+def next_event(f: Function, earlier: Value) -> Value:
+    """Emit the event for an operation that has just been enqueued, on the device of any `earlier` one."""
+    return f.call("next_event", "ptr", earlier)
 
 
 def _is_count(f: Function, event: Value) -> Value:
@@ -60,11 +58,11 @@ def _new_waiter(f: Function) -> View:
 
 
 class Events:
-    def __init__(self, table: Table, device: Device) -> None:
-        self._table, self._device = table, device
-        self._progress = Progress(enqueued=READY, completed=READY)
-        self.failures = Failures()
-        self._doorbell = pointer(table.storage.keep(new_semaphore()))  # posted when the waiters stop being none
+    def __init__(self, table: Table, devices: Devices) -> None:
+        self._table, self._device = table, devices.local[0].device  # all have the same native functions
+        self.timelines = [Timeline(table, local) for local in devices.local]
+        records = [timeline.address for timeline in self.timelines]
+        self._records = pointer(table.storage.numbers(records + records[:1] * (MOST_DEVICES - len(records))))
         self._emit_counters()
         self._emit_is_ready()
         self._emit_download()
@@ -73,25 +71,30 @@ class Events:
         table.assign("succeed", "Event_Destroy", "Event_Error")  # an event that failed never says that it is ready
 
     def start(self) -> None:
-        """Start the thread that waits, once the table has been compiled."""
+        """Start the threads that wait, once the table has been compiled."""
         address = self._table.library.address
-        self._take_waiters = ctypes.CFUNCTYPE(ctypes.c_void_p)(address("take_waiters"))
-        self._complete = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(address("complete"))
+        self._take_waiters = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address("take_waiters"))
         self.unhold = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address("unhold"))
-        self.next = ctypes.PYFUNCTYPE(ctypes.c_int64)(address("next_event"))
-        self._thread = start_service("events", self._serve)
+        for timeline in self.timelines:
+            timeline.link()
+            timeline.thread = start_service("events", partial(self._serve, timeline))
 
-    def _view(self, f: Function) -> View:
-        return View(f, Progress, pointer(ctypes.addressof(self._progress)))
+    def timeline_of(self, event: int) -> Timeline:
+        return self.timelines[device_index(event)]
+
+    def _progress(self, f: Function, event: Value) -> View:
+        """Of the event's device, or of any if it is that of a download."""
+        index = f.binary("and", f.binary("lshr", f.cast("ptrtoint", event, "i64"), 1), MOST_DEVICES - 1)
+        return View(f, Progress, f.load_word(self._records, index, "ptr"))
 
     def _is_complete(self, f: Function, event: Value) -> Value:
-        passed = f.compare("sle", f.cast("ptrtoint", event, "i64"), self._view(f).load_atomic("completed"))
-        return f.binary("and", f.binary("and", passed, _is_count(f, event)), self.failures.excludes(f, event))
+        return f.call("is_complete", "i1", event)
 
     def require_sound(self, buffer: View) -> None:
         """Emit the return of an error if a buffer's work has failed. If a callback has yet to decide that, wait."""
         f, event = buffer.function, buffer["ready"]
-        trusted = f.binary("and", is_clear(f, buffer["doubtful"]), self.failures.excludes(f, event))
+        failures = self._progress(f, event)["failures"]
+        trusted = f.binary("and", is_clear(f, buffer["doubtful"]), has_not_failed(f, failures, event))
         with f.when(is_clear(f, trusted)), f.when(is_clear(f, self._is_complete(f, event))):
             error = self._table.call_python(buffer, self._vouch_for)
             with f.when(is_set(f, error)):
@@ -99,15 +102,21 @@ class Events:
 
     def _vouch_for(self, buffer: ctypes.Structure) -> None:
         if buffer.size:  # a token has no value that could be wrong, and must not stop all later ordered effects
-            self.verify(buffer.ready or READY)
-            buffer.ready = READY
+            timeline = self.timeline_of(buffer.ready)
+            timeline.verify(buffer.ready)
+            buffer.ready = timeline.first
 
     def _emit_counters(self) -> None:
-        f = self._table.helper("next_event", "ptr")
-        previous = self._view(f).update_atomic("enqueued", "add", constant("i64", _EVENT_STEP))
-        f.ret(f.cast("inttoptr", f.add(previous, _EVENT_STEP), "ptr"))
-        f = self._table.helper("complete", "void", "i64")
-        self._view(f).update_atomic("completed", "max", f.parameters[0])
+        f = self._table.helper("next_event", "ptr", "ptr")
+        previous = self._progress(f, f.parameters[0]).update_atomic("enqueued", "add", constant("i64", EVENT_STEP))
+        f.ret(f.cast("inttoptr", f.add(previous, EVENT_STEP), "ptr"))
+        f = self._table.helper("complete", "void", "ptr", "i64")
+        View(f, Progress, f.parameters[0]).update_atomic("completed", "max", f.parameters[1])
+        f = self._table.helper("is_complete", "i1", "ptr")
+        progress = self._progress(f, event := f.parameters[0])
+        passed = f.compare("sle", f.cast("ptrtoint", event, "i64"), progress.load_atomic("completed"))
+        passed = f.binary("and", passed, _is_count(f, event))
+        f.ret(f.binary("and", passed, has_not_failed(f, progress["failures"], event)))
 
     def _emit_is_ready(self) -> None:
         with self._table.define("Event_IsReady") as (f, arguments):
@@ -118,13 +127,14 @@ class Events:
                     f.ret(NULL)
                 with f.when(_is_count(f, event)), f.when(is_clear(f, self._is_complete(f, event))):
                     # `is_ready` asks with the GIL, and gets one look. `block_until_ready` may as well wait.
-                    self._poll(f, is_clear(f, python_api(f, "PyGILState_Check", "i32")), "polled", POLL_NANOSECONDS)
+                    patient = is_clear(f, python_api(f, "PyGILState_Check", "i32"))
+                    self._poll(self._progress(f, event), patient, "polled", POLL_NANOSECONDS)
             arguments["value"] = f.cast("zext", self._is_complete(f, event), "i8")
 
-    def _poll(self, f: Function, patient: Value, counter: str, nanoseconds: int) -> Value:
+    def _poll(self, progress: View, patient: Value, counter: str, nanoseconds: int) -> Value:
         """Whether the device is idle. `counter` remembers a wait, so that it is not repeated for each array."""
         assert self._device.idle_probe
-        progress, (probe, stream) = self._view(f), map(pointer, self._device.idle_probe)
+        f, probe, stream = progress.function, pointer(self._device.idle_probe[0]), progress["probe_argument"]
         enqueued, deadline = progress.load_atomic("enqueued"), f.variable(constant("i64", 0))
         with f.when(patient), f.when(f.compare("slt", progress.update_atomic(counter, "max", enqueued), enqueued)):
             deadline.set(f.add(clock(f), nanoseconds))
@@ -133,7 +143,7 @@ class Events:
             f.call("sched_yield", "i32")
             status.set(f.call(probe, "i32", stream))
         with f.when(is_clear(f, status.get())):
-            f.call("complete", "void", enqueued)
+            f.call("complete", "void", progress.address, enqueued)
         return is_clear(f, status.get())
 
     def _emit_download(self) -> None:
@@ -162,21 +172,24 @@ class Events:
             with f.when(_is_count(f, arguments["subject"])):
                 record.set(_new_waiter(f).address)
             waiter = View(f, Waiter, record.get())
-            waiter["event"] = f.cast("ptrtoint", arguments["subject"], "i64")
+            event = f.variable(arguments["subject"])
+            with f.when(is_set(f, waiter["source"])):
+                event.set(waiter.follow("source", Buffer)["ready"])
+            waiter["event"], progress = f.cast("ptrtoint", event.get(), "i64"), self._progress(f, event.get())
             waiter["callback"], waiter["user_data"] = arguments["callback"], arguments["user_data"]
             with f.when(on_service_thread(f)):
                 f.ret(self._table.call_python(waiter, lambda waiter: self._answer(waiter, self._serve_on_the_spot)))
             if self._device.quick_download:
                 with f.when(is_set(f, waiter["source"])):
-                    self._download_at_once(f, waiter, *map(pointer, self._device.quick_download))
-            self._enqueue(f, waiter)
+                    self._download_at_once(progress, waiter, pointer(self._device.quick_download[0]))
+            self._enqueue(progress, waiter)
 
-    def _download_at_once(self, f: Function, waiter: View, download: Value, argument: Value) -> None:
+    def _download_at_once(self, progress: View, waiter: View, download: Value) -> None:
         """Emit an attempt that returns if it succeeds."""
-        source = waiter.follow("source", Buffer)
+        f, source, argument = waiter.function, waiter.follow("source", Buffer), progress["download_argument"]
         with (
             f.when(f.compare("ult", f.sub(source["size"], 1), QUICK_DOWNLOAD_BYTES)),
-            f.when(self._poll(f, constant("i1", 1), "glanced", _GLANCE_NANOSECONDS)),
+            f.when(self._poll(progress, constant("i1", 1), "glanced", _GLANCE_NANOSECONDS)),
             f.when(self._is_complete(f, source["ready"])),
         ):
             status = f.call(download, "i32", argument, waiter["destination"], device_address(source), source["size"])
@@ -187,35 +200,35 @@ class Events:
                 f.ret(NULL)
 
     def defer(self, f: Function, action: Callable[[int], object], address: Value) -> None:
-        """Emit a request that the Python thread call `action(address)`. This takes no GIL, and never blocks."""
+        """Emit a request that a Python thread call `action(address)`. This takes no GIL, and never blocks."""
         callback = _Callback(lambda _, address: action(address))
         self._table.storage.keep(callback)
         waiter = _new_waiter(f)
         waiter["event"], waiter["user_data"] = READY, address
         waiter["callback"] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        self._enqueue(f, waiter)
+        self._enqueue(self._progress(f, pointer(READY)), waiter)
 
-    def _enqueue(self, f: Function, waiter: View) -> None:
-        progress = self._view(f)
+    def _enqueue(self, progress: View, waiter: View) -> None:
+        f = waiter.function
         with progress.locked():
             others = progress["waiters"]
             waiter["next"], progress["waiters"] = others, waiter.address
         with f.when(is_clear(f, others)):
-            f.call("sem_post", "i32", self._doorbell)
+            f.call("sem_post", "i32", progress["doorbell"])
 
     def _emit_take_waiters(self) -> None:
         """Sleeps until there are waiters, or a signal arrives."""
-        f = self._table.helper("take_waiters", "ptr")
-        f.call("sem_wait", "i32", self._doorbell)
-        progress = self._view(f)
+        f = self._table.helper("take_waiters", "ptr", "ptr")
+        progress = View(f, Progress, f.parameters[0])
+        f.call("sem_wait", "i32", progress["doorbell"])
         with progress.locked():
             waiters = progress["waiters"]
             progress["waiters"] = NULL
         f.ret(waiters)
 
-    def _serve(self) -> None:
+    def _serve(self, timeline: Timeline) -> None:
         while True:
-            self._answer_all(self._take_waiters())
+            self._answer_all(self._take_waiters(timeline.address))
 
     def _answer_all(self, newest: int | None) -> None:
         waiters = []
@@ -231,7 +244,7 @@ class Events:
         try:
             if waiter.source:
                 source = Buffer.from_address(waiter.source)
-                serve(source.ready or READY, waiter.destination, address_of(source), source.size)
+                serve(waiter.event, waiter.destination, address_of(source), source.size)
             else:
                 serve(waiter.event, 0, 0, 0)
         except Exception as error:
@@ -242,51 +255,16 @@ class Events:
         free(ctypes.addressof(waiter))
 
     def _serve_in_turn(self, event: int, destination: int, source: int, size: int) -> None:
+        timeline = self.timeline_of(event)
         if size:
-            self._wait(lambda: self._device.download(destination, source, size))
-        self.verify(event)
+            timeline.wait(lambda: timeline.device.download(destination, source, size))
+        timeline.verify(event)
 
     def _serve_on_the_spot(self, event: int, destination: int, source: int, size: int) -> None:
-        if threading.current_thread() is self._thread:
+        if any(threading.current_thread() is timeline.thread for timeline in self.timelines):
             return self._serve_in_turn(event, destination, source, size)
-        if self._table.callback_thread.value != threading.get_ident():
+        if not (pause := this_thread.pause):
             raise BrazeError("A finaliser that Python runs on the device's own thread cannot wait for an array")
-        self.verify(event)
+        self.timeline_of(event).verify(event)
         if size:
-            self._read(destination, source, size)
-
-    @property
-    def latest(self) -> int:
-        return self._progress.enqueued
-
-    @contextmanager
-    def paused(self, preceding: int, read: Read) -> Iterator[None]:
-        """This thread is in a callback. The device stands still, with the work up to the event `preceding` done."""
-        self._preceding, self._read, self._table.callback_thread.value = preceding, read, threading.get_ident()
-        try:
-            yield
-        finally:
-            self._table.callback_thread.value = 0
-
-    def verify(self, event: int) -> None:
-        """Wait for an event, and raise if it has failed."""
-        if self._table.callback_thread.value == threading.get_ident():
-            if event > self._preceding:
-                raise BrazeError("A callback cannot wait for an array that is computed after it")
-        elif event > self._progress.completed:
-            self.drain()
-        self.failures.check(event)
-
-    def drain(self) -> None:
-        self._wait(lambda: self._device.fence().wait())
-
-    def _wait(self, wait: Callable[[], None]) -> None:
-        """A device does not say which work has failed, so all that is not known to have succeeded shares the blame."""
-        completed, enqueued = self._progress.completed, self.latest
-        try:
-            wait()
-        except DeviceError as error:
-            if not isinstance(error, OutOfMemoryError):
-                self.failures.add(completed + _EVENT_STEP, self.latest, error)
-            raise
-        self._complete(enqueued)
+            pause.read(destination, source, size)

@@ -4,33 +4,34 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from braze.errors import UnsupportedError
+from braze.errors import BrazeError, UnsupportedError
 from braze.ir.types import TOKEN, TensorType
 from braze.jax_compat.callbacks import functions_being_compiled
 from braze.native.memory import memory_at
-from braze.native.records import is_set, record
+from braze.native.records import is_clear, is_set, record
 from braze.pjrt import abi
+from braze.pjrt.abi import ErrorCode
+from braze.pjrt.assignments import Assignment, assignment_in
 from braze.pjrt.buffers import element_code, prototype
 from braze.pjrt.callbacks import CallingProgram
+from braze.pjrt.devices import MEMORY_KIND, Devices, LocalDevice
 from braze.pjrt.events import Events
+from braze.pjrt.launches import GroupLaunch, Part
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.cache.store import digest
 from braze.runtime.callbacks import callbacks_in
-from braze.runtime.device import Device, Program
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.thunks import has_foreign_effects
-from braze.runtime.memory.pool import MemoryPool
 from braze.runtime.process.garbage_collection import few_collections
 from braze.runtime.recording import Recordable
 from braze.runtime.target import Target
 
-MEMORY_KIND = b"device"
 NO_ALIAS = -1
 _text_of = lru_cache(4)(repr)
 BY_FINGERPRINT: WeakValueDictionary[str, Executable] = WeakValueDictionary()
@@ -44,46 +45,55 @@ Result = record("Result", "prototype:pointer prototype_size size_class:pointer a
 """`recent` and `earlier` are the last two blocks that this result had."""
 Loaded = record(
     "Loaded",
-    """launch:pointer shortcut:pointer shortcut_argument:pointer shortcut_failure:pointer
-    parameters:pointer parameter_count results:pointer result_count has_effects:flag
+    """launch:pointer shortcut:pointer shortcut_argument:pointer shortcut_failure:pointer has_effects:flag
+    parameters:pointer parameter_count results:pointer result_count first_result call_words
+    devices:pointer device_count replica_count partition_count assignment:pointer assignment_size is_sharded:flag
     name:pointer name_size fingerprint:pointer fingerprint_size code_size
     element_types:pointer dimensions:pointer ranks:pointer memory_kinds:pointer memory_kind_sizes:pointer""",
 )
-"""Serves as both `PJRT_LoadedExecutable` and `PJRT_Executable`, which jaxlib destroys together."""
+"""Serves as both `PJRT_LoadedExecutable` and `PJRT_Executable`, which jaxlib destroys together.
+
+`devices` are those of this process, and `results` has a run of `result_count` for each. So has a call `call_words` for
+each: the addresses of the arguments, that of its rank if it is sharded, and from `first_result` those of the results;
+then its event, and the role of each argument.
+"""
 
 
 def _code_size(executable: Executable) -> int:
     return sum(map(len, {kernel.image for kernel in executable.kernels}))
 
 
-def _describe(program: Program, fingerprint: str, pool: MemoryPool, storage: Storage, events: Events) -> int:
-    """The address of a new `Loaded`."""
-    executable = program.executable
-    results, aliases = executable.results, dict(executable.aliases)
-    assert all(results[result].nbytes == executable.parameters[given].nbytes for result, given in aliases.items())
-    donated = executable.donated.union(aliases.values())
-    launch: Callable[[int], None] = program.launch
-    has_effects, doubtful = TOKEN in results, any(callbacks_in(executable.thunks))
-    if doubtful:
-        calling = CallingProgram(program, functions_being_compiled(), events)
-        launch, has_effects = calling.launch, calling.leaves_effects
-    prototypes = {type: storage.string(prototype(type, doubtful)) for type in {*executable.parameters, *results}}
+def given_parameters(executable: Executable) -> tuple[TensorType, ...]:
+    """The parameters that JAX knows of."""
+    return executable.parameters[:-1] if executable.partitioning else executable.parameters
+
+
+def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprint: str, storage: Storage) -> Any:
+    """A new `Loaded`, which still lacks its assignment and the ways to launch it."""
+    parameters, results, aliases = given_parameters(executable), executable.results, dict(executable.aliases)
+    assert all(results[result].nbytes == parameters[given].nbytes for result, given in aliases.items())
+    donated, doubtful = executable.donated.union(aliases.values()), any(callbacks_in(executable.thunks))
+    types = {*parameters, *results}
+    prototypes = [{type: storage.string(prototype(type, local, doubtful)) for type in types} for local in devices]
 
     def parameter(index: int, type: TensorType) -> ctypes.Structure:
-        return Parameter(prototypes[type][0], index in donated)
+        return Parameter(prototypes[0][type][0], index in donated)
 
-    def result(index: int, type: TensorType) -> ctypes.Structure:
-        return Result(*prototypes[type], pool.size_class(type.nbytes), aliases.get(index, NO_ALIAS))
-
-    has_effects |= has_foreign_effects(executable.thunks)
-    loaded = Loaded(launch=storage.reference(launch), has_effects=has_effects, code_size=_code_size(executable))
-    if shortcut := program.shortcut:
-        loaded.shortcut, loaded.shortcut_argument = shortcut.function, shortcut.argument
-        loaded.shortcut_failure = storage.reference(shortcut.fail)
-    loaded.parameters, loaded.parameter_count = storage.array(
-        (parameter(*item) for item in enumerate(executable.parameters)), Parameter
+    loaded = Loaded(code_size=_code_size(executable), is_sharded=bool(executable.partitioning))
+    if devices:  # a process may compile a program that only others run
+        loaded.parameters, _ = storage.array((parameter(*item) for item in enumerate(parameters)), Parameter)
+    loaded.results, _ = storage.array(
+        (
+            Result(*own[type], local.device.pool.size_class(type.nbytes), aliases.get(index, NO_ALIAS))
+            for local, own in zip(devices, prototypes)
+            for index, type in enumerate(results)
+        ),
+        Result,
     )
-    loaded.results, loaded.result_count = storage.array((result(*item) for item in enumerate(results)), Result)
+    loaded.parameter_count, loaded.result_count = len(parameters), len(results)
+    loaded.first_result = len(executable.parameters)
+    loaded.call_words = executable.constants_allocation + 1 + len(parameters)
+    loaded.devices, loaded.device_count = storage.numbers([local.handle for local in devices]), len(devices)
     loaded.name, loaded.name_size = storage.string(executable.name.encode())
     loaded.fingerprint, loaded.fingerprint_size = storage.string(fingerprint.encode())
     loaded.element_types = storage.numbers(map(element_code, results), "i")
@@ -92,18 +102,22 @@ def _describe(program: Program, fingerprint: str, pool: MemoryPool, storage: Sto
     kind, kind_size = storage.string(MEMORY_KIND)
     loaded.memory_kinds = storage.numbers([kind] * len(results))
     loaded.memory_kind_sizes = storage.numbers([kind_size] * len(results))
-    return storage.keep(loaded)
+    return loaded
 
 
 class Executables:
-    def __init__(self, table: Table, device: Device, events: Events, compiler: Compiler) -> None:
-        self._device, self._events, self._compiler = device, events, compiler
+    def __init__(self, table: Table, devices: Devices, events: Events, compiler: Compiler) -> None:
+        self._devices, self._events, self._compiler = devices, events, compiler
         self._loaded: dict[int, tuple[Executable, Storage]] = {}
         self._compiling: set[threading.Event] = set()
         atexit.register(self._await_compilations)
         os.register_at_fork(after_in_child=self._compiling.clear)
         table.define_in_python("Client_Compile", self._tracked_compile, attempts=1)
         table.define_in_python("Executable_GetCompiledMemoryStats", self._report_memory)
+        with table.define("Executable_OptimizedProgram") as (f, arguments):
+            with f.when(is_clear(f, arguments.follow("subject", Loaded)["is_sharded"])):
+                f.ret(table.error(ErrorCode.UNIMPLEMENTED, "Braze cannot show a compiled program as HLO"))
+            f.ret(table.call_python(arguments, self._report_shardings))
         with table.define("LoadedExecutable_GetExecutable") as (_, arguments):
             arguments["value"] = arguments["subject"]
         table.assign("succeed", "Executable_Destroy")
@@ -136,19 +150,56 @@ class Executables:
             raise UnsupportedError(f"a program in the format {language!r}")
         source = bytes(memory_at(program.code, program.code_size))
         summary = digest(source)
-        executable = self._compiler(source, self._device.target, summary)
-        fingerprint = digest(summary, _text_of(executable.target))
-        storage = Storage()
-        loaded = Recordable(self._device, self._device.load(executable))
-        handle = _describe(loaded, fingerprint, self._device.pool, storage, self._events)
+        executable = self._compiler(source, self._devices.target, summary)
+        assignment = assignment_in(ctypes.string_at(arguments.options, arguments.options_size))
+        arguments.executable = self._load(executable, assignment, digest(summary, _text_of(executable.target)))
+
+    def _load(self, executable: Executable, assignment: Assignment, fingerprint: str) -> int:
+        """The address of a new `Loaded`."""
+        devices, storage, ids = self._devices, Storage(), assignment.ids
+        count = executable.partitioning.devices if executable.partitioning else 1
+        if len(set(ids)) != count or not all(id < len(devices.places) for id in ids):
+            raise BrazeError(f"{executable.name} is for {count} of {len(devices.places)} devices, not for {ids}")
+        places = [devices.places[id] for id in ids]
+        own = {
+            rank: devices[devices.handles[id]] for rank, id in enumerate(ids) if places[rank].process == devices.process
+        }
+        loaded = _describe(executable, list(own.values()), fingerprint, storage)
+        loaded.assignment, loaded.assignment_size = storage.string(assignment.serialised)
+        loaded.replica_count, loaded.partition_count = assignment.replicas, count // assignment.replicas
+        parts, has_effects = [], TOKEN in executable.results
+        for rank, local in own.items():
+            program = Recordable(local.device, local.device.load(executable))
+            launch: Callable[..., None] = program.launch
+            if any(callbacks_in(executable.thunks)):
+                calling = CallingProgram(program, functions_being_compiled(), self._events.timelines[local.index])
+                launch, has_effects = calling.launch, calling.leaves_effects
+            if count == 1 and (shortcut := program.shortcut):
+                loaded.shortcut, loaded.shortcut_argument = shortcut.function, shortcut.argument
+                loaded.shortcut_failure = storage.reference(shortcut.fail)
+            parts.append(Part(local, rank, launch))
+        loaded.has_effects = has_effects or has_foreign_effects(executable.thunks)
+        if executable.partitioning or not parts:
+            launch = GroupLaunch(parts, places, devices.network, 8 * loaded.call_words, 8 * loaded.parameter_count)
+        loaded.launch, handle = storage.reference(launch), storage.keep(loaded)
         storage.reference(BY_FINGERPRINT.setdefault(fingerprint, executable))
         self._loaded[handle] = executable, storage
-        arguments.executable = handle
+        return handle
+
+    def _report_shardings(self, arguments: Any) -> None:
+        """jaxlib asks first for the size, and then for the text."""
+        partitioning, storage = self[arguments.subject].partitioning, self._loaded[arguments.subject][1]
+        assert partitioning
+        program, text = abi.Program.from_address(arguments.program), partitioning.outline.encode()
+        program.format, program.format_size = storage.string(b"mlir")
+        if program.code:
+            ctypes.memmove(program.code, text, min(len(text), program.code_size))
+        program.code_size = len(text)
 
     def _report_memory(self, sizes: Any) -> None:
         executable = self[sizes.subject]
         sizes.code = _code_size(executable) + len(executable.constants)
-        sizes.arguments = sum(type.nbytes for type in executable.parameters)
+        sizes.arguments = sum(type.nbytes for type in given_parameters(executable))
         sizes.outputs = sum(type.nbytes for type in executable.results)
         sizes.aliased = sum(executable.results[result].nbytes for result, _ in executable.aliases)
         sizes.temporary = executable.arena_bytes

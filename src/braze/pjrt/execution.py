@@ -11,13 +11,14 @@ from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ErrorCode, ExecuteOptions
 from braze.pjrt.buffers import Buffer, Buffers, device_address, dimensions, is_unusable, let_go, settle, type_of
+from braze.pjrt.devices import DeviceRecord, Devices
 from braze.pjrt.errors import Error
 from braze.pjrt.events import READY, Events, next_event
-from braze.pjrt.executables import NO_ALIAS, Executables, Loaded, Parameter, Result
+from braze.pjrt.executables import NO_ALIAS, Executables, Loaded, Parameter, Result, given_parameters
 from braze.pjrt.memory import read_words
 from braze.pjrt.table import Handler, Table
 from braze.pjrt.transfers import Transfers
-from braze.runtime.device import DECLINED, Device
+from braze.runtime.device import DECLINED
 from braze.runtime.memory.free_lists import free_lists
 
 Request = record("Request", "buffer:pointer source")
@@ -34,22 +35,58 @@ class Role(IntEnum):
 
 
 class _Call:
-    """Emits the steps of one call."""
+    """Emits the steps of one call that concern all its devices."""
 
     def __init__(self, f: Function, arguments: View) -> None:
         self.f, self.arguments = f, arguments
         self.loaded = arguments.follow("subject", Loaded)
-        self.parameter_count, self.result_count = self.loaded["parameter_count"], self.loaded["result_count"]
-        self.inputs = f.load("ptr", arguments["argument_lists"])
-        self.outputs = f.load("ptr", arguments["output_lists"])
         self.error = f.variable(NULL)
-        # One allocation holds a word for each address, one for an event, and one for each argument's role.
-        address_count = f.add(self.parameter_count, self.result_count)
-        self.addresses = f.call("malloc", "ptr", f.mul(f.add(f.add(address_count, 1), self.parameter_count), 8))
-        self.event = f.offset(self.addresses, address_count, "i64")
+        self.words = f.call("malloc", "ptr", f.mul(f.mul(self.loaded["call_words"], self.loaded["device_count"]), 8))
+
+    @contextmanager
+    def each_part(self) -> Iterator["_Part"]:
+        with self.f.loop(0, self.loaded["device_count"]) as position:
+            yield _Part(self, position)
+
+    def launch(self, table: Table) -> None:
+        f, loaded = self.f, self.loaded
+        is_tracing = f.load("i8", pointer(ctypes.addressof(table.is_tracing)))
+        status = f.variable(constant("i32", DECLINED))
+        with f.when(is_clear(f, self.error.get())):
+            with f.when(is_set(f, loaded["shortcut"])), f.when(is_clear(f, is_tracing)):
+                status.set(f.call(loaded["shortcut"], "i32", loaded["shortcut_argument"], self.words))
+            with f.when(is_set(f, status.get())):
+                declined = f.compare("eq", status.get(), DECLINED)
+                callable = f.select(declined, loaded["launch"], loaded["shortcut_failure"])
+                argument = f.select(declined, self.words, f.cast("inttoptr", status.get(), "ptr"))
+                self.error.set(f.call("enter_python", "ptr", callable, argument, constant("i32", 1)))
+
+    def ran_nothing(self) -> Value:
+        """Whether the call failed for lack of memory, which is before it can have overwritten an argument."""
+        f, error = self.f, View(self.f, Error, self.error.get())
+        untouched = f.variable(is_set(f, error.address))
+        with f.when(untouched.get()):
+            untouched.set(f.compare("eq", error["code"], ErrorCode.RESOURCE_EXHAUSTED))
+        return untouched.get()
+
+
+class _Part:
+    """Emits the steps of a call on one of its devices."""
+
+    def __init__(self, call: _Call, position: Value) -> None:
+        f, arguments, loaded = call.f, call.arguments, call.loaded
+        self.f, self.arguments, self.loaded, self.error, self.position = f, arguments, loaded, call.error, position
+        self.parameter_count, self.result_count = loaded["parameter_count"], loaded["result_count"]
+        self.inputs = f.load_word(arguments["argument_lists"], position, "ptr")
+        self.outputs = f.load_word(arguments["output_lists"], position, "ptr")
+        self.device = View(f, DeviceRecord, f.load_word(loaded["devices"], position, "ptr"))
+        self.addresses = f.offset(call.words, f.mul(position, loaded["call_words"]), "i64")
+        self.event = f.offset(self.addresses, f.add(loaded["first_result"], self.result_count), "i64")
         """A program with callbacks makes its own."""
         self.roles = f.offset(self.event, 1, "i64")
-        f.store(NULL, self.event)
+
+    def _result(self, index: Value) -> View:
+        return self._item("results", Result, self.f.add(self.f.mul(self.position, self.result_count), index))
 
     def _item(self, array: str, layout: type[ctypes.Structure], index: Value) -> View:
         return View(self.f, layout, self.f.offset(self.loaded[array], self.f.mul(index, ctypes.sizeof(layout))))
@@ -68,7 +105,7 @@ class _Call:
     @contextmanager
     def _each_output(self) -> Iterator[tuple[Value, View, View]]:
         with self.f.loop(0, self.result_count) as index:
-            yield index, self._item("results", Result, index), self._buffer(self.outputs, index)
+            yield index, self._result(index), self._buffer(self.outputs, index)
 
     def inputs_are_wrong(self) -> Value:
         f = self.f
@@ -76,7 +113,7 @@ class _Call:
         with f.when(is_clear(f, wrong.get())), self._each_input() as (index, buffer):
             expected = self._item("parameters", Parameter, index).follow("prototype", Buffer)
             differences = [f.compare("ne", buffer[field], expected[field]) for field in ("element_type", "rank")]
-            for fault in (is_unusable(buffer), *differences):
+            for fault in (is_unusable(buffer), f.compare("ne", buffer["device"], self.device.address), *differences):
                 wrong.set(f.binary("or", wrong.get(), fault))
             with f.when(is_clear(f, wrong.get())), f.loop(0, buffer["rank"]) as axis:
                 extents = (f.load_word(dimensions(view), axis) for view in (buffer, expected))
@@ -85,6 +122,7 @@ class _Call:
 
     def hold_inputs(self) -> None:
         f = self.f
+        f.store(NULL, self.event)
         with self._each_input() as (index, buffer):
             buffer.increase("holds", 1)
             f.store_word(self.addresses, index, device_address(buffer))
@@ -100,7 +138,7 @@ class _Call:
         """Give each result a record and, if it can have one, a donated block or a block that it had before."""
         f = self.f
         with f.loop(0, self.result_count) as index:
-            result = self._item("results", Result, index)
+            result = self._result(index)
             output = View(f, Buffer, f.call("malloc", "ptr", result["prototype_size"]))
             f.call("memcpy", "ptr", output.address, result["prototype"], result["prototype_size"])
             f.store_word(self.outputs, index, output.address)
@@ -136,32 +174,18 @@ class _Call:
                 self.error.set(table.call_python(request, provide))
             with f.when(is_clear(f, self.error.get())):
                 address = device_address(output)
-                f.store_word(self.addresses, f.add(self.parameter_count, index), address)
+                f.store_word(self.addresses, f.add(self.loaded["first_result"], index), address)
                 with f.when(aliased):
                     f.store_word(self.addresses, alias, address)
                 with f.when(f.compare("ne", output["block"], result["recent"])):
                     result["earlier"], result["recent"] = result["recent"], output["block"]
 
-    def launch(self, table: Table) -> None:
-        f, loaded = self.f, self.loaded
-        is_tracing = f.load("i8", pointer(ctypes.addressof(table.is_tracing)))
-        status = f.variable(constant("i32", DECLINED))
-        with f.when(is_clear(f, self.error.get())):
-            with f.when(is_set(f, loaded["shortcut"])), f.when(is_clear(f, is_tracing)):
-                status.set(f.call(loaded["shortcut"], "i32", loaded["shortcut_argument"], self.addresses))
-            with f.when(is_set(f, status.get())):
-                declined = f.compare("eq", status.get(), DECLINED)
-                callable = f.select(declined, loaded["launch"], loaded["shortcut_failure"])
-                argument = f.select(declined, self.addresses, f.cast("inttoptr", status.get(), "ptr"))
-                self.error.set(f.call("enter_python", "ptr", callable, argument, constant("i32", 1)))
-
-    def ran_nothing(self) -> Value:
-        """Whether the call failed for lack of memory, which is before it can have overwritten an argument."""
-        f, error = self.f, View(self.f, Error, self.error.get())
-        untouched = f.variable(is_set(f, error.address))
-        with f.when(untouched.get()):
-            untouched.set(f.compare("eq", error["code"], ErrorCode.RESOURCE_EXHAUSTED))
-        return untouched.get()
+    def make_event(self) -> Value:
+        f = self.f
+        with f.when(is_clear(f, f.load("ptr", self.event))):
+            first = f.add(f.mul(f.cast("sext", self.device["index"], "i64"), 2), READY)
+            f.store(next_event(f, f.cast("inttoptr", first, "ptr")), self.event)
+        return f.load("ptr", self.event)
 
     def finish_outputs(self, event: Value, ran_nothing: Value, keep_records: Value) -> None:
         f = self.f
@@ -192,64 +216,70 @@ class Execution:
     def __init__(
         self,
         table: Table,
-        device: Device,
+        devices: Devices,
         buffers: Buffers,
         transfers: Transfers,
         executables: Executables,
         events: Events,
     ) -> None:
-        self._device, self._transfers, self._executables = device, transfers, executables
+        self._devices, self._transfers, self._executables = devices, transfers, executables
         with table.define("LoadedExecutable_Execute") as (f, arguments):
-            with f.when(f.compare("ne", arguments["device_count"], 1)):
-                f.ret(table.error(ErrorCode.INVALID_ARGUMENT, "Braze runs a program on exactly one device"))
-            with f.loop(0, arguments["argument_count"]) as index:
-                inputs = f.load("ptr", arguments["argument_lists"])
+            with f.when(
+                f.compare("ne", arguments["device_count"], arguments.follow("subject", Loaded)["device_count"])
+            ):
+                f.ret(table.error(ErrorCode.INVALID_ARGUMENT, "A program needs arguments for each of its devices"))
+            with f.loop(0, arguments["device_count"]) as position, f.loop(0, arguments["argument_count"]) as index:
+                inputs = f.load_word(arguments["argument_lists"], position, "ptr")
                 events.require_sound(View(f, Buffer, f.load_word(inputs, index, "ptr")))
-            call = _Call(f, arguments)
+            call, wrong = _Call(f, arguments), f.variable(constant("i1", 0))
             with buffers.locked(f):
-                wrong = call.inputs_are_wrong()
-                with f.when(is_clear(f, wrong)):
-                    call.hold_inputs()
-                    call.create_outputs()
-            with f.when(wrong):
-                f.call("free", "void", call.addresses)
+                with call.each_part() as part:
+                    wrong.set(f.binary("or", part.inputs_are_wrong(), wrong.get()))
+                with f.when(is_clear(f, wrong.get())), call.each_part() as part:
+                    part.hold_inputs()
+                    part.create_outputs()
+            with f.when(wrong.get()):
+                f.call("free", "void", call.words)
                 f.ret(table.call_python(arguments, self._explain))
-            call.allocate_the_rest(table, self._provide)
+            with call.each_part() as part:
+                part.allocate_the_rest(table, self._provide)
             call.launch(table)
 
             # An interrupted call reports success, with deleted results that the caller never gets to see:
             # an error would reach the program in place of the KeyboardInterrupt that is about to be raised.
             interrupted = f.compare("eq", call.error.get(), table.interrupted)
-            with f.when(is_clear(f, f.load("ptr", call.event))):
-                f.store(next_event(f), call.event)
-            event, ran_nothing = f.load("ptr", call.event), call.ran_nothing()
-            with buffers.locked(f):
-                call.finish_outputs(event, ran_nothing, keep_records=interrupted)
-                call.release_inputs(ran_nothing)
-            f.call("free", "void", call.addresses)
-
-            # jaxlib subscribes to this event on every call, but waits for it only on behalf of effects.
-            with f.when(is_set(f, arguments["events"])):
-                has_effects = is_set(f, call.loaded["has_effects"])
-                f.store(f.select(has_effects, event, pointer(READY)), arguments["events"])
+            ran_nothing = call.ran_nothing()
+            with call.each_part() as part:
+                event = part.make_event()
+                with buffers.locked(f):
+                    part.finish_outputs(event, ran_nothing, keep_records=interrupted)
+                    part.release_inputs(ran_nothing)
+                # jaxlib subscribes to this event on every call, but waits for it only on behalf of effects.
+                with f.when(is_set(f, arguments["events"])):
+                    has_effects = is_set(f, call.loaded["has_effects"])
+                    f.store_word(arguments["events"], part.position, f.select(has_effects, event, pointer(READY)))
+            f.call("free", "void", call.words)
             f.ret(f.select(interrupted, NULL, call.error.get()))
 
     def _provide(self, request: Any) -> None:
         buffer = Buffer.from_address(request.buffer)
         destination = self._transfers.provide_block(buffer)
         if request.source and buffer.size:
-            self._device.copy(destination, request.source, buffer.size)
+            self._devices[buffer.device].device.copy(destination, request.source, buffer.size)
 
     def _explain(self, arguments: Any) -> None:
         """Raise the reason why generated code has refused these arguments."""
         executable = self._executables[arguments.subject]
-        name, expected = executable.name, executable.parameters
+        name, expected = executable.name, given_parameters(executable)
         if arguments.argument_count != len(expected):
             raise BrazeError(f"{name} takes {len(expected)} arguments, but got {arguments.argument_count}")
-        (inputs,) = read_words(arguments.argument_lists, 1)
-        for index, buffer in enumerate(map(Buffer.from_address, read_words(inputs, len(expected)))):
-            if buffer.deleted:
-                raise BrazeError(f"Buffer has been deleted or donated: argument {index} of {name}")
-            if type_of(buffer) != expected[index]:
-                raise BrazeError(f"Argument {index} of {name} must be {expected[index]}, but is {type_of(buffer)}")
+        devices = read_words(Loaded.from_address(arguments.subject).devices, arguments.device_count)
+        for device, inputs in zip(devices, read_words(arguments.argument_lists, len(devices))):
+            for index, buffer in enumerate(map(Buffer.from_address, read_words(inputs, len(expected)))):
+                if buffer.deleted:
+                    raise BrazeError(f"Buffer has been deleted or donated: argument {index} of {name}")
+                if type_of(buffer) != expected[index]:
+                    raise BrazeError(f"Argument {index} of {name} must be {expected[index]}, but is {type_of(buffer)}")
+                if buffer.device != device:
+                    raise BrazeError(f"Argument {index} of {name} is on another device than the program")
         raise BrazeError(f"An argument of {name} is being donated by another thread")

@@ -5,7 +5,7 @@ import sys
 import threading
 
 from braze.errors import DeviceError
-from braze.native.builder import Function, Value, pointer
+from braze.native.builder import Function, Value
 from braze.native.records import View, record
 
 _Span = record("Span", "first last")
@@ -15,6 +15,7 @@ class Failures:
     def __init__(self) -> None:
         self._span = _Span(sys.maxsize, 0)
         """Holds every event that failed, so that generated code can tell that the others did not."""
+        self.address = ctypes.addressof(self._span)
         self._ranges: list[tuple[int, int, str]] = []
         self._lock = threading.Lock()
 
@@ -29,7 +30,8 @@ class Failures:
                 if first <= event <= last:
                     raise DeviceError(message)
 
-    def excludes(self, f: Function, event: Value) -> Value:
-        """Emit a quick test that an event has not failed so far. If it does not hold, `check` decides."""
-        span, number = View(f, _Span, pointer(ctypes.addressof(self._span))), f.cast("ptrtoint", event, "i64")
-        return f.binary("or", f.compare("slt", number, span["first"]), f.compare("sgt", number, span["last"]))
+
+def has_not_failed(f: Function, failures: Value, event: Value) -> Value:
+    """Emit a quick test of an event, given the `address` of its `Failures`. If it does not hold, `check` decides."""
+    span, number = View(f, _Span, failures), f.cast("ptrtoint", event, "i64")
+    return f.binary("or", f.compare("slt", number, span["first"]), f.compare("sgt", number, span["last"]))

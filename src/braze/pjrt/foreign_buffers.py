@@ -11,10 +11,11 @@ from braze.errors import DeviceError
 from braze.native.builder import NULL, pointer
 from braze.native.records import View, is_clear
 from braze.pjrt.buffers import Buffer, address_of, hold_or_fail, prototype, tensor_type, type_of
-from braze.pjrt.events import READY, Events, next_event
+from braze.pjrt.devices import Devices
+from braze.pjrt.events import Events, next_event
 from braze.pjrt.memory import heap_copy, read_words
 from braze.pjrt.table import Table
-from braze.runtime.device import Device
+from braze.pjrt.timelines import Timeline
 from braze.runtime.memory.dlpack import SharedArray
 from braze.runtime.memory.free_lists import Block
 
@@ -22,16 +23,17 @@ _OnDelete = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Exchange:
-    def __init__(self, table: Table, device: Device, events: Events) -> None:
-        self._table, self._device, self._events = table, device, events
-        self._borrowed: dict[int, tuple[ctypes.Structure, int, int]] = {}
-        """By the address of a block's record: that record, and the function and argument that give it back."""
+    def __init__(self, table: Table, devices: Devices, events: Events) -> None:
+        self._table, self._devices, self._events = table, devices, events
+        self._borrowed: dict[int, tuple[ctypes.Structure, Timeline, int, int]] = {}
+        """By the address of a block's record: that record, its device, and the call that gives it back."""
         self._lending, self._lender = threading.Lock(), ctypes.c_uint64()
         self._emit_pointer()
         with table.define("Client_CreateViewOfDeviceBuffer") as (f, arguments):
             error = table.call_python(arguments, self._borrow, attempts=1)
             with f.when(is_clear(f, error)):
-                arguments.follow("buffer", Buffer)["ready"] = next_event(f)
+                buffer = arguments.follow("buffer", Buffer)
+                buffer["ready"] = next_event(f, buffer["ready"])
             f.ret(error)
         # Either end can come on any thread at any time, such as in a callback, which must not call the driver.
         for name, action in ("give_back", self._give_back), ("take_back", self._take_back):
@@ -62,32 +64,35 @@ class Exchange:
                 handle = unsafe_pointer()
             finally:
                 self._lender.value = 0
-        buffer, sharing = Buffer.from_address(handle), self._device.sharing
+        buffer = Buffer.from_address(handle)
+        timeline = self._events.timeline_of(buffer.ready)
+        sharing = timeline.device.sharing
         shared = SharedArray.lent(address_of(buffer), type_of(buffer), partial(self._end_loan, handle))
         if sharing.stream is None or buffer.doubtful:
-            self._events.verify(buffer.ready or READY)
-        self._events.failures.check(buffer.ready or READY)
+            timeline.verify(buffer.ready)
+        timeline.failures.check(buffer.ready)
         sharing.precede(stream)
         return shared
 
     def _take_back(self, handle: int) -> None:
         """The borrower may have left work on the default stream. Any other stream could be gone by now."""
         with suppress(DeviceError):
-            self._device.sharing.follow(None)
+            self._devices[Buffer.from_address(handle).device].device.sharing.follow(None)
         self._events.unhold(handle)
 
     def _borrow(self, arguments: Any) -> None:
         type = tensor_type(arguments.element_type, read_words(arguments.dims, arguments.rank))
         block = Block(address=arguments.data or 0)
-        arguments.buffer = heap_copy(prototype(type))
+        arguments.buffer = heap_copy(prototype(type, self._devices[arguments.memory or arguments.device]))
         buffer = Buffer.from_address(arguments.buffer)
         buffer.block, buffer.borrowed = ctypes.addressof(block), True
-        self._borrowed[buffer.block] = block, arguments.on_delete, arguments.on_delete_data
+        timeline = self._events.timeline_of(buffer.ready)
+        self._borrowed[buffer.block] = block, timeline, arguments.on_delete, arguments.on_delete_data
 
     def _give_back(self, record: int) -> None:
         """The owner knows nothing of the device's stream, so all work that could read the memory must end first."""
-        block, on_delete, data = self._borrowed.pop(record)
+        block, timeline, on_delete, data = self._borrowed.pop(record)
         with suppress(DeviceError):
-            self._events.drain()
+            timeline.drain()
         if on_delete:
             _OnDelete(on_delete)(block.address, data)

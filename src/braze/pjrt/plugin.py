@@ -1,16 +1,21 @@
-"""Puts the plugin together for one device."""
+"""Puts the plugin together for the devices of this process."""
 
 import ctypes
 import os
+from collections.abc import Sequence
 from functools import cache
 
+from braze.devices import default_device_name
+from braze.errors import BrazeError
 from braze.jax_compat.dispatch import register_dispatch
+from braze.jax_compat.distributed import chosen_gpus, cpu_device_count, current_job
 from braze.jax_compat.originals import take_original
 from braze.jax_compat.plugin import PLATFORM, load_plugin, register_capabilities
 from braze.jax_compat.reports import register_reports
 from braze.pjrt.abi import ErrorCode
 from braze.pjrt.accessors import define_accessors
 from braze.pjrt.buffers import Buffers
+from braze.pjrt.devices import MOST_DEVICES, Devices
 from braze.pjrt.events import Events
 from braze.pjrt.executables import BY_FINGERPRINT, Compiler, Executables
 from braze.pjrt.execution import Execution
@@ -19,6 +24,7 @@ from braze.pjrt.profiler import Profiler
 from braze.pjrt.table import Table
 from braze.pjrt.transfers import Transfers
 from braze.runtime.device import Device
+from braze.runtime.distributed.network import Network
 from braze.runtime.executable.executable import Executable
 from braze.runtime.memory.free_lists import free_lists
 from braze.runtime.process.forks import FORKED
@@ -37,16 +43,17 @@ _AFTER_FORK = {
 class Plugin:
     """It is never freed, because jaxlib destroys arrays until the very end of the process."""
 
-    def __init__(self, device: Device, compiler: Compiler) -> None:
-        self.device = device
+    def __init__(self, local: Sequence[Device], compiler: Compiler, network: Network | None = None) -> None:
+        self.devices = local
         self._free_lists = free_lists()
         self._table = table = Table()
-        self._events = Events(table, device)
-        executables = Executables(table, device, self._events, compiler)
-        Execution(table, device, Buffers(table), Transfers(table, device, self._events), executables, self._events)
-        self.exchange = Exchange(table, device, self._events)
-        self.profiler = Profiler(table, [device])
-        define_accessors(table, device)
+        devices = Devices(table.storage, local, network)
+        self._events = Events(table, devices)
+        executables = Executables(table, devices, self._events, compiler)
+        Execution(table, devices, Buffers(table), Transfers(table, devices, self._events), executables, self._events)
+        self.exchange = Exchange(table, devices, self._events)
+        self.profiler = Profiler(table, local)
+        define_accessors(table, devices)
         table.refusal("forked", ErrorCode.FAILED_PRECONDITION, FORKED)
         self.api = table.compile()
         """The address of the `PJRT_Api`."""
@@ -62,16 +69,26 @@ class Plugin:
                 self._table.redirect(slot, address)
 
 
+def _device_count() -> int | None:
+    """None leaves it to the machine."""
+    if not (given := os.environ.get("BRAZE_DEVICE_COUNT")):
+        return cpu_device_count() if default_device_name() == "host" else None
+    if not given.isdecimal() or not 1 <= int(given) <= MOST_DEVICES:
+        raise BrazeError(f"BRAZE_DEVICE_COUNT must be a whole number from 1 to {MOST_DEVICES}, not {given!r}")
+    return int(given)
+
+
 @cache
 def installed_plugin() -> Plugin:
-    """The plugin that JAX uses, on the device that `BRAZE_DEVICE` names."""
+    """The plugin that JAX uses, on devices of the kind that `BRAZE_DEVICE` names."""
     from braze.compiler import compile_cached
-    from braze.compiler.warm_up import open_warm_device
+    from braze.compiler.warm_up import open_warm_devices
 
     def compile(source: bytes, target: Target, summary: str) -> Executable:
         return compile_cached(source, target, None, summary, take_original())
 
-    plugin = Plugin(open_warm_device(), compile)
+    local, job = open_warm_devices(_device_count(), chosen_gpus()), current_job()
+    plugin = Plugin(local, compile, Network(job, [device.uuid for device in local]) if job else None)
     register_capabilities()
     register_dispatch()
     register_reports(BY_FINGERPRINT.__getitem__)

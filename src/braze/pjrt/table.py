@@ -25,6 +25,18 @@ _BUSY = (
     "A callback cannot give work to the device that is waiting for it. Compute with NumPy there, or with jax.numpy "
     "on arrays that are not committed to the device."
 )
+_libc, _IN_CALLBACK = ctypes.PyDLL(None), ctypes.c_uint()
+_libc.pthread_key_create(ctypes.byref(_IN_CALLBACK), None)
+
+
+@contextmanager
+def marked_as_callback() -> Iterator[None]:
+    """Lets generated code tell that this thread is in a host callback."""
+    try:
+        _libc.pthread_setspecific(_IN_CALLBACK, ctypes.c_void_p(1))
+        yield
+    finally:
+        _libc.pthread_setspecific(_IN_CALLBACK, None)
 
 
 class Api(ctypes.Structure):
@@ -39,8 +51,6 @@ class Table:
         self._functions: dict[str, str] = {}
         self.interrupted = self.error(ErrorCode.CANCELLED, "interrupted")
         self.exiting = self.error(ErrorCode.FAILED_PRECONDITION, "Braze cannot work while Python shuts down")
-        self.callback_thread = ctypes.c_uint64()
-        """The thread that is in a host callback, if any."""
         self.is_tracing = ctypes.c_bool()
         """Whether `jax.profiler` is recording, so that no launch may take its shortcut."""
         translate = pointer(self.storage.reference(error_or_interruption))
@@ -72,8 +82,7 @@ class Table:
         self.assign(slot, slot, *same)
 
     def in_callback(self, f: Function) -> Value:
-        thread = f.load("i64", pointer(ctypes.addressof(self.callback_thread)))
-        return f.compare("eq", thread, f.call("pthread_self", "i64"))
+        return is_set(f, f.call("pthread_getspecific", "ptr", constant("i32", _IN_CALLBACK.value)))
 
     def returning(self, name: str, error: Value) -> None:
         self.helper(name, "ptr", "ptr").ret(error)

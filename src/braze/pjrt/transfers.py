@@ -15,19 +15,21 @@ from braze.native.builder import NULL, Function, Value
 from braze.native.memory import memory_at
 from braze.native.records import View, is_clear, is_set
 from braze.pjrt.buffers import Buffer, address_of, hold_or_fail, prototype, tensor_type, type_of
+from braze.pjrt.devices import Devices, LocalDevice
 from braze.pjrt.events import READY, Events, next_event
 from braze.pjrt.memory import heap_copy, read_words
 from braze.pjrt.table import Handler, Table
-from braze.runtime.device import Device
 
 
 @lru_cache(maxsize=1024)
-def _host_array(code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[TensorType, bytes, bool]:
+def _host_array(
+    code: int, shape: tuple[int, ...], strides: tuple[int, ...], local: LocalDevice
+) -> tuple[TensorType, bytes, bool]:
     """Its type, the prototype of its buffer, and whether it is dense. No strides mean that it is."""
     type = tensor_type(code, shape)
     steps = zip(type.shape, strides, row_major_strides(type.shape))
     dense = all(extent == 1 or stride == step * type.dtype.itemsize for extent, stride, step in steps)
-    return type, prototype(type), dense
+    return type, prototype(type, local), dense
 
 
 def _gather(address: int, type: TensorType, strides: tuple[int, ...]) -> np.ndarray:
@@ -39,8 +41,8 @@ def _gather(address: int, type: TensorType, strides: tuple[int, ...]) -> np.ndar
 
 
 class Transfers:
-    def __init__(self, table: Table, device: Device, events: Events) -> None:
-        self._table, self._device = table, device
+    def __init__(self, table: Table, devices: Devices, events: Events) -> None:
+        self._table, self._devices, self._events = table, devices, events
         with table.define("Client_BufferFromHostBuffer") as (f, arguments):
             arguments["done_with_data"] = READY
             f.ret(self._create(f, arguments, self._upload))
@@ -59,7 +61,7 @@ class Transfers:
         error = self._table.call_python(arguments, handler)
         buffer = arguments.follow("buffer", Buffer)
         with f.when(is_clear(f, error)):
-            buffer["ready"] = next_event(f)
+            buffer["ready"] = next_event(f, buffer["ready"])
         with f.when(is_set(f, error)), f.when(is_set(f, buffer.address)):
             f.call("destroy_buffer", "void", buffer.address)
         return error
@@ -67,7 +69,7 @@ class Transfers:
     def provide_block(self, buffer: ctypes.Structure) -> int:
         """The device address of a new buffer. It may have a block already, from an attempt that was interrupted."""
         if not buffer.block:
-            lease = self._device.pool.allocate(buffer.size)
+            lease = self._devices[buffer.device].device.pool.allocate(buffer.size)
             buffer.block, lease.value = lease.value, None
         return address_of(buffer)
 
@@ -77,20 +79,29 @@ class Transfers:
 
     def _allocate(self, arguments: Any) -> None:
         type = tensor_type(arguments.element_type, read_words(arguments.dims, arguments.rank))
-        self._new_buffer(arguments, prototype(type))
+        self._new_buffer(arguments, prototype(type, self._devices[arguments.memory or arguments.device]))
 
     def _upload(self, arguments: Any) -> None:
-        strides = read_words(arguments.strides, arguments.stride_count)
-        type, record, dense = _host_array(arguments.element_type, read_words(arguments.dims, arguments.rank), strides)
+        local = self._devices[arguments.memory or arguments.device]
+        shape, strides = (
+            read_words(arguments.dims, arguments.rank),
+            read_words(arguments.strides, arguments.stride_count),
+        )
+        type, record, dense = _host_array(arguments.element_type, shape, strides, local)
         destination, size = self._new_buffer(arguments, record), type.nbytes
         if size and dense:
-            self._device.upload(destination, arguments.data, size)
+            local.device.upload(destination, arguments.data, size)
         elif size:
             gathered = _gather(arguments.data, type, strides)
-            self._device.upload(destination, gathered.ctypes.data, size)
+            local.device.upload(destination, gathered.ctypes.data, size)
 
     def _copy(self, arguments: Any) -> None:
         source = Buffer.from_address(arguments.subject)
-        destination = self._new_buffer(arguments, prototype(type_of(source)))
-        if source.size:
-            self._device.copy(destination, address_of(source), source.size)
+        sender, receiver = self._devices[source.device], self._devices[arguments.memory]
+        destination = self._new_buffer(arguments, prototype(type_of(source), receiver))
+        if source.size and sender is receiver:
+            receiver.device.copy(destination, address_of(source), source.size)
+        elif source.size:
+            if sender.device.sharing.stream is None:
+                self._events.timeline_of(source.ready).verify(source.ready)
+            receiver.device.copy_from(sender.device, destination, address_of(source), source.size)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from braze.runtime.callbacks import Host
+from braze.runtime.distributed.peers import Peers
 from braze.runtime.executable.executable import Executable
 from braze.runtime.memory.foreign_access import Sharing
 from braze.runtime.memory.pool import MemoryPool
@@ -49,12 +50,12 @@ class Program(ABC):
     shortcut: Shortcut | None = None
 
     @abstractmethod
-    def launch(self, addresses: int, host: Host | None = None) -> None:
+    def launch(self, addresses: int, host: Host | None = None, peers: Peers | None = None) -> None:
         """Enqueue one run.
 
         `addresses` points to host memory with a 64-bit device address for each parameter and then each
         result; it is read before this returns. The program supplies its own constants and arena.
-        `host` answers its callbacks, if it has any.
+        `host` answers its callbacks, if it has any. `peers` joins it to the other devices, if it is sharded.
         """
 
 
@@ -62,6 +63,8 @@ class Device(ABC):
     target: Target
     description: str
     """For people: "NVIDIA H100 80GB HBM3"."""
+    uuid = ""
+    """Of its GPU, which other devices may share."""
     pool: MemoryPool
     sharing = Sharing()
     idle_probe: tuple[int, int] | None = None
@@ -93,6 +96,10 @@ class Device(ABC):
     @abstractmethod
     def copy(self, destination: int, source: int, size: int) -> None:
         """Enqueue a copy within the device."""
+
+    def copy_from(self, other: "Device", destination: int, source: int, size: int) -> None:
+        """Enqueue a copy from a device of the same kind. If that has no `sharing.stream`, the source must be ready."""
+        self.upload(destination, source, size)
 
     @abstractmethod
     def fence(self) -> Fence:

@@ -27,6 +27,8 @@ class Target:
     """Whether each kernel keeps its PTX, for later GPUs and for people."""
     has_watchdog: bool = False
     """Whether the driver kills a kernel that runs for seconds, as it may when the GPU drives a display."""
+    has_nccl: bool = False
+    """Whether NCCL joins the devices, and so can add up what it carries. Otherwise they can only copy."""
 
     @property
     def is_gpu(self) -> bool:

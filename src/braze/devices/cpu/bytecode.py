@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable
 
 from braze.devices.cpu.interpreter import Opcode
-from braze.devices.cpu.steps import CallbackStep, NativeStep, PythonStep, Step
+from braze.devices.cpu.steps import HostStep, NativeStep, Step
 from braze.errors import DeviceError
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import Slice
@@ -30,7 +30,7 @@ class Code:
         self.table_length = len(executable.allocation_sizes) + 1
         self.words = array("q")
         self.most_arguments = 0
-        self.python_steps: dict[int, PythonStep | CallbackStep] = {}
+        self.python_steps: dict[int, HostStep] = {}
         """By the position of the RETURN that asks for each."""
         self._owners: list[object] = []
         self._steps(prologue)
@@ -105,7 +105,7 @@ class Code:
         for word in step.words:
             self.words.extend(self._place(word))
 
-    def _python(self, step: PythonStep | CallbackStep) -> None:
+    def _python(self, step: HostStep) -> None:
         for slice in step.slices:
             self._place(slice)
         skip = (

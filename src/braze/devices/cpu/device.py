@@ -14,11 +14,12 @@ from braze.devices.cpu.memory import main_memory_pool
 from braze.devices.cpu.packed_launch import packed_steps
 from braze.devices.cpu.program import CpuProgram
 from braze.devices.cpu.routines import ROUTINES
-from braze.devices.cpu.steps import CallbackStep, NativeStep, Step
+from braze.devices.cpu.steps import CallbackStep, CollectiveStep, NativeStep, Step
 from braze.devices.cpu.stream import Stream, Work
 from braze.devices.cpu.workers import start_team
 from braze.errors import DeviceError
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.foreign import ForeignCall
 from braze.ir.sizes import ceil_div
 from braze.native.jit import Library
@@ -96,6 +97,8 @@ class CpuDevice(Device):
                 return [NativeStep(interpreter().copy, (destination, source, source.size), groups)]
             case LibraryThunk(Callback() as callback, operands, results):
                 return [CallbackStep(callback, operands + results)]
+            case LibraryThunk(Collective() as collective, operands, results):
+                return [CollectiveStep(collective, operands + results)]
             case LibraryThunk(call):
                 if type(call) not in self.libraries:
                     raise DeviceError(f"The {self.target.device} device has no library for {type(call).__name__}")

@@ -3,17 +3,20 @@
 import ctypes
 from array import array
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 from braze.devices.cpu.bytecode import Code
+from braze.devices.cpu.collectives import MainMemoryMover
 from braze.devices.cpu.interpreter import UNLIMITED, Frame, interpreter
 from braze.devices.cpu.memory import Block
-from braze.devices.cpu.steps import PythonStep
+from braze.devices.cpu.steps import CollectiveStep, PythonStep
 from braze.devices.cpu.stream import Stream, Work
 from braze.errors import DeviceError
 from braze.native.jit import Library
 from braze.runtime.callbacks import Host, require_host
 from braze.runtime.device import Program
+from braze.runtime.distributed.peers import Peers, exchange, require_peers
 from braze.runtime.executable.executable import Executable
 from braze.runtime.memory.pool import MemoryPool
 
@@ -70,31 +73,32 @@ class CpuProgram(Program):
     def _inline(self) -> _Runner:
         return self._new_runner()
 
-    def launch(self, addresses: int, host: Host | None = None) -> None:
+    def launch(self, addresses: int, host: Host | None = None, peers: Peers | None = None) -> None:
         size = self.executable.arena_bytes
         lease = self._pool.allocate(size) if size else None
         try:
             arena = lease.address if lease else 0
-            self._stream.submit(partial(self._begin, addresses, arena, host), bool(self._code.python_steps))
+            self._stream.submit(partial(self._begin, addresses, arena, host, peers), bool(self._code.python_steps))
         finally:
             del lease  # a traceback would keep it
 
-    def _begin(self, addresses: int, arena: int, host: Host | None, idle: bool) -> Work | None:
-        if not (idle and self._short):
-            return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arena, host)
+    def _begin(self, addresses: int, arena: int, host: Host | None, peers: Peers | None, idle: bool) -> Work | None:
+        if peers or not (idle and self._short):
+            return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arena, host, peers)
         runner = self._inline
         runner.prepare(addresses, arena)
         position = runner.interpret(0, INLINE_BUDGET_NANOSECONDS)
         if position != self._code.end:
-            return partial(self._resume, runner, position, host)
+            return partial(self._resume, runner, position, host, None)
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS
         return None
 
-    def _run(self, addresses: bytes, arena: int, host: Host | None) -> None:
+    def _run(self, addresses: bytes, arena: int, host: Host | None, peers: Peers | None) -> None:
         self._queued.prepare(addresses, arena)
-        self._resume(self._queued, 0, host)
+        with peers.taking_part(self._stream.cancelled) if peers else nullcontext():
+            self._resume(self._queued, 0, host, peers)
 
-    def _resume(self, runner: _Runner, position: int, host: Host | None) -> None:
+    def _resume(self, runner: _Runner, position: int, host: Host | None, peers: Peers | None) -> None:
         while (position := runner.interpret(position, UNLIMITED)) != self._code.end:
             if self._stream.cancelled:
                 raise DeviceError(f"{self.executable.name} was cancelled")
@@ -102,7 +106,11 @@ class CpuProgram(Program):
             addresses = [runner.table[slice.allocation] + slice.offset for slice in step.slices]
             if isinstance(step, PythonStep):
                 step.function(*addresses)
+            elif isinstance(step, CollectiveStep):
+                exchange(step.collective, addresses, require_peers(peers), MainMemoryMover())
             elif not require_host(host, self.executable.name).answer(step.callback, addresses, ctypes.memmove):
+                if peers:
+                    peers.leave("its callback raised an exception")
                 break
             position += 1
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS

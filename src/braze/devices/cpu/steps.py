@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.runtime.executable.kernel import Slice
 
 
@@ -38,4 +39,14 @@ class CallbackStep:
     guard: None = None
 
 
-Step = NativeStep | PythonStep | CallbackStep
+@dataclass(frozen=True, slots=True)
+class CollectiveStep:
+    """Exchanges data with the run's peers, on the stream's thread."""
+
+    collective: Collective
+    slices: tuple[Slice, ...]
+    guard: None = None
+
+
+HostStep = PythonStep | CallbackStep | CollectiveStep
+Step = NativeStep | HostStep

@@ -2,12 +2,13 @@
 
 import ctypes
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 
 import numpy as np
 
 from braze.devices.cuda.callbacks.mailbox import Mailbox, Sites
+from braze.devices.cuda.collectives import GpuMover
 from braze.devices.cuda.driver.api import cuda, entry_point
 from braze.devices.cuda.driver.context import REENTERED, Context, EventFence
 from braze.devices.cuda.driver.foreign_streams import CudaSharing
@@ -23,6 +24,7 @@ from braze.devices.cuda.libraries.dispatch import Libraries
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.runtime.callbacks import Host, callbacks_in, require_host
 from braze.runtime.device import Device, Fence, Program, Shortcut
+from braze.runtime.distributed.peers import Peers
 from braze.runtime.executable.executable import Executable
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.memory.pool import MemoryPool
@@ -31,7 +33,7 @@ from braze.runtime.memory.pool import MemoryPool
 class CudaDevice(Device):
     def __init__(self, ordinal: int = 0) -> None:
         self.gpu = Gpu(ordinal)
-        self.target, self.description = self.gpu.target, self.gpu.name
+        self.target, self.description, self.uuid = self.gpu.target, self.gpu.name, self.gpu.uuid
         self.context = Context(self.gpu)
         self.idle_probe = entry_point("cuStreamQuery"), int(self.context.stream)
         self.sharing = CudaSharing(self.context, ordinal)
@@ -98,6 +100,11 @@ class CudaDevice(Device):
             self.context.activate()
             cuda.cuMemcpyDtoDAsync(destination, source, size, self.context.stream)
 
+    def copy_from(self, other: Device, destination: int, source: int, size: int) -> None:
+        assert isinstance(other, CudaDevice)
+        sender = GpuMover(other.context)
+        sender.reclaim(GpuMover(self.context).take([destination], [size], sender.offer([source], [size], True)))
+
     def fence(self) -> Fence:
         return EventFence(self.context)
 
@@ -120,21 +127,22 @@ class CudaProgram(Program):
             constants = np.frombuffer(executable.constants, np.uint8)
             device.upload(private, constants.ctypes.data, constants.size)
         aliases = {len(executable.parameters) + result: parameter for result, parameter in executable.aliases}
+        self._segmenter = Segmenter(device, device.context, self._table, aliases)
         if not all(map(is_capturable, lowering.steps)):
-            self._enqueue = Segmenter(device, device.context, self._table, aliases).replay(lowering.steps)
+            self._enqueue = self._segmenter.replay(lowering.steps)
             return
         replay = replay_for(device.context, self._table, lowering.steps, aliases)
         self._enqueue, self._door.run = replay.enqueue, replay.native_run
         if replay.native_run and not self._sites:
             self.shortcut = Shortcut(launcher().enter, ctypes.addressof(self._door), replay.fail)
 
-    def launch(self, addresses: int, host: Host | None = None) -> None:
+    def launch(self, addresses: int, host: Host | None = None, peers: Peers | None = None) -> None:
         if self._sites is None:
-            return self._launch(addresses)
+            return self._launch(addresses, peers)
         host = require_host(host, self.executable.name)
-        self._sites.mailbox.launch(lambda: self._launch(addresses), self._sites, host)
+        self._sites.mailbox.launch(lambda: self._launch(addresses, peers), self._sites, host)
 
-    def _launch(self, addresses: int) -> None:
+    def _launch(self, addresses: int, peers: Peers | None) -> None:
         door, arena = self._door, None
         with self._lock:
             if door.barred:
@@ -146,7 +154,8 @@ class CudaProgram(Program):
                     # Most nodes touch the arena, so the block that it had last time saves the largest patch.
                     arena = self._pool.allocate(self._arena_bytes, door.last_arena)
                     door.last_arena, self._table[self._arena] = arena.value, arena.address
-                self._enqueue()
+                with self._segmenter.among(peers) if peers else nullcontext():
+                    self._enqueue()
             finally:
                 door.barred = False
                 arena = None  # a traceback would keep it

@@ -15,11 +15,12 @@ from braze.runtime.libraries.row_sort import RowSort
 
 
 class HostDevice(CpuDevice):
-    def __init__(self) -> None:
+    def __init__(self, sharers: int = 1) -> None:
+        """It takes its share of the cores, as one of so many devices."""
         target = host_target()
         super().__init__(
             target,
-            target.cores,
+            max(1, target.cores // sharers),
             {Contraction: partial(contraction_steps, target), Matmul: numpy_matmul, RowSort: sort_steps},
         )
         self.description = f"{target.architecture} CPU, {target.cores} core{'s' if target.cores > 1 else ''}"

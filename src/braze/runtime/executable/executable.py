@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from braze.ir.partitioning import Partitioning
 from braze.ir.sizes import round_up
 from braze.ir.types import TensorType
 from braze.runtime.executable.kernel import LoaderSpec, Slice
@@ -35,6 +36,7 @@ class Executable:
     """These two count the program as it was written."""
     scopes: tuple[str, ...] = ()
     """For each of the thunks' `leaves`, if known, the user's names around its work, as in "Encoder/Dense_0"."""
+    partitioning: Partitioning | None = None
 
     @property
     def constants_allocation(self) -> int:

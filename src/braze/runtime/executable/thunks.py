@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.foreign import ForeignCall
 from braze.ir.linalg import Fft, Linalg
 from braze.runtime.executable.kernel import KernelSpec, Slice
@@ -15,7 +16,7 @@ from braze.runtime.libraries.convolution import Conv
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.libraries.row_sort import RowSort
 
-LibraryCall = Callback | Contraction | Conv | Fft | ForeignCall | Linalg | Matmul | RowSort | Sdpa
+LibraryCall = Callback | Collective | Contraction | Conv | Fft | ForeignCall | Linalg | Matmul | RowSort | Sdpa
 """A descriptor, which a device resolves when it loads the executable."""
 
 

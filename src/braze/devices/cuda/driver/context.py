@@ -1,4 +1,4 @@
-"""A GPU's primary context and its one stream, with fences and deferred destruction."""
+"""A GPU's primary context and a device's one stream in it, with fences and deferred destruction."""
 
 import threading
 import time
@@ -17,6 +17,8 @@ _SPIN_SECONDS, _NAP_SECONDS = 0.01, 0.0001
 """How long a wait polls without pause, as the driver would, and how long it then sleeps between looks."""
 REENTERED = "A signal handler or a finaliser cannot launch this program in the middle of the launch that it interrupted"
 _Disposal = tuple[Callable[..., object], tuple[Any, ...]]
+_capture_locks: dict[str, threading.Lock] = {}
+"""By GPU, since the devices that share one also share its primary context."""
 
 
 class Context:
@@ -31,7 +33,7 @@ class Context:
         self.stream = cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.capture_stream = cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
         """Runs nothing: it only records library calls into graphs."""
-        self.capture_lock = threading.Lock()
+        self.capture_lock = _capture_locks.setdefault(gpu.uuid, threading.Lock())
         self.spare_events: list[Handle] = []
         self._dropped: deque[_Disposal] = deque()
         self._draining: deque[tuple[Fence, list[_Disposal]]] = deque()
@@ -77,7 +79,7 @@ class EventFence(Fence):
     _event: Handle = None
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self.context = context
         context.activate()
         try:
             self._event = context.spare_events.pop()
@@ -87,11 +89,16 @@ class EventFence(Fence):
 
     def __del__(self) -> None:
         if self._event is not None:  # an event may be recorded again while it is pending
-            self._context.spare_events.append(self._event)
+            self.context.spare_events.append(self._event)
+
+    def hold_back(self, other: Context) -> None:
+        """Make the later work of another device wait for this point. That device's context is left current."""
+        other.activate()
+        cuda.cuStreamWaitEvent(other.stream, self._event, 0)
 
     def reached(self) -> bool:
         """Work that has failed has ended too, and `wait` reports it."""
-        self._context.activate()
+        self.context.activate()
         return bindings().cuEventQuery(self._event)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY
 
     def wait(self) -> None:
@@ -101,5 +108,5 @@ class EventFence(Fence):
             while not self.reached():
                 if time.monotonic() - start > _SPIN_SECONDS:
                     time.sleep(_NAP_SECONDS)
-        self._context.activate()
+        self.context.activate()
         cuda.cuEventSynchronize(self._event)

@@ -1,6 +1,8 @@
 """What a GPU is and what it can launch. Asking makes no context on it."""
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from braze.devices.cuda.driver.api import Handle, cuda, driver_version
@@ -26,6 +28,7 @@ class Gpu:
             raise DeviceError(f"There is no GPU {ordinal}: the driver sees {count}. Check CUDA_VISIBLE_DEVICES.")
         self.handle = cuda.cuDeviceGet(ordinal)
         self.name: str = cuda.cuDeviceGetName(256, self.handle).partition(b"\0")[0].decode()
+        self.uuid: str = cuda.cuDeviceGetUuid(self.handle).bytes.hex()
         self.memory_bytes: int = cuda.cuDeviceTotalMem(self.handle)
         capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < OLDEST_CAPABILITY:
@@ -73,3 +76,13 @@ class Gpu:
 
     def _refusal(self, spec: KernelSpec, problem: str) -> DeviceError:
         return DeviceError(f"{self.name} cannot launch {spec.name}: it asks for {problem}")
+
+
+def ordinals_like(target: Target, chosen: Sequence[int] | None = None) -> list[int]:
+    """The GPUs that run code for `target`, among those chosen or else all. A display makes no difference."""
+    found = []
+    for ordinal in chosen or range(cuda.cuDeviceGetCount()):
+        with nullcontext() if chosen else suppress(DeviceError):  # it may be too old
+            if replace(Gpu(ordinal).target, has_watchdog=target.has_watchdog) == target:
+                found.append(ordinal)
+    return found

@@ -1,16 +1,19 @@
 """Replays a program with calls that no graph can hold: as graphs for the stretches between those calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
+from braze.devices.cuda.collectives import GpuMover
 from braze.devices.cuda.driver.context import Context
 from braze.devices.cuda.graphs.replay import DirectReplay, replay_for
-from braze.devices.cuda.graphs.steps import DrivenStep, Step, is_capturable
+from braze.devices.cuda.graphs.steps import CollectiveStep, DrivenStep, Step, is_capturable
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.runtime.device import Device
+from braze.runtime.distributed.peers import Peers, exchange, require_peers
 from braze.runtime.executable.kernel import Slice
 
 Action = Callable[[], None]
@@ -31,6 +34,14 @@ def _run_program(actions: Sequence[Action]) -> None:
 class Segmenter:
     def __init__(self, device: Device, context: Context, table: np.ndarray, aliases: Mapping[int, int]) -> None:
         self._device, self._context, self._table, self._aliases = device, context, table, aliases
+        self._peers: Peers | None = None
+
+    @contextmanager
+    def among(self, peers: Peers) -> Iterator[None]:
+        """While one run of a sharded program is enqueued."""
+        self._peers = peers
+        with peers.taking_part():
+            yield
 
     def replay(self, steps: list[Step]) -> Action:
         """What enqueues the steps, at the addresses that are then in the table."""
@@ -48,7 +59,16 @@ class Segmenter:
     def _direct(self, step: Step) -> Action:
         if isinstance(step, DrivenStep):
             return partial(self._drive, step, [self._actions(body) for body in step.bodies])
+        if isinstance(step, CollectiveStep):
+            return partial(self._communicate, step)
         return DirectReplay(self._context, self._table, [step], self._aliases).enqueue
+
+    def _address(self, part: Slice) -> int:
+        return int(self._table[part.allocation]) + part.offset
+
+    def _communicate(self, step: CollectiveStep) -> None:
+        addresses = list(map(self._address, step.buffers))
+        exchange(step.collective, addresses, require_peers(self._peers), GpuMover(self._context))
 
     def _drive(self, step: DrivenStep, bodies: list[list[Action]]) -> None:
         if isinstance(step.control, int):
@@ -63,5 +83,5 @@ class Segmenter:
     def _read(self, part: Slice, dtype: type) -> int:
         """Waits for the stream."""
         value: np.ndarray = np.zeros(1, dtype)
-        self._device.download(value.ctypes.data, int(self._table[part.allocation]) + part.offset, value.nbytes)
+        self._device.download(value.ctypes.data, self._address(part), value.nbytes)
         return int(value[0])

@@ -15,6 +15,7 @@ from braze.devices.cuda.graphs.packed_launch import CooperativePackedLaunch, Pac
 from braze.devices.cuda.libraries.dispatch import DirectPlan, Libraries, Plan
 from braze.errors import InvalidProgramError
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.sizes import round_up
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import ALIGNMENT, KernelSpec, LoaderSpec, Slice
@@ -85,11 +86,20 @@ class DrivenStep(_Step):
     bodies: list[list[Step]]
 
 
-Step = KernelStep | LibraryStep | ConditionalStep | DrivenStep
+@dataclass(eq=False, slots=True)
+class CollectiveStep(_Step):
+    """The host enqueues it between graphs, together with the threads of the other devices."""
+
+    collective: Collective
+    buffers: tuple[Slice, ...]
+
+
+Step = KernelStep | LibraryStep | ConditionalStep | DrivenStep | CollectiveStep
 
 
 def is_capturable(step: Step) -> bool:
-    return not (isinstance(step, DrivenStep) or (isinstance(step, LibraryStep) and isinstance(step.plan, DirectPlan)))
+    is_direct = isinstance(step, LibraryStep) and isinstance(step.plan, DirectPlan)
+    return not (is_direct or isinstance(step, DrivenStep | CollectiveStep))
 
 
 def is_cooperative(step: Step) -> bool:
@@ -131,6 +141,9 @@ class Lowering:
                 return self._copy(thunk.source, thunk.destination)
             case LibraryThunk(Callback() as callback) if self.sites:
                 return self._callback(self.sites, callback, thunk)
+            case LibraryThunk(Collective() as collective, operands, results):
+                self._check(*operands, *results)
+                return [CollectiveStep(operands, results, 1, collective, operands + results)]
             case LibraryThunk():
                 call = self._library(thunk)
                 return [*(step for pair in initial_copies(thunk) for step in self._copy(*pair)), call]

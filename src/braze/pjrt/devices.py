@@ -1,0 +1,71 @@
+"""The devices that JAX sees: those of this process, and those of the other processes of its job."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from braze.errors import DeviceError
+from braze.native.records import record
+from braze.pjrt.identity import device_name
+from braze.pjrt.memory import Storage
+from braze.runtime.device import Device
+from braze.runtime.distributed.network import Network
+from braze.runtime.distributed.peers import Place
+
+MEMORY_KIND = b"device"
+MOST_DEVICES = 1024
+"""In one process."""
+
+DeviceRecord = record(
+    "DeviceRecord",
+    """id:int process:int index:int is_local:flag memories:pointer memory_count default_memory:pointer
+    name:pointer name_size text:pointer text_size""",
+)
+"""Serves as both `PJRT_Device` and `PJRT_DeviceDescription`. `index` counts the devices of its process."""
+Memory = record("Memory", "device:pointer devices:pointer device_count id:int kind_id:int kind:pointer kind_size")
+
+
+@dataclass(frozen=True, eq=False)
+class LocalDevice:
+    index: int
+    device: Device
+    handle: int
+    memory: int
+    """These two are the addresses of its records."""
+
+
+class Devices:
+    def __init__(self, storage: Storage, devices: Sequence[Device], network: Network | None = None) -> None:
+        if len(devices) > MOST_DEVICES:
+            raise DeviceError(f"A process can have at most {MOST_DEVICES} devices, not {len(devices)}")
+        self.network, self.process = network, network.process if network else 0
+        self.target, self.description = devices[0].target, devices[0].description
+        self.places = network.places if network else [Place(id, 0, each.uuid) for id, each in enumerate(devices)]
+        first_ids = {place.process: place.id for place in reversed(self.places)}
+        records = [self._describe(storage, place, place.id - first_ids[place.process]) for place in self.places]
+        self.handles = list(map(storage.keep, records))
+        """By id."""
+        self.local = [
+            LocalDevice(each.index, devices[each.index], ctypes.addressof(each), each.default_memory)
+            for each in records
+            if each.is_local
+        ]
+        self._by_handle = {handle: local for local in self.local for handle in (local.handle, local.memory)}
+
+    def _describe(self, storage: Storage, place: Place, index: int) -> ctypes.Structure:
+        device = DeviceRecord(place.id, place.process, index, place.process == self.process)
+        handle = ctypes.addressof(device)
+        memory = Memory(handle, *storage.array([handle]), place.id, 1, *storage.string(MEMORY_KIND))
+        device.default_memory = storage.keep(memory)
+        device.memories, device.memory_count = storage.array([device.default_memory])
+        device.name, device.name_size = storage.string(device_name(self.target, place.id).encode())
+        device.text, device.text_size = storage.string(f"BrazeDevice(id={place.id})".encode())
+        return device
+
+    def __getitem__(self, handle: int | None) -> LocalDevice:
+        """The local device that has this record, or this memory. Null stands for the first."""
+        if not handle:
+            return self.local[0]
+        if handle not in self._by_handle:
+            raise DeviceError("That device belongs to another process")
+        return self._by_handle[handle]

@@ -33,8 +33,8 @@ SECTION = "\n== "
 
 def trace_suite(suite, folder, patterns):
     """In a child process: saves the StableHLO of each chosen workload that `folder` lacks."""
-    import compare
     import jax
+    import measurement
 
     from braze.jax_compat import identity
 
@@ -46,7 +46,7 @@ def trace_suite(suite, folder, patterns):
     for name, workload in module.REGISTRY.items():
         if is_chosen(f"{suite}/{name}", patterns) and not (folder / f"{name}.mlir").exists():
             try:
-                function, arguments = workload.build(compare.blank(module.Inputs(False, 0)))
+                function, arguments = workload.build(measurement.blank(module.Inputs(False, 0)))
                 text = jax.jit(function).lower(*jax.eval_shape(lambda values: values, arguments)).as_text()
             except Exception as error:  # mostly a library that is not installed
                 print(f"{suite}/{name} is left out: {error!r}", file=sys.stderr)

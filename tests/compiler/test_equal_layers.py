@@ -72,8 +72,7 @@ def test_more_equal_reductions_are_not_scheduled_again(emissions, monkeypatch):
 
 def test_the_executable_is_that_of_scheduling_and_emitting_every_step(emissions, monkeypatch):
     shared = compiled(2)
-    monkeypatch.setattr(thunks, "structure_of", lambda *_: object())
-    monkeypatch.setattr(keys, "_likeness", lambda _: (object(), []))
+    monkeypatch.setattr(keys.Key, "finished", lambda *_: object())
     assert compiled(2) == shared and len(shared.kernels) > len(LAYERS) // 2
 
 
@@ -83,10 +82,8 @@ def test_equal_sorts_are_emitted_once_and_others_apart(emissions, monkeypatch):
             x = jax.lax.optimization_barrier(jnp.sort(order(x)))
         return x
 
-    sorts, emit = [], thunks.emit_row_kernel
-    monkeypatch.setattr(thunks, "emit_row_kernel", lambda *arguments: sorts.append(1) or emit(*arguments))
     source = jax.jit(model).lower(*[np.zeros((64, 500), np.int32)] * 2).as_text()
     shared = compile_source(source, H100)
-    assert len(sorts) == len(shared.kernels) == 4
-    monkeypatch.setattr(thunks, "structure_of", lambda *_: object())
+    assert len(emissions) == len(shared.kernels) == 4
+    monkeypatch.setattr(keys.Key, "finished", lambda *_: object())
     assert compile_source(source, H100) == shared

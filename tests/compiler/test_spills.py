@@ -61,7 +61,7 @@ def test_a_second_plan_that_is_no_better_is_cancelled(assemblies, monkeypatch):
 
 def test_regions_that_share_a_launch_are_all_planned_again():
     arguments = [[HUNGRY[0]] * 2]
-    tuning = Tuning(fewest_twins=2)
+    tuning = Tuning(fewest_joined=2)
     executable = compiled(lambda xs: [moments_and_a_map(x, 0)[0] for x in xs], arguments, H100, tuning=tuning)
     assert len(executable.thunks) == len(executable.kernels)
     assert worst_spill(executable) <= 64

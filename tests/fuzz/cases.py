@@ -21,9 +21,10 @@ from braze.passes.library import LibraryOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.launches import launches_in
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.rows import RowStep
-from braze.plan.memory.buffers import placed_steps
+from braze.plan.memory.buffers import Joint, placed_steps
 from braze.plan.steps import KernelStep
 from braze.runtime.arrays import DeviceArray
 from braze.runtime.cache.store import Store
@@ -120,10 +121,13 @@ def check_case(case, device):
 
 
 def _reached(actions):
+    for joint in (launch for launch in launches_in(actions) if isinstance(launch, Joint)):
+        yield "twins" if joint.are_equal else "side by side"
+        yield from ("chain in one block" for chain in joint.chains if len(chain) > 1)
     for placed in placed_steps(actions):
         step = placed.step
         if isinstance(step, KernelStep):
-            yield from (name for name, holds in _features(step, placed).items() if holds)
+            yield from (name for name, holds in _features(step).items() if holds)
         elif isinstance(step, TeamStep):
             yield f"loop in one kernel: {step.team.scope.name.lower()}"
         elif isinstance(step, RecordStep):
@@ -148,7 +152,7 @@ def _library_features(call):
         yield from (f"product with {name}" for name, holds in taken.items() if holds)
 
 
-def _features(step, placed):
+def _features(step):
     region, schedule = step.region, step.schedule
     return {
         "reduction": region.reductions,
@@ -162,5 +166,4 @@ def _features(step, placed):
         "ordered scatter": schedule.ordered,
         "bins": schedule.bins,
         "prologue": step.prologue,
-        "twins": placed.twins,
     }

@@ -199,7 +199,7 @@ WEIGHTS |= {layer: 2, random_bits: 0.7} | idioms.WEIGHTS
 OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS
 FAVOURED_BY = {
     records: {"fewest_records": [0], "generate_products": [True]},
-    twins: {"fewest_twins": [2]},
+    twins: {"fewest_joined": [2]},
     rows_and_columns: {"smallest_column_reduced_domain": [0], "longest_column_reduced_row": [8192], "max_stages": [48]},
     histogram: {"most_ordered_updates": [0], "deterministic": [False, True]},
     chain: {"chain_advantage": [0.0], "generate_products": [None]},

@@ -14,6 +14,7 @@ from braze.ir import ops
 from braze.ir.graph import Module
 from braze.passes import lighten_loops, simplify
 from braze.passes.memory_budget import MemoryBudget
+from braze.plan.kernels import tree
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.memory.buffers import Assignment, Copy, placed_steps
 from braze.plan.planner import make_plan, scheduler_for
@@ -181,11 +182,9 @@ def test_a_light_loop_loads_several_trips_before_it_stores():
     (team,) = (
         p.step for p in placed_steps(assigned(discounted, [(64, 2048)] * 2).actions) if isinstance(p.step, TeamStep)
     )
-    (loop,) = (placed for placed in placed_steps(team.actions) if placed.bodies)
-    kinds = [
-        type(p.step.region.stages[0].node.op) for p in placed_steps(loop.bodies[0]) if isinstance(p.step, KernelStep)
-    ]
-    assert loop.repeats == 8 and kinds[: kinds.index(ops.Scatter)].count(ops.Gather) >= 16
+    (loop,) = (node for node in team.kernel.body if isinstance(node, tree.Repeat))
+    kinds = [type(leaf.step.stages[0].node.op) for leaf in tree.leaves_of(loop.body)]
+    assert loop.iterations == 8 and kinds[: kinds.index(ops.Scatter)].count(ops.Gather) >= 16
 
 
 @pytest.mark.parametrize("trips", [4, 16, 21])

@@ -1,218 +1,185 @@
-"""Emits a whole loop as one kernel: each region of its plan in turn, with loops and branches around them."""
+"""Turns a kernel tree into tile IR. Every kernel that has a plan is built here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from braze.codegen.stages.collectives import Reducing, reduce_across_threads
 from braze.codegen.stages.elemental import Place
-from braze.codegen.stages.layout import Grid
+from braze.codegen.stages.layout import Grid, generic_blocks
 from braze.codegen.stages.region import RegionEmitter
+from braze.codegen.stages.site import Site
+from braze.codegen.stages.tiled import emit_tiled
 from braze.codegen.tile import ir
 from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
-from braze.ir import ops
-from braze.ir.expr import ZERO, Expr, const, minimum, var
+from braze.ir.expr import ZERO, Expr, Var, const, minimum, var
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.ir.types import BOOL, I32, U32, DType
-from braze.passes.unbatch import AllReduce, EachSlice
-from braze.plan.fusion.partials import placeholder
-from braze.plan.fusion.partition import copy_stage
-from braze.plan.fusion.region import Region
-from braze.plan.kernels.persistent import TeamStep, collective_bytes
-from braze.plan.kernels.team import Team
-from braze.plan.memory.buffers import Action, Buffer, Copy, Placed
-from braze.plan.schedules.schedule import Scope
-from braze.plan.schedules.team import TeamScheduler
-from braze.plan.steps import CallStep, KernelStep
-from braze.runtime.target import WARP
+from braze.plan.kernels import tree
+from braze.plan.kernels.launches import Launch
+from braze.plan.kernels.tree import POSITION, Body, Home, Leaf
+from braze.plan.steps import KernelStep, TiledStep
+from braze.runtime.target import WARP, Target
 
 
-def emit_team_kernel(step: TeamStep, buffers: Mapping[Value, int]) -> TileKernel:
-    """`buffers` numbers the memory of the step's operands and results. Its workspace, if any, comes after."""
-    emitter = _TeamEmitter(step, buffers)
-    emitter.emit()
-    team, written = step.team, {buffers[value] for value in step.writes + [new for _, new in step.updates]}
-    flags = [index in written for index in range(emitter.workspace)] + [True] * bool(step.workspace)
-    cluster = team.kernel_blocks if team.meeting is Scope.CLUSTER else 1
-    arrivals = buffers[step.arrivals[1]] if step.arrivals else None
-    sharing = ceil_div(team.kernel_blocks, step.scheduler.target.cores)
-    body, min_blocks = emitter.builder.body, sharing if sharing * team.block_threads <= 1024 and sharing <= 8 else None
-    return insert_barriers(
-        TileKernel(body, tuple(flags), (), team.block_threads, step.shared_bytes, cluster, arrivals, min_blocks)
+def emit_kernel(launch: Launch, target: Target) -> tuple[TileKernel, tuple[int, ...]]:
+    """The kernel, and the values of its symbols."""
+    kernel, emitter = launch.kernel, _TreeEmitter(launch, target)
+    emitter.run(kernel.body)
+    made = TileKernel(
+        emitter.builder.body,
+        launch.written,
+        tuple(emitter.symbols),
+        kernel.threads,
+        emitter.shared_bytes,
+        kernel.cluster,
+        None if kernel.arrivals is None else launch.parameters[kernel.arrivals],
+        kernel.min_blocks,
     )
+    return insert_barriers(replace(made, **emitter.settings)), tuple(emitter.symbols.values())
 
 
-class _TeamEmitter:
-    def __init__(self, step: TeamStep, buffers: Mapping[Value, int]) -> None:
-        self.step, self.team, self.buffers, self.builder = step, step.team, buffers, TileBuilder()
-        team = self.team
-        self.workspace = len(set(buffers.values()))
-        self.workspace_left = step.workspace
-        self.block, self.thread = var(ir.BLOCK, team.kernel_blocks), var(ir.THREAD, team.block_threads)
-        self.member = self.thread % team.threads
-        self.number = self.block // team.blocks * team.per_block + self.thread // team.threads
-        # Spare teams repeat the last slice, so that barriers find everyone, and write nothing.
-        self.slice, self.spare = minimum(self.number, const(team.slices - 1)), self.number - (team.slices - 1)
-        self.private: dict[Buffer, int] = {}
+class _TreeEmitter:
+    def __init__(self, launch: Launch, target: Target) -> None:
+        self.kernel, self.parameters, self.target = launch.kernel, launch.parameters, target
+        self.builder, self.shared_bytes = TileBuilder(), self.kernel.shared_bytes
+        self.symbols: dict[Var, int] = {}
+        self.settings: dict[str, Any] = {}
+        self._is_one_leaf = len(self.kernel.body) == 1 and isinstance(self.kernel.body[0], Leaf)
 
-    def emit(self) -> None:
-        builder, step = self.builder, self.step
-        whole_block = Team(1, self.team.block_threads, self.team.block_threads)
-        for buffer, home in step.homes.items():
-            if home.space == "resident":
-                assert home.value
-                source = Place(Memory(buffer.type.dtype, "buffer", self.buffers[home.value]))
-                scheduler = TeamScheduler(step.scheduler.target, step.scheduler.tuning, whole_block, 0)
-                self._copy(buffer, source, self._place(buffer, buffer.type.dtype), scheduler, self.thread)
-        with builder.step():
-            builder.store(
-                ir.Store((self._place(step.number, I32).memory,), ZERO),
-                [builder.index(self.slice, I32)],
-                builder.mask([]),
-            )
-        self._run(step.actions)
+    def run(self, body: Body) -> None:
+        builder = self.builder
+        early = {id(node): self._region_emitter(node) for node in body if isinstance(node, Leaf) and node.loads_early}
+        for emitter in early.values():
+            emitter.start_loads()
+        for node in body:
+            match node:
+                case Leaf(TiledStep() as step):
+                    self._tiled(step, node)
+                case Leaf():
+                    self._region(node, early.get(id(node)) or self._region_emitter(node))
+                case tree.Let(home, value):
+                    with builder.step():
+                        self._store(home, ZERO, builder.index(value, I32))
+                case tree.Collective():
+                    self._all_reduce(node)
+                case tree.Repeat(iterations, inner):
+                    with builder.loop(const(iterations)):
+                        self.run(inner)
+                case tree.While(test, flag, excesses, inner):
+                    with builder.repeat():
+                        self.run(test)
+                        builder.proceed_if(builder.mask(excesses, self._current(flag, BOOL)))
+                        self.run(inner)
+                case tree.Switch(choice, branches):
+                    index = builder.call(Fn.BITCAST, self._current(choice, I32), dtype=U32)
+                    index = builder.call(Fn.MIN, index, len(branches) - 1)
+                    for number, branch in enumerate(branches):
+                        with builder.branch(builder.call(Fn.EQ, index, number), uniform=True):
+                            self.run(branch)
+                case tree.Part(excesses, inner):
+                    with builder.branch(builder.mask(excesses), uniform=True):
+                        self.run(inner)
 
-    def _place(self, buffer: Buffer, dtype: DType) -> Place:
-        buffer, team = buffer.root, self.team
-        home = self.step.homes[buffer]
-        memory = Memory(dtype, "shared", 0, home.offset, buffer.size, team.scope)
-        stride = self.step.team_bytes // dtype.itemsize
-        match home.space:
-            case "private":
-                return Place(
-                    Memory(dtype, "private", self.private.setdefault(buffer, len(self.private)), 0, buffer.size)
-                )
-            case "resident":
-                return Place(memory._replace(scope=Scope.BLOCK))
-            case "shared":
-                return Place(memory, lambda position: position + self.thread // team.threads * stride)
-            case "workspace":
-                memory = memory._replace(space="buffer", number=self.workspace)
-                return Place(memory, lambda position: position + self.number * stride)
-        assert home.value
-        memory = memory._replace(space="buffer", number=self.buffers[home.value])
-        if home.carry is None:
-            return Place(memory._replace(scope=Scope.THREAD))
-        if index_map := self.step.sliced.carries[home.carry]:
-            return Place(memory, lambda position: index_map.at(position, [self.slice]), (self.spare,))
-        return Place(memory, excesses=(self.number,))
+    def _place(self, home: Home, dtype: DType, *excesses: Expr) -> Place:
+        number = self.parameters[home.number] if home.space == "buffer" else home.number
+        place = Place(Memory(dtype, home.space, number, home.offset, home.size, home.scope))
+        if home.position is not None or home.shift is not ZERO:
+            at = (POSITION.expr if home.position is None else home.position) + home.shift // dtype.itemsize
+            place = replace(place, locate=lambda position: at.substitute({POSITION: position}))
+        if home.excesses or excesses or home.is_contended:
+            place = replace(place, excesses=home.excesses + excesses, is_contended=home.is_contended)
+        return place
 
-    def _scalar(self, buffer: Buffer, dtype: DType) -> Tile:
-        place = self._place(buffer, dtype)
+    def _places(self, leaf: Leaf, *excesses: Expr) -> dict[Value, Place]:
+        masks = [excess for excess in excesses if excess.high > 0]
+        return {value: self._place(home, value.dtype, *masks) for value, home in leaf.homes.items()}
+
+    def _current(self, home: Home, dtype: DType) -> Tile:
+        place = self._place(home, dtype)
         return self.builder.current(place.memory, place.locate(ZERO))
 
-    def _run(self, actions: Sequence[Action]) -> None:
-        for action in actions:
-            if isinstance(action, Copy):
-                source, destination = (
-                    self._place(b, action.source.type.dtype) for b in (action.source, action.destination)
-                )
-                self._copy(action.source, source, destination, self.step.scheduler, self.member)
-            elif isinstance(action.step, KernelStep):
-                places = {value: self._place(buffer, value.dtype) for value, buffer in action.buffers.items()}
-                self._region(action.step, places, self.team, self.member)
-            else:
-                self._call(action.step, action)
+    def _load(self, home: Home, dtype: DType, position: Expr) -> Tile:
+        place = self._place(home, dtype)
+        return self.builder.load(place.memory, place.locate(position))
 
-    def _copy(self, like: Buffer, source: Place, destination: Place, scheduler: TeamScheduler, member: Expr) -> None:
-        old, new = placeholder(like.type), placeholder(like.type)
-        region = Region([copy_stage(old, new)])
-        self._region(
-            KernelStep(region, scheduler.schedule(region), [new]),
-            {old: source, new: destination},
-            scheduler.team,
-            member,
-        )
+    def _store(self, home: Home, position: Expr, tile: Tile, *excesses: Expr) -> None:
+        place = self._place(home, tile.dtype)
+        self.builder.store(ir.Store((place.memory,), place.locate(position)), [tile], self.builder.mask(excesses))
 
-    def _region(self, step: KernelStep, places: dict[Value, Place], team: Team, member: Expr) -> None:
-        """Members that the schedule has no use for skip it if they can, and otherwise repeat others' work."""
-        builder, schedule = self.builder, step.schedule
-        assert schedule
-        block = self.block % team.blocks
-        surplus = member // schedule.threads, block // schedule.blocks
-        for value in step.stored:
-            places[value] = replace(places[value], excesses=places[value].excesses + surplus)
-        everyone = any(places[value].is_private for value in step.stored)
-        exchanges = schedule.inner.threads > 1 and schedule.threads > WARP
+    def _apart(self) -> AbstractContextManager[None]:
+        """Keeps a leaf's loads from moving before the leaves that write what they read."""
+        return nullcontext() if self._is_one_leaf else self.builder.step()
+
+    def _region_emitter(self, leaf: Leaf) -> RegionEmitter:
+        step = leaf.step
+        assert isinstance(step, KernelStep) and step.schedule
+        schedule = step.schedule
+        block, last_vector = leaf.block % schedule.blocks, None
+        if leaf.takes_any_length and self.target.is_gpu and (generic := generic_blocks(self.builder, schedule)):
+            blocks, (symbol, self.symbols[symbol]) = generic
+            block, last_vector = var(ir.BLOCK, blocks), symbol.expr
+        if schedule.whole_lines:
+            self.settings["whole_lines"] = True
+        places = self._places(leaf, leaf.thread // schedule.threads, leaf.block // schedule.blocks)
+        grid = Grid(self.builder, schedule, block, leaf.thread, last_vector)
+        return RegionEmitter(self.builder, step, grid, places, self.target)
+
+    def _region(self, leaf: Leaf, emitter: RegionEmitter) -> None:
+        """Threads that the schedule has no use for skip it if they can, and otherwise repeat others' work."""
+        schedule = emitter.schedule
+        everyone = any(place.is_private for place in emitter.stored.values())
+        has_barriers = schedule.inner.threads > 1 and schedule.threads > WARP
         with (
-            builder.step(),
-            builder.when(ZERO if everyone else surplus[1], uniform=True),
-            builder.when(ZERO if everyone or exchanges else member // max(schedule.threads, WARP)),
+            self._apart(),
+            self.builder.when(ZERO if everyone else leaf.block // schedule.blocks, uniform=True),
+            self.builder.when(ZERO if everyone or has_barriers else leaf.thread // max(schedule.threads, WARP)),
         ):
-            grid = Grid(builder, schedule, block % schedule.blocks, member)
-            RegionEmitter(builder, step, grid, places, self.step.scheduler.target).emit()
+            emitter.emit()
 
-    def _call(self, step: CallStep, placed: Placed) -> None:
-        builder, op = self.builder, step.node.op
-        if isinstance(op, AllReduce):
-            self._all_reduce(op, step, placed)
-        elif isinstance(op, ops.Case):
-            index = builder.apply(ops.Elementwise(Fn.BITCAST, U32), self._scalar(placed.buffers[step.reads[0]], I32))
-            index = builder.apply(
-                ops.Elementwise(Fn.MIN, U32), index, builder.literal(np.asarray(len(op.branches) - 1, U32))
-            )
-            for number, branch in enumerate(placed.bodies):
-                taken = builder.apply(ops.Elementwise(Fn.EQ, BOOL), index, builder.literal(np.asarray(number, U32)))
-                with builder.branch(taken, uniform=True):
-                    self._run(branch)
-        elif placed.repeats is not None:
-            with builder.loop(const(placed.repeats)):
-                self._run(placed.bodies[0])
-        else:
-            assert placed.private
-            with builder.repeat():
-                self._run(placed.bodies[0])
-                spare = [self.spare] if isinstance(op, EachSlice) else []
-                builder.proceed_if(builder.mask(spare, self._scalar(placed.private, BOOL)))
-                self._run(placed.bodies[1])
+    def _tiled(self, step: TiledStep, leaf: Leaf) -> None:
+        """If it is given fewer blocks than it asks for, each of those takes several turns."""
+        last, given = step.launch[0] - 1, leaf.block.high + 1
+        with self._apart(), self.builder.loop(const(ceil_div(last + 1, given))) as turn:
+            block = turn * given + leaf.block
+            with self.builder.when(block - last, uniform=True):
+                places, start = self._places(leaf), self.kernel.shared_bytes
+                site = Site(self.builder, self.target, places, minimum(block, const(last)), leaf.thread, start)
+                emit_tiled(step, site)
+        self.shared_bytes = max(self.shared_bytes, site.shared_bytes)
+        self.symbols |= site.symbols
+        self.settings |= site.settings
 
-    def _all_reduce(self, op: AllReduce, step: CallStep, placed: Placed) -> None:
-        """Within each block, and then, if there are several, through a part that each leaves in the workspace."""
-        builder, team, count = self.builder, self.team, len(step.writes)
-        combiner = Combiner.of(op.combiner)
-        results = [self._place(placed.buffers[value], value.dtype).memory for value in step.writes]
-        size = step.writes[0].type.size
-        element = builder.variable(ir.UNROLLED, size).expr
+    def _all_reduce(self, node: tree.Collective) -> None:
+        """Within each block, and then, if there are several, through the part that each leaves in memory."""
+        builder, blocks, size = self.builder, self.kernel.blocks, node.types[0].size
+        block, thread = var(ir.BLOCK, blocks), var(ir.THREAD, self.kernel.threads)
+        combiner, element = Combiner.of(node.combiner), builder.variable(ir.UNROLLED, size).expr
 
-        def operand(index: int, position: Expr) -> Tile:
-            place = self._place(placed.buffers[step.reads[index]], step.reads[index].dtype)
-            return builder.load(place.memory, place.locate(position))
+        def load(homes: Sequence[Home], position: Expr) -> list[Tile]:
+            return [self._load(home, type.dtype, position) for home, type in zip(homes, node.types)]
 
         def valid_only(values: Sequence[Tile], *excesses: Expr) -> list[Tile]:
-            valid = builder.mask(excesses)
-            return [
-                builder.apply(ops.Elementwise(Fn.SELECT, value.dtype), valid, value, operand(count + index, ZERO))
-                for index, value in enumerate(values)
-            ]
+            return builder.select(builder.mask(excesses), values, load(node.operands[len(values) :], ZERO))
 
-        def store(memories: Sequence[Memory], position: Expr, values: Sequence[Tile], *excesses: Expr) -> None:
-            for memory, value in zip(memories, values):
-                builder.store(ir.Store((memory,), position), [value], builder.mask(excesses))
+        def reduce(values: Sequence[Tile], count: int, homes: Sequence[Home], at: Expr, *excesses: Expr) -> None:
+            (totals,) = reduce_across_threads(builder, thread, 1, count, [Reducing(combiner, values)])
+            for home, total in zip(homes, totals):
+                self._store(home, at, total, *excesses)
 
         with builder.step():
-            own = valid_only([operand(index, element) for index in range(count)], self.member, self.spare)
-            (totals,) = reduce_across_threads(builder, self.thread, 1, team.block_threads, [Reducing(combiner, own)])
-            if team.kernel_blocks == 1:
-                store(results, element, totals)
-                return
-            parts = [self._workspace_for(value) for value in step.writes]
-            store(parts, self.block * size + element, totals, self.thread)
+            own = valid_only(load(node.operands, element), *node.excesses)
+            if blocks == 1:
+                return reduce(own, self.kernel.threads, node.results, element)
+            reduce(own, self.kernel.threads, node.parts, block * size + element, thread)
         with builder.step():
-            width = min(WARP, ceil_power_of_two(team.kernel_blocks))
-            iteration = builder.variable(ir.UNROLLED, ceil_div(team.kernel_blocks, width))
-            part, last = iteration.expr * width + self.thread % width, team.kernel_blocks - 1
-            loaded = [builder.load(memory, minimum(part, const(last)) * size + element) for memory in parts]
-            folded = builder.fold(combiner, valid_only(loaded, part - last), iteration.expr.variables)
-            store(
-                results, element, reduce_across_threads(builder, self.thread, 1, width, [Reducing(combiner, folded)])[0]
-            )
-
-    def _workspace_for(self, value: Value) -> Memory:
-        size = collective_bytes(value.type, self.team)
-        self.workspace_left -= size
-        return Memory(value.dtype, "buffer", self.workspace, self.workspace_left, size, self.team.meeting)
+            width = min(WARP, ceil_power_of_two(blocks))
+            turn = builder.variable(ir.UNROLLED, ceil_div(blocks, width)).expr
+            part, last = turn * width + thread % width, blocks - 1
+            parts = valid_only(load(node.parts, minimum(part, const(last)) * size + element), part - last)
+            reduce(builder.fold(combiner, parts, turn.variables), width, node.results, element)

@@ -2,15 +2,17 @@
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import TileKernel
 from braze.ir import build, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Op
 from braze.ir.types import is_float
+from braze.passes.rows.ops import RowOp
 from braze.plan.fusion.stage import Stage
+from braze.plan.kernels.tree import Kernel, leaves_of
+from braze.plan.steps import KernelStep
 
 _RESERVED = ("WARP_SZ", "braze_scratch")
 _MOST_WORDS = 5
@@ -40,17 +42,23 @@ class Names:
         return name
 
 
-def stage_word(stage: Stage) -> str:
+def _stage_word(stage: Stage) -> str:
     """What a stage does beyond elementwise work, if anything."""
     op = stage.node.op
     if isinstance(op, ops.Reduce):
         fn = build.combiner_function(op.combiner)
         return "dot" if stage.sums_products else "sum" if fn is Fn.ADD else f"reduce_{fn.label}" if fn else "reduce"
+    if isinstance(op, RowOp):
+        return re.sub(r"(?<!^)[A-Z]", r"_\g<0>", type(op).__name__).lower()
     return op.name if stage.is_partial_writer else ""
 
 
-def op_word(op: Op) -> str:
-    return re.sub(r"(?<!^)[A-Z]", r"_\g<0>", type(op).__name__).lower()
+def words_for(kernel: Kernel) -> Sequence[str]:
+    """What a kernel does, for the start of its name."""
+    steps = [leaf.step for leaf in leaves_of(kernel.body)]
+    if any(isinstance(step, KernelStep) and step.schedule and step.schedule.transposition for step in steps):
+        return ["transpose"]
+    return kernel.title or [_stage_word(stage) for step in steps for stage in step.stages]
 
 
 def suggested_name(kernel: TileKernel, words: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from braze.plan.memory.buffers import Action, Placed
+from braze.plan.memory.buffers import Action, Joint, Placed
 from braze.runtime.executable.thunks import Thunk, sequences
 
 Scopes = tuple[str, ...]
@@ -10,7 +10,8 @@ Scopes = tuple[str, ...]
 
 def _own_scopes(action: Action | None) -> Scopes:
     """A fused kernel goes by its largest result."""
-    written = action.step.writes if isinstance(action, Placed) else ()
+    members = action.members if isinstance(action, Placed | Joint) else ()
+    written = [value for placed in members for value in placed.step.writes]
     named = [value for value in written if value.node.source.scopes]
     return max(named, key=lambda value: value.type.nbytes).node.source.scopes if named else ()
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from braze.codegen.assembly import KernelCache, assemble_kernels
-from braze.codegen.horizontal import join_twins
 from braze.codegen.scopes import leaf_scopes
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
@@ -18,6 +17,7 @@ from braze.frontend import read_module
 from braze.ir.counting import count_arithmetic
 from braze.ir.graph import Graph, Module
 from braze.passes.memory_budget import within_memory_rule
+from braze.plan.kernels.horizontal import fuse_horizontally
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import make_plan, scheduler_for
@@ -96,7 +96,7 @@ def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     constants = pack_constants(assignment.constants, shell.constants_allocation)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and model.tuning.fuse:
-        assignment.actions = join_twins(assignment.actions, model.tuning.fewest_twins)
+        assignment.actions = fuse_horizontally(assignment.actions, model)
     shell = replace(shell, constants=constants, arena_bytes=arena_bytes, aliases=module.aliases, donated=module.donated)
     return _Planned(graph, assignment, shell)
 

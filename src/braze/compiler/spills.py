@@ -1,12 +1,12 @@
 """What a compilation's regions spill, and what a second one needs in order to do better."""
 
 from collections.abc import Collection, Sequence
-from typing import cast
 
 from braze.codegen.assembly import KernelCache
 from braze.codegen.thunks import FusionEmitter, ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
-from braze.plan.memory.buffers import Assignment, placed_steps
+from braze.plan.kernels.launches import launches_in
+from braze.plan.memory.buffers import Assignment
 from braze.plan.schedules.spills import Identity, identity
 from braze.plan.steps import KernelStep
 from braze.runtime.executable.kernel import LoaderSpec
@@ -29,10 +29,9 @@ class Spills:
         self._loaders = {kernel.text: loader for kernel, loader in made if isinstance(kernel, TileKernel)}
         self._cache = cache
         self._kernels: list[tuple[Identity, str]] = []
-        for placed in placed_steps(assignment.actions):
-            if isinstance(placed.step, KernelStep) and not placed.is_twin:
-                text = FusionEmitter(placed, emitter).kernel.text
-                steps = (cast(KernelStep, member.step) for member in (placed, *placed.twins))
+        for action in launches_in(assignment.actions):
+            if steps := [placed.step for placed in action.members if isinstance(placed.step, KernelStep)]:
+                text = FusionEmitter(action, emitter).kernel.text
                 self._kernels += [(identity(step.region), text) for step in steps]
         self.crowded = {region for region, text in self._kernels if spills_much(self._loaders[text])}
 

@@ -92,8 +92,10 @@ class Tuning:
     """Each block of a kernel may compute this much of a reduction that it uses."""
     prologue_elements: int = 16
     """For each of their threads."""
-    fewest_twins: int = 4
-    """So many independent launches of one kernel become one."""
+    fewest_joined: int = 4
+    """So many independent launches become one, if they are small or have the same kernel. In a loop, two do."""
+    largest_joined_bytes: int = 1 << 22
+    """A step that moves no more, and has no more work than those bytes take, counts as small."""
     fewest_records: int = 4096
     """From this length, a batch of tiny products gives each of its records to one thread."""
     smallest_ragged_domain: int = 1 << 20

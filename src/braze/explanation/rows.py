@@ -16,7 +16,7 @@ from braze.runtime.executable.thunks import Thunk
 @dataclass(eq=False)
 class Row:
     number: int
-    action: Action
+    action: Copy | Placed
     parent: "Row | None"
     """The loop or branch that holds it."""
     results: frozenset[Value]
@@ -24,6 +24,8 @@ class Row:
     thunks: tuple[Thunk, ...] = ()
     """A loop or a branch has none, but the rows after it up to `last`."""
     last: int = 0
+    launch: Sequence[Placed] = ()
+    """All the steps that share its launch. The first has the thunk."""
     producers: dict["Row", Buffer] = field(default_factory=dict)
 
     @property
@@ -52,13 +54,17 @@ def rows_of(compilation: Compilation) -> list[Row]:
     def visit(actions: Sequence[Action], parent: Row | None, results: Sequence[Value]) -> None:
         stored = frozenset(map(storage, results))
         for action in actions:
-            rows.append(row := Row(len(rows), action, parent, stored))
+            first, *others = [action] if isinstance(action, Copy) else action.members
+            launch = () if isinstance(action, Copy) else action.members
+            rows.append(row := Row(len(rows), first, parent, stored, launch=launch))
             if isinstance(action, Placed) and action.bodies:
                 for body, plan in zip(action.bodies, getattr(action.step, "bodies", ())):
                     visit(body, row, plan.graph.results)
             else:
                 row.thunks = compilation.emitter.emit([action])
             row.last = len(rows) - 1
+            for other in others:
+                rows.append(Row(len(rows), other, parent, stored, last=len(rows), launch=launch))
 
     visit(compilation.assignment.actions, None, compilation.graph.results)
     _link(rows)

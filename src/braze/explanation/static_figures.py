@@ -1,8 +1,8 @@
 """The figures of each step that are known without running it."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from braze.codegen.tile import ir
 from braze.compiler.pipeline import Compilation
@@ -70,19 +70,19 @@ class Describer:
         match row.thunks:
             case _ if row.is_control:
                 _describe_control(step, row.action)
-            case _ if row.action.is_twin:
+            case _ if row.action is not row.launch[0]:
                 step.kind, step.name = "twin", "(same launch)"
-                step.detail = "It runs in the launch above, which does the same to other arrays"
+                step.detail = "It runs in the launch above, beside the others there"
             case [KernelThunk() as thunk]:
-                self._describe_kernel(step, row.action, thunk)
+                self._describe_kernel(step, row.launch, thunk)
             case [LibraryThunk() as thunk]:
                 _describe_call(step, thunk)
             case _:
                 step.detail = f"{len(row.thunks)} thunks from an emitter of the user's"
         return step
 
-    def _describe_kernel(self, step: Step, placed: Placed, thunk: KernelThunk) -> None:
-        spec, planned = thunk.spec, placed.step
+    def _describe_kernel(self, step: Step, members: Sequence[Placed], thunk: KernelThunk) -> None:
+        spec, planned = thunk.spec, members[0].step
         step.kind, step.name = "kernel", spec.name
         step.detail = f"{spec.work.group_count:,} groups of {spec.work.item_count}"
         step.detail += f", {spec.scratch_bytes:,} bytes of scratch" * bool(spec.scratch_bytes)
@@ -95,11 +95,11 @@ class Describer:
         instructions = list(ir.walk(kernel.body))
         scopes = [planned.team.scope] if isinstance(planned, TeamStep) else map(_scope, instructions)
         step.scope, step.ir = _SCOPE_NAMES[max(scopes, default=Scope.THREAD)], kernel.text
-        copies = 1 + len(placed.twins)
+        joined = [cast(KernelStep, member.step) for member in members]
         if isinstance(planned, KernelStep):
-            step.bytes = copies * work.kernel_bytes(planned)
+            step.bytes = sum(map(work.kernel_bytes, joined))
         if isinstance(planned, KernelStep | RecordStep):
-            step.operations = copies * work.kernel_operations(planned)
+            step.operations = sum(map(work.kernel_operations, joined))
             products = [each.operands[0].dtype for each in instructions if isinstance(each.op, ir.Mma)]
             widest = F64 if any(value.dtype == F64 for value in planned.writes) else F32
             step.unit = work.unit_for(products[0] if products else widest, bool(products))
@@ -131,7 +131,8 @@ def _describe_control(step: Step, placed: Placed) -> None:
         step.kind, step.name = "branch", f"one of {len(placed.bodies)} branches"
         step.detail = f"They have {', '.join(str(len(body)) for body in placed.bodies)} steps"
     elif placed.repeats is None:
-        step.kind, step.name, step.detail = "loop", "while", f"The first {len(placed.bodies[0])} steps are its test"
+        step.kind, step.name, tests = "loop", "while", len(placed.bodies[0])
+        step.detail = f"The first {tests} steps are its test" if tests else "Its test comes before it and ends its body"
     else:
         step.kind, step.name = "loop", f"repeat {placed.repeats:,} times"
         step.detail = "Each turn makes two trips" * (placed.repeats != op.trip_count)

@@ -16,6 +16,11 @@ def fresh_axis(extent: int) -> Var:
     return Var(f"a{next(_serials):08}", extent)
 
 
+def is_fresh(axis: Var) -> bool:
+    """Whether `fresh_axis` made it, so that its name means nothing."""
+    return axis.name[0] == "a" and axis.name[1:].isdigit()
+
+
 def extend(substitution: Substitution, more: Mapping[Var, Expr]) -> None:
     """Make `substitution` do `more` afterwards."""
     for variable, value in substitution.items():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from braze.passes.library import LibraryOp
 from braze.plan.fusion.dependencies import Dependencies
 from braze.plan.fusion.partition import storage
 from braze.plan.fusion.region import Region
+from braze.plan.fusion.stage import Stage
 from braze.plan.schedules.schedule import Schedule
 
 
@@ -24,7 +27,7 @@ class KernelStep:
     """Once it is set, the region is final."""
     stored: list[Value] = field(default_factory=list)
     """The outputs that go to memory, once all merging is done."""
-    refusals: dict[KernelStep, str] = field(default_factory=dict, repr=False)
+    refusals: dict[KernelStep, str] = field(default_factory=dict, repr=False, compare=False)
     """Why it was not merged with each of these, which may have merged with others since."""
     prologue: KernelStep | None = None
     """A step that each block runs first, into its own shared memory."""
@@ -34,6 +37,23 @@ class KernelStep:
     @property
     def serial(self) -> int:
         return self.region.stages[-1].node.serial
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.region.stages
+
+    @property
+    def launch(self) -> tuple[int, int]:
+        """The blocks that it takes, and the threads of each."""
+        assert self.schedule
+        return self.schedule.blocks, self.schedule.threads
+
+    @property
+    def code_length(self) -> int:
+        """Roughly, in instructions."""
+        assert self.schedule
+        registers = math.prod([split.registers for split in self.schedule.splits])
+        return registers * (self.region.cost + len(self.region.loads) + 4 * len(self.region.reductions))
 
     @property
     def reads(self) -> list[Value]:
@@ -84,6 +104,20 @@ class CallStep:
         return self.node.op.workspace_bytes if isinstance(self.node.op, LibraryOp | Emitted) else 0
 
 
+class TiledStep(CallStep, ABC):
+    """A stage that brings its own tiling and has an emitter of its own, as a sort does."""
+
+    @property
+    @abstractmethod
+    def stages(self) -> list[Stage]:
+        """They say what its operands, and any consumers of its results, are computed from."""
+
+    @property
+    @abstractmethod
+    def launch(self) -> tuple[int, int]:
+        """The blocks that it takes, and the threads of each."""
+
+
 class Junction(CallStep):
     """Among dependencies, it stands between the many pieces of a concatenation and its many users. It runs nothing."""
 
@@ -98,7 +132,7 @@ class Junction(CallStep):
 
 Step = KernelStep | CallStep
 MOST_PAIRS = 4096
-"""Of steps that are ordered one by one on account of one value."""
+"""With more pairs of a value's writers and readers than this, each pair does not get a dependency of its own."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Consuming(ABC):
         frame = self.frame
         point = dict(zip(axis_variables((frame.batches, frame.rows, columns)), (frame.batch, frame.row, column)))
         self._store(
-            self.results[0], frame.converted(tile, stored.type.dtype), stored.position.substitute(point), excess
+            self.results[0], frame.builder.convert(tile, stored.type.dtype), stored.position.substitute(point), excess
         )
 
     def _store_totals(self, tiles: Sequence[Tile], excess: Expr, *inner: Expr) -> None:
@@ -71,7 +71,7 @@ class _Reducing(Consuming):
 
     def add(self, tiles: Sequence[Tile], turn: Turn) -> None:
         frame, builder = self.frame, self.builder
-        tiles = [frame.converted(tile, total.dtype) for tile, total in zip(tiles, self.totals)]
+        tiles = [frame.builder.convert(tile, total.dtype) for tile, total in zip(tiles, self.totals)]
         if turn.excess.high > 0:
             tiles = builder.select(builder.mask([turn.excess]), tiles, self.identities)
         totals: Sequence[Tile] = frame.read(self.totals)

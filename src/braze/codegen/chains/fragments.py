@@ -87,7 +87,7 @@ class Staged:
             width,
             element,
         )
-        self._memory = kernel.allocate(operand.dtype, vectors * (width + _PADDING) * element.extent)
+        self._memory = kernel.site.allocate(operand.dtype, vectors * (width + _PADDING) * element.extent)
         # Neighbouring threads go along the axis on which the operand's elements are neighbours.
         self._transposes = self._lies_along_free_axis()
         self._pair = builder.variable(ir.VECTOR, 2 if self._transposes else 1)

@@ -1,17 +1,15 @@
 """Which rows and columns each thread of a pass holds, and what the pass's consumers share."""
 
-import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from braze.codegen.chains.fragments import Run, Staged
 from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Tile
 from braze.ir.expr import Expr, delinearise
-from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32
 from braze.plan.chains.ops import BLOCK_ROWS, QUAD, ChainPass
@@ -28,13 +26,13 @@ class Turn(NamedTuple):
 
 
 class ChainFrame(RowKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: ChainPass) -> None:
+    def __init__(self, step: RowStep, site: Site, op: ChainPass) -> None:
         left, right, *_ = operands = step.node.operands
         tiling = self.tiling = op.tiling
         (self.batches, self.rows, _), self.columns = left.shape, right.shape[1]
         grid = self.batches, tiling.parts(self.columns), ceil_div(self.rows, tiling.rows)
-        super().__init__(step, buffers, math.prod(grid), tiling.threads)
-        builder, self.min_blocks = self.builder, tiling.min_blocks
+        super().__init__(step, site)
+        builder, site.settings["min_blocks"] = self.builder, tiling.min_blocks
         self.batch, self.part, row_tile = delinearise(self.block, grid)
 
         block, self.half = builder.variable(ir.UNROLLED, tiling.blocks), builder.variable(ir.UNROLLED, 2)

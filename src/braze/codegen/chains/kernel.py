@@ -1,11 +1,11 @@
 """A pass over a product. Each warp multiplies its rows by a few columns at a time, maps those, and consumes them."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 
 from braze.codegen.chains.consumers import CONSUMERS
 from braze.codegen.chains.fragments import Run, Staged, as_terms, layout_of, load_operand
 from braze.codegen.chains.frame import ChainFrame, Turn
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Tile
 from braze.ir import ops
@@ -18,8 +18,8 @@ from braze.plan.kernels.rows import RowStep
 
 
 class ChainKernel(ChainFrame):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: ChainPass) -> None:
-        super().__init__(step, buffers, op)
+    def __init__(self, step: RowStep, site: Site, op: ChainPass) -> None:
+        super().__init__(step, site, op)
         builder, (left, right, *_), self.map = self.builder, step.node.operands, op.consumers.map
         self.sides = step.node.operands[2 : len(self.map.parameters)]
         self.vector = builder.variable(ir.UNROLLED, depth_vectors(left.shape[2], left.dtype))

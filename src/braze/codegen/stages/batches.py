@@ -3,20 +3,18 @@ shared memory.
 """
 
 import math
-from collections.abc import Mapping
 from functools import partial
 
 from braze.codegen.stages.elemental import Place
 from braze.codegen.stages.layout import Grid
 from braze.codegen.stages.region import RegionEmitter
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
-from braze.codegen.tile.ir import Memory, TileKernel
-from braze.ir.expr import Atom, Expr, Minimum, const, minimum, var
+from braze.codegen.tile.ir import Memory
+from braze.ir.expr import Atom, Expr, Minimum, const, minimum
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
-from braze.ir.sizes import ceil_div
 from braze.plan.fusion.stage import size_of
 from braze.plan.kernels.batches import RecordStep, record_values
 from braze.plan.schedules.schedule import Schedule, Split
@@ -51,12 +49,10 @@ def _in_registers(last: Expr, size: int, position: Expr) -> Expr:
     return position.map_atoms(unclamped) % size
 
 
-def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: Target) -> tuple[TileKernel, int]:
-    """The kernel, and the number of its blocks."""
-    builder, blocks = TileBuilder(), ceil_div(step.batch.extent, step.threads * step.per_thread)
-    block, thread = var(ir.BLOCK, blocks), var(ir.THREAD, step.threads)
-    in_memory = {value: Memory(value.dtype, "buffer", number) for value, number in buffers.items()}
-    places = {value: Place(memory) for value, memory in in_memory.items()}
+def emit_records(step: RecordStep, site: Site) -> None:
+    builder, block, thread, target, places = site.builder, site.block, site.thread, site.target, dict(site.places)
+    blocks, buffers = block.high + 1, site.places
+    in_memory = {value: place.memory for value, place in places.items()}
     records, last = record_values(step.regions, step.batch), const(step.batch.high)
     for number, value in enumerate(records):
         size = step.share(value)
@@ -89,6 +85,3 @@ def emit_record_kernel(step: RecordStep, buffers: Mapping[Value, int], target: T
         tile = builder.load(places[value].memory, dealing.in_record)
         tiles = builder.exchange([tile], always, dealing.as_held, dealing.as_stored) if dealing.vectors > 1 else [tile]
         builder.store(ir.Store((in_memory[value],), dealing.in_memory), tiles, builder.mask([dealing.excess]))
-
-    flags = ir.written_buffers(buffers, step.stored)
-    return insert_barriers(TileKernel(builder.body, flags, (), step.threads)), blocks

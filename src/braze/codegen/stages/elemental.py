@@ -22,6 +22,8 @@ class Place:
     locate: Callable[[Expr], Expr] = lambda position: position
     excesses: tuple[Expr, ...] = ()
     """Threads for which one of these is positive must not write there."""
+    is_contended: bool = False
+    """Whether other blocks update the same elements, so that a scatter needs atomics."""
 
     @property
     def is_private(self) -> bool:

@@ -131,14 +131,10 @@ class Grid:
     ) -> None:
         self.block, self.thread = block, thread
         splits = [schedule.inner, *schedule.outer]
-        blocks = [split.blocks for split in splits]
-        if last_vector:
-            blocks[1] = (block.high + 1) // math.prod(blocks[2:])
-        if schedule.clustered:  # the blocks of a cluster have consecutive numbers
-            block = linearise([block % blocks[0], block // blocks[0]], [blocks[0], math.prod(blocks[1:])])
-        self.outer_block = block % math.prod(blocks[1:])
-        coordinates = delinearise(block, blocks)
-
+        coordinates = schedule.block_digits(block)
+        self.outer_block = block // schedule.inner.blocks if schedule.clustered else block
+        if not last_vector:
+            self.outer_block %= schedule.outer_blocks
         order = [*range(1, len(splits)), 0] if schedule.inner_is_minor else list(range(len(splits)))
         digits: dict[int, Digits] = {}
         stride, vector_level = 1, ir.VECTOR

@@ -3,17 +3,15 @@
 A block has one thread for each value of a digit.
 """
 
-from collections.abc import Mapping
-
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.numbers import Number
 from braze.codegen.stages.shared_tile import StagedKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Memory, Tile
 from braze.ir import build, ops
 from braze.ir.expr import Expr, const
 from braze.ir.functions import Fn
-from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.types import I32, U8, bit_width
 from braze.passes.rows.ops import DIGIT_BITS, DIGITS, CountDigits, Distribute, RadixOp
@@ -26,14 +24,16 @@ _ADD = Combiner.of(build.combiner(Fn.ADD, I32))
 
 
 class _RadixKernel(StagedKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: RadixOp) -> None:
-        super().__init__(step, buffers, op)
+    def __init__(self, step: RowStep, site: Site, op: RadixOp) -> None:
+        super().__init__(step, site, op)
         self.warp, self.member = self.thread // WARP, self.thread % WARP
         self.own = self.staged_layout((self.warp * op.held + self.register) * WARP + self.member)
         (word,) = self.elements(step.node.operands[:1], self.own)
-        shift = self.converted(self.number(self.symbol(op.shift, bit_width(word.dtype) - 1)).tile, word.dtype)
+        shift = self.builder.convert(
+            self.number(self.site.symbol(op.shift, bit_width(word.dtype) - 1)).tile, word.dtype
+        )
         shifted = self.builder.apply(ops.Elementwise(Fn.SHIFT_RIGHT_LOGICAL, word.dtype), word, shift)
-        self.digit = Number(self.builder, self.converted(shifted, I32)) & DIGITS - 1
+        self.digit = Number(self.builder, self.builder.convert(shifted, I32)) & DIGITS - 1
         table = axis_variables((self.row_count, DIGITS, op.tiles(self.length)))
         self.entry = Layout(dict(zip(table, (self.first_row, self.thread, self.tile_start // op.tile))))
         """In a table that has one for each row, digit and tile."""
@@ -44,7 +44,7 @@ class _RadixKernel(StagedKernel):
     def count(self, digit: Number, copy: Expr, mask: Tile) -> Memory:
         """Each thread counts its digits in the given copy of the counters."""
         builder, copies = self.builder, copy.high + 1
-        counters, each = self.allocate(I32, copies * DIGITS), builder.variable(ir.UNROLLED, copies).expr
+        counters, each = self.site.allocate(I32, copies * DIGITS), builder.variable(ir.UNROLLED, copies).expr
         with builder.step():
             self.put([counters], each * DIGITS + self.thread, [self.number(const(0)).tile])
         with builder.step():
@@ -54,8 +54,8 @@ class _RadixKernel(StagedKernel):
 
 
 class CountKernel(_RadixKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: CountDigits) -> None:
-        super().__init__(step, buffers, op)
+    def __init__(self, step: RowStep, site: Site, op: CountDigits) -> None:
+        super().__init__(step, site, op)
         counters = self.count(self.digit, const(0), self.builder.mask(self.own.excesses))
         with self.builder.step():
             self.store_results(self.take([counters], self.thread), self.entry)
@@ -64,21 +64,21 @@ class CountKernel(_RadixKernel):
 class DistributeKernel(_RadixKernel):
     """Orders the tile by digit in shared memory, from where the elements of each digit leave together."""
 
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: Distribute) -> None:
-        super().__init__(step, buffers, op)
+    def __init__(self, step: RowStep, site: Site, op: Distribute) -> None:
+        super().__init__(step, site, op)
         builder, (_, starts, totals, *moved) = self.builder, step.node.operands
         (start, total), elements = self.elements([starts, totals], self.entry), self.elements(moved, self.own)
         digit = Number(builder, builder.mask(self.own.excesses)).choose(self.digit, DIGITS - 1)  # the rest stay last
-        counters, offsets = self.count(digit, self.warp, builder.mask([])), self.allocate(I32, DIGITS)
+        counters, offsets = self.count(digit, self.warp, builder.mask([])), self.site.allocate(I32, DIGITS)
         self._start_counters(counters, offsets, Number(builder, start), Number(builder, total))
         places = self._places(counters._replace(scope=Scope.WARP), digit)
 
-        staged = [self.allocate(dtype, op.tile) for dtype in (U8, *(operand.dtype for operand in moved))]
+        staged = [self.site.allocate(dtype, op.tile) for dtype in (U8, *(operand.dtype for operand in moved))]
         with builder.step():
-            self.put(staged, builder.lookup(places, op.tile), [self.converted(digit.tile, U8), *elements])
+            self.put(staged, builder.lookup(places, op.tile), [self.builder.convert(digit.tile, U8), *elements])
         with self.stripes() as flat:
             narrow, *elements = self.take(staged, flat)
-            offset = Number(builder, builder.load(offsets, self.counter(self.converted(narrow, I32), const(0))))
+            offset = Number(builder, builder.load(offsets, self.counter(self.builder.convert(narrow, I32), const(0))))
             target = self.layout(self.first_row, builder.lookup((offset + self.number(flat)).tile, self.length))
             self.store_results(elements, Layout(target.coordinates, self.staged_layout(flat).excesses))
 

@@ -3,85 +3,26 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import reduce
 from itertools import product
-from operator import methodcaller, or_
+from operator import or_
 
 from braze.codegen.stages.accumulator import Accumulator
-from braze.codegen.stages.bins import private_bins
 from braze.codegen.stages.collectives import Owners, Reducing, reduce_across_blocks, reduce_across_threads
 from braze.codegen.stages.elemental import Elemental, Place
-from braze.codegen.stages.layout import Grid, Layout, generic_blocks, owner_layout, peeled, transposed_layouts
+from braze.codegen.stages.layout import Grid, Layout, owner_layout, peeled, transposed_layouts
 from braze.codegen.tile import ir
-from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
-from braze.codegen.tile.ir import Combiner, Memory, Tile, TileKernel
+from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import ops
-from braze.ir.expr import ZERO, Expr, const, var
+from braze.ir.expr import ZERO, Expr, const
 from braze.ir.graph import Value
-from braze.ir.sizes import round_up
 from braze.plan.fusion.partials import part_count
 from braze.plan.fusion.stage import Access, Stage
 from braze.plan.fusion.strides import is_transposed_load
-from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.steps import KernelStep
 from braze.runtime.target import WARP, Target
-
-
-def emit_kernel(step: KernelStep, buffers: Mapping[Value, int], target: Target) -> tuple[TileKernel, tuple[int, ...]]:
-    """The kernel, and the values of its symbols. `buffers` numbers the memory of each value that it loads or stores."""
-    assert step.schedule
-    builder, schedule = TileBuilder(), step.schedule
-    may_be_generic = target.is_gpu and not step.region.column_reductions and step.sliced_by is None
-    generic = generic_blocks(builder, schedule) if may_be_generic else None
-    blocks, symbols = (generic[0], dict([generic[1]])) if generic else (schedule.blocks, {})
-    last_vector = next((symbol.expr for symbol in symbols), None)
-    grid = Grid(builder, schedule, var(ir.BLOCK, blocks), var(ir.THREAD, schedule.threads), last_vector)
-    places = {value: Place(Memory(value.dtype, "buffer", number)) for value, number in buffers.items()}
-    if step.prologue:
-        shared_bytes = _emit_with_prologue(builder, step, grid, places, target)
-    else:
-        with private_bins(builder, step, grid, places) as shared_bytes:
-            RegionEmitter(builder, step, grid, places, target).emit()
-    flags = ir.written_buffers(buffers, step.stored)
-    kernel = TileKernel(
-        builder.body,
-        flags,
-        tuple(symbols),
-        schedule.threads,
-        shared_bytes,
-        schedule.cluster,
-        min_blocks=schedule.min_blocks,
-    )
-    return insert_barriers(replace(kernel, whole_lines=schedule.whole_lines)), tuple(symbols.values())
-
-
-def _emit_with_prologue(
-    builder: TileBuilder, step: KernelStep, grid: Grid, places: dict[Value, Place], target: Target
-) -> int:
-    """Returns the shared memory that the prologue's results take. Threads that it has no use for repeat
-    others' work.
-    """
-    prologue, end = step.prologue, 0
-    assert prologue and prologue.schedule
-    surplus = grid.thread // prologue.schedule.threads
-    for value in prologue.stored:
-        elements = value.type.size // prologue.schedule.blocks
-        memory = Memory(value.dtype, "shared", 0, end, round_up(elements * value.dtype.itemsize, 16), Scope.BLOCK)
-        places[value], end = Place(memory, methodcaller("__mod__", elements), (surplus,)), end + memory.size
-    block = ZERO if step.sliced_by is None else grid.outer[step.sliced_by].block
-    emitters = [
-        RegionEmitter(builder, prologue, Grid(builder, prologue.schedule, block, grid.thread), places, target),
-        RegionEmitter(builder, step, grid, places, target),
-    ]
-    for emitter in emitters:
-        emitter.start_loads()
-    for emitter in emitters:
-        with builder.step():
-            emitter.emit()
-    return end
 
 
 class RegionEmitter:
@@ -180,14 +121,14 @@ class RegionEmitter:
         if owners:
             self._load_early([stage for stage in region.stages if stage.axes != region.axes], self._elemental(owned))
 
-        min_blocks: dict[bool, Elemental] = {}
+        resident: dict[bool, Elemental] = {}
         for phase in range(region.passes):
             stages = [s for s in region.reductions if region.phases[s] == phase and s not in region.column_reductions]
             accumulators = [self._accumulator(stage, outer) for stage in stages]
             for along, is_leftover in self._traverse(outer, accumulators):
-                elemental = min_blocks.get(is_leftover) or self._elemental(outer | along)
+                elemental = resident.get(is_leftover) or self._elemental(outer | along)
                 if grid.inner.split.loop == 1 < region.passes and not phase:
-                    min_blocks[is_leftover] = elemental
+                    resident[is_leftover] = elemental
                     self._load_early(region.stages, elemental)
                 for accumulator in accumulators:
                     accumulator.add(elemental, along)
@@ -268,6 +209,7 @@ class RegionEmitter:
             combiner = Combiner.of(op.combiner) if isinstance(op, ops.Scatter) and op.combiner else None
             collides = bool(combiner and colliding_axes(stage)) and not self.schedule.ordered
             atomic: ir.Atomicity = "unless zero" if collides and stage.ignores_zeros else collides
+            atomic = atomic or any(place.is_contended for place, _ in kept)
             for together in [kept] if combiner else ([pair] for pair in kept):
                 place = together[0][0]
                 others = () if place.is_private else (duplicate, repeat, *place.excesses)

@@ -4,14 +4,14 @@ A combiner need have no identity, so a prefix comes with the number of elements 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from braze.codegen.stages.layout import Grid, Layout, place
 from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir.expr import ZERO, Expr, const, minimum
-from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.passes.rows.ops import ScanOp, ScanTiles, TileTotals
 from braze.plan.kernels.rows import RowStep
@@ -21,8 +21,8 @@ Tiles = Sequence[Tile]
 
 
 class ScanKernel(RowKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: ScanOp) -> None:
-        super().__init__(step, buffers, op.schedule.blocks, op.schedule.threads)
+    def __init__(self, step: RowStep, site: Site, op: ScanOp) -> None:
+        super().__init__(step, site)
         self.combiner, count = Combiner.of(op.combiner), len(op.combiner.results)
         self.operands, self.carried = step.node.operands[:count], step.node.operands[count:]
         # Totals are taken backwards, so that what the scan reads first is still in the cache.

@@ -2,40 +2,33 @@
 order.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.leaf import RowKernel
 from braze.codegen.stages.numbers import Number
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
 from braze.ir.expr import Expr, const, minimum
-from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
-from braze.ir.sizes import ceil_div
 from braze.ir.types import I32
 from braze.passes.rows.ops import StagedOp
 from braze.plan.kernels.rows import RowStep
 
 
 class StagedKernel(RowKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: StagedOp, rows: int = 1) -> None:
+    def __init__(self, step: RowStep, site: Site, op: StagedOp, rows: int = 1) -> None:
         self.row_count, self.length = step.node.operands[0].shape
         tiles = op.tiles(self.length)
-        super().__init__(step, buffers, ceil_div(self.row_count, rows) * tiles, op.threads * rows)
+        super().__init__(step, site)
         self.tile, self.held, self.capacity = op.tile, op.held, op.tile * rows
         self.first_row, self.tile_start = self.block // tiles * rows, self.block % tiles * op.tile
         self.register = self.builder.variable(ir.UNROLLED, op.held).expr
 
     def number(self, value: Expr) -> Number:
         return Number(self.builder, self.builder.index(value, I32))
-
-    def symbol(self, value: int, most: int) -> Expr:
-        """A number that is given at launch, so that passes which differ only in it share a kernel."""
-        symbol = self.builder.variable(ir.SYMBOL, most + 1)
-        self.symbols[symbol] = value
-        return symbol.expr
 
     def put(self, memories: Sequence[Memory], position: Expr, tiles: Sequence[Tile], *conditions: Tile) -> None:
         for memory, tile in zip(memories, tiles, strict=True):

@@ -1,33 +1,31 @@
 """Combines the runs of sorted updates. A thread walks along one chunk of them, for a few columns."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import build, ops
 from braze.ir.expr import Expr, const, minimum
 from braze.ir.functions import Fn
-from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BOOL
 from braze.passes.rows.ops import CombineRuns
 from braze.plan.kernels.rows import RowStep
 
-_THREADS, _IN_FLIGHT = 128, 8
+_IN_FLIGHT = 8
 
 
 class RunKernel(RowKernel):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: CombineRuns) -> None:
+    def __init__(self, step: RowStep, site: Site, op: CombineRuns) -> None:
         updates, self.keys, _ = step.node.operands
         count, columns = updates.shape
         chunks, vectors = ceil_div(count, op.chunk), columns // op.width
-        super().__init__(step, buffers, ceil_div(chunks * vectors, _THREADS), _THREADS)
-        builder, number, self.op = self.builder, self.block * _THREADS + self.thread, op
+        super().__init__(step, site)
+        builder, number, self.op = self.builder, self.block * self.threads + self.thread, op
         element = builder.variable(ir.VECTOR, op.width).expr
         self.chunk, self.column = minimum(number // vectors, const(chunks - 1)), number % vectors * op.width + element
         register = builder.variable(ir.UNROLLED, min(op.chunk & -op.chunk, _IN_FLIGHT)).expr
@@ -72,4 +70,4 @@ class RunKernel(RowKernel):
             offset = op.offset.substitute(dict.fromkeys(op.offset.variables, self.column))
             combiner = Combiner.of(build.combiner(op.fn, base.dtype)) if op.fn else None
             store = ir.Store((self.memory(base),), builder.lookup(key, op.places) * op.unit + offset, combiner)
-            builder.store(store, [self.converted(total, base.dtype)], is_own)
+            builder.store(store, [self.builder.convert(total, base.dtype)], is_own)

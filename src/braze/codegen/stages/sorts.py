@@ -3,13 +3,14 @@
 Every position is clamped as it is used, so even a comparator that is no order stays inside the arrays.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.numbers import Number
 from braze.codegen.stages.shared_tile import StagedKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import build
@@ -46,12 +47,12 @@ class _Runs(NamedTuple):
 class _Sorting(StagedKernel):
     """A block's elements lie in shared memory, and each thread holds some neighbours in registers."""
 
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: SortOp, rows: int = 1) -> None:
-        super().__init__(step, buffers, op, rows)
+    def __init__(self, step: RowStep, site: Site, op: SortOp, rows: int = 1) -> None:
+        super().__init__(step, site, op, rows)
         self.op, self.key_count = op, len(op.less.parameters) // 2
         self.own = self.thread * op.held + self.register
         # A merge looks one element ahead.
-        self.shared = [self.allocate(operand.dtype, self.capacity + 1) for operand in step.node.operands]
+        self.shared = [self.site.allocate(operand.dtype, self.capacity + 1) for operand in step.node.operands]
 
     def less(self, left: Element, right: Element) -> Number:
         graph, keys = self.op.less, [*left[: self.key_count], *right[: self.key_count]]
@@ -107,8 +108,8 @@ class _Sorting(StagedKernel):
 
 
 class SortKernel(_Sorting):
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: SortTiles) -> None:
-        super().__init__(step, buffers, op, op.rows)
+    def __init__(self, step: RowStep, site: Site, op: SortTiles) -> None:
+        super().__init__(step, site, op, op.rows)
         with self.stripes(unrolled=step.stage.cost <= _MOST_UNROLLED_COST) as flat:
             self.put(self.shared, flat, self.elements(step.node.operands, self.staged_layout(flat)))
         held, member = self.declare_held(), self.thread % op.threads
@@ -146,15 +147,15 @@ class SortKernel(_Sorting):
 class MergeKernel(_Sorting):
     """A block finds the parts of two runs that make one tile of their merge, and merges those in shared memory."""
 
-    def __init__(self, step: RowStep, buffers: Mapping[Value, int], op: MergeRuns) -> None:
-        super().__init__(step, buffers, op)
-        run, zero = self.number(self.symbol(op.run, op.tiles(self.length))), self.number(ZERO)
+    def __init__(self, step: RowStep, site: Site, op: MergeRuns) -> None:
+        super().__init__(step, site, op)
+        run, zero = self.number(self.site.symbol(op.run, op.tiles(self.length))), self.number(ZERO)
         begin = self.number(self.tile_start // op.tile) & run * -2
         runs = _Runs(*(((begin + run * index) * op.tile).at_most(self.length) for index in range(3)))
 
         edge = self.builder.variable(ir.UNROLLED, 2).expr
         places = self.number(minimum(self.tile_start + edge * op.tile, const(self.length)))
-        iterations = self.symbol(ceil_div((op.run * op.tile).bit_length(), _PROBE_BITS), 32 // _PROBE_BITS)
+        iterations = self.site.symbol(ceil_div((op.run * op.tile).bit_length(), _PROBE_BITS), 32 // _PROBE_BITS)
         reached = self._search(runs, places, iterations)
         (start, first), (stop, last) = (
             [Number(self.builder, tile) for tile in tiles] for tiles in self.unstack([places.tile, reached.tile], edge)

@@ -5,6 +5,7 @@ barrier.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from braze.codegen.tile import ir
@@ -16,9 +17,28 @@ from braze.plan.schedules.schedule import EXCHANGE_BYTES, Scope
 def insert_barriers(kernel: TileKernel) -> TileKernel:
     kernel = _expand_exchanges(kernel)
     body = kernel.body
-    for exchanges in (False, True):  # between steps first, since those barriers may serve the exchanges too
-        body = _Barriers(exchanges).place(body, frozenset())[0]
+    memories = (memory for instruction in ir.walk(body) for memory in _memories(instruction.op))
+    for level in sorted({_level(memory) for memory in memories if memory.scope}):  # outer barriers serve inner ones too
+        body = _Barriers(level).place(body, frozenset())[0]
     return replace(kernel, body=body)
+
+
+class _Level(IntEnum):
+    """What a range of memory passes values between, from the outermost in."""
+
+    LEAVES = 0
+    STEPS_OF_A_STAGE = 1
+    INSTRUCTIONS = 2
+
+
+def _level(memory: Memory) -> _Level:
+    if memory.space == "shared" and memory.number == ir.STAGE_MEMORY:
+        return _Level.STEPS_OF_A_STAGE
+    return _Level.INSTRUCTIONS if memory.space == "exchange" else _Level.LEAVES
+
+
+def _memories(op: ir.TileOp) -> tuple[Memory, ...]:
+    return op.memories if type(op) is ir.Store else (op.memory,) if type(op) is ir.Load else ()
 
 
 def _bytes_exchanged(op: ir.TileOp, tile: ir.Tile) -> int:
@@ -87,22 +107,23 @@ def _beyond(scope: Scope, pending: Pending) -> Pending:
 
 
 class _Barriers:
-    """Orders the accesses either to the shared memory of exchanges, or to all other shared memory."""
+    """Orders the accesses to the memory of one level."""
 
-    def __init__(self, exchanges: bool) -> None:
-        self.exchanges = exchanges
+    def __init__(self, level: _Level) -> None:
+        self.level = level
 
     def _touches(self, instruction: Instruction) -> Pending:
-        found = set()
-        for op in (inner.op for inner in ir.walk([instruction])):
-            if isinstance(op, ir.Load | ir.Store):
-                memories = op.memories if isinstance(op, ir.Store) else (op.memory,)
-                found |= {
-                    _Touch(memory, isinstance(op, ir.Store))
-                    for memory in memories
-                    if memory.scope and (memory.space == "exchange") == self.exchanges
-                }
-        return frozenset(found)
+        return frozenset(
+            _Touch(memory, isinstance(inner.op, ir.Store))
+            for inner in ir.walk([instruction])
+            for memory in _memories(inner.op)
+            if memory.scope and _level(memory) is self.level
+        )
+
+    def _looks_inside(self, step: Instruction) -> bool:
+        if self.level is _Level.STEPS_OF_A_STAGE:
+            return any(isinstance(inner.op, ir.Step) for inner in ir.walk(step.body))
+        return self.level is _Level.INSTRUCTIONS
 
     def _scope_to_enter(self, loop: Instruction, pending: Pending) -> Scope:
         """A barrier wider than any that the loop's own writes need goes before it: teams may differ in their
@@ -131,7 +152,9 @@ class _Barriers:
                     pending |= after
                 placed.append(replace(instruction, body=inner))
                 pending = left if isinstance(op, ir.While) else pending
-            elif (isinstance(op, ir.If) and op.uniform) or (isinstance(op, ir.Step) and self.exchanges):
+            elif (isinstance(op, ir.If) and op.uniform) or (
+                isinstance(op, ir.Step) and self._looks_inside(instruction)
+            ):
                 inner, after, _ = self.place(instruction.body, pending)
                 placed.append(replace(instruction, body=inner))
                 pending = after if isinstance(op, ir.Step) else pending | after

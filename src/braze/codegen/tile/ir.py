@@ -8,7 +8,7 @@ those, the loop counters, the thread and the block.
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import NamedTuple
@@ -20,14 +20,17 @@ from braze.errors import UnsupportedError
 from braze.ir import build, ops
 from braze.ir.expr import Expr, Var
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Parameter, Value
+from braze.ir.graph import Graph, Parameter
 from braze.ir.interning import memoised
 from braze.ir.types import DType, dtype_name
+from braze.plan.schedules import schedule
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.executable.kernel import TensorMap
 
-BLOCK, THREAD, UNROLLED, VECTOR, COUNTER, SYMBOL = "cta", "thread", "u", "v", "c", "top"
+BLOCK, THREAD, UNROLLED, VECTOR, COUNTER, SYMBOL = schedule.BLOCK, schedule.THREAD, "u", "v", "c", "top"
 """A variable's name starts with its level. The terms of an index are added in the order of these names."""
+STAGE_MEMORY = 1
+"""The `number` of shared memory that one stage uses for itself, between steps of its own."""
 
 
 def is_register(variable: Var) -> bool:
@@ -341,12 +344,6 @@ class TileKernel:
         spread += f" accumulators={self.accumulators} {self.tensor_maps}" * bool(self.accumulators)
         spread += f" barriers=buffer{self.barrier_buffer}" * (self.barrier_buffer is not None)
         return "\n".join([f"{header} shared memory={self.shared_bytes}{spread}", *_lines(self.body, "  ")])
-
-
-def written_buffers(buffers: Mapping[Value, int], stored: Iterable[Value]) -> tuple[bool, ...]:
-    """For a kernel's `written`. Several values may have the number of one buffer."""
-    written = {buffers[value] for value in stored}
-    return tuple(number in written for number in range(len(set(buffers.values()))))
 
 
 def _describe(attribute: object) -> str:

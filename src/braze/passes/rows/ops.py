@@ -1,5 +1,6 @@
 """The operations whose kernels work on a tile of a row at a time. Each computes its operands as it reads them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,11 +9,12 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Op
 from braze.ir.ops import Results, Types
 from braze.ir.sizes import ceil_div
-from braze.ir.types import I32, DType, TensorType
+from braze.ir.types import I32, DType, Shape, TensorType
 from braze.plan.schedules.schedule import Schedule
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
+_RUN_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class RowOp(Op):
     updated: ClassVar[dict[int, int]] = {}
     """For each operand that it changes in place, the result that this becomes."""
 
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        """The blocks that it takes, and the threads of each."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class ScanOp(RowOp):
@@ -29,6 +35,9 @@ class ScanOp(RowOp):
 
     combiner: Graph
     schedule: Schedule
+
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        return self.schedule.blocks, self.schedule.threads
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,9 @@ class StagedOp(RowOp):
     def tiles(self, length: int) -> int:
         return ceil_div(length, self.tile)
 
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        return operands[0][0] * self.tiles(operands[0][1]), self.threads
+
 
 @dataclass(frozen=True)
 class SortOp(StagedOp):
@@ -84,6 +96,9 @@ class SortTiles(SortOp):
     """For each block."""
     returned: tuple[int, ...]
     """The operands that have a result."""
+
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        return ceil_div(operands[0][0], self.rows) * self.tiles(operands[0][1]), self.threads * self.rows
 
     def result_types(self, operands: Types) -> Results:
         return tuple(operands[index] for index in self.returned)
@@ -146,6 +161,10 @@ class CombineRuns(RowOp):
     """An update goes to `unit` times its key, plus this function of its column."""
 
     updated: ClassVar[dict[int, int]] = {2: 0}
+
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        count, columns = operands[0]
+        return ceil_div(ceil_div(count, self.chunk) * (columns // self.width), _RUN_THREADS), _RUN_THREADS
 
     def result_types(self, operands: Types) -> Results:
         updates, _, base = operands

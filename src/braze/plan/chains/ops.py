@@ -1,5 +1,6 @@
 """The operation for one pass over a product that is not stored as it is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from braze.ir import ops
@@ -7,7 +8,7 @@ from braze.ir.expr import Expr
 from braze.ir.graph import Graph
 from braze.ir.ops import Results, Types
 from braze.ir.sizes import ceil_div, round_up
-from braze.ir.types import F32, DType, TensorType
+from braze.ir.types import F32, DType, Shape, TensorType
 from braze.passes.rows.ops import RowOp
 from braze.runtime.target import WARP
 
@@ -128,6 +129,10 @@ class ChainPass(RowOp):
 
     consumers: Consumers
     tiling: Tiling
+
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        (batch, rows, _), columns = operands[0], operands[1][1]
+        return batch * self.tiling.parts(columns) * ceil_div(rows, self.tiling.rows), self.tiling.threads
 
     def result_types(self, operands: Types) -> Results:
         (batch, rows, _), columns = operands[0].shape, operands[1].shape[1]

@@ -17,9 +17,8 @@ from braze.ir.types import BF16, F16, F32, F64, Shape, is_float
 from braze.passes.patterns import as_view
 from braze.passes.rows.ops import RowOp
 from braze.plan.fusion.recompute import INLINABLE, Recipes, cost_of, is_literal, is_transparent
-from braze.plan.fusion.stage import Access, Stage, indexed_position, operand_accesses, size_of
+from braze.plan.fusion.stage import ROOTS, Access, Stage, indexed_position, operand_accesses, size_of
 
-_ROOTS = (ops.Reduce, ops.Scatter, ops.Concatenate, RowOp)
 _GIVEN = (Parameter, ops.Constant, ops.Undefined)
 _MOST_POSITIONS = 16
 _MOST_VERSIONS = 8
@@ -39,7 +38,7 @@ def storage(value: Value) -> Value:
 
 def is_call(node: Node) -> bool:
     """Whether it runs outside generated kernels, with all its operands in memory."""
-    return not isinstance(node.op, INLINABLE + _ROOTS + _GIVEN)
+    return not isinstance(node.op, INLINABLE + ROOTS + _GIVEN)
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class _Stager:
             for result in node.results:
                 if not is_literal(result):
                     self._read(result)
-            if isinstance(node.op, _ROOTS):
+            if isinstance(node.op, ROOTS):
                 self._start_stages(node)
         stages = [
             stage.substitute(factorise([stage.destination, *(read.position for read in stage.reads)]))
@@ -213,7 +212,7 @@ class _Stager:
             points = {each.shape: linearise(fresh_coordinates(each.shape), each.shape) for each in node.operands}
             point = points[node.operands[0].shape]
             self._start(stage := Stage(node, node.operands[:1], point, results, point))
-            for operand in (each for index, each in enumerate(node.operands) if index not in op.updated):
+            for operand in stage.evaluated:
                 self.wanted[operand][stage, points[operand.shape]] = None
         elif isinstance(op, ops.Concatenate):
             end = results[0].shape[op.axis]

@@ -11,6 +11,10 @@ from braze.ir import ops
 from braze.ir.expr import Expr, Lookup, Var
 from braze.ir.graph import Node, Value
 from braze.ir.indexing import IndexMap
+from braze.passes.rows.ops import RowOp
+
+ROOTS = (ops.Reduce, ops.Scatter, ops.Concatenate, RowOp)
+"""The operations that are always stages of their own."""
 
 
 class Access(NamedTuple):
@@ -63,7 +67,7 @@ class Stage:
     """Whether it sums a product of floats that nothing else uses, so that multiply and add may fuse."""
     ignores_zeros: bool = False
     """Whether it is a scatter that adds floats to an array without negative zeros, which a zero leaves as it is."""
-    why_stored: str = ""
+    why_stored: str = field(default="", compare=False)
     """For a map that could have been inlined into its users."""
 
     @property
@@ -87,6 +91,18 @@ class Stage:
     def bases(self) -> tuple[Value, ...]:
         """The operands that a scatter updates in place."""
         return self.node.operands[: len(self.outputs)] if isinstance(self.node.op, ops.Scatter) else ()
+
+    @property
+    def evaluated(self) -> tuple[Value, ...]:
+        """All the values whose elements it computes or loads."""
+        op, operands = self.node.op, self.node.operands
+        if isinstance(op, RowOp):
+            return tuple(operand for index, operand in enumerate(operands) if index not in op.updated)
+        return self.sources + operands[len(self.outputs) :] if self.is_reduction else self.sources
+
+    @property
+    def kind(self) -> str:
+        return self.node.op.name if isinstance(self.node.op, ROOTS) else "map"
 
     @property
     def writes(self) -> list[Access]:

@@ -15,11 +15,18 @@ from braze.cost.tuning import Tuning
 from braze.ir.expr import Expr, Var
 from braze.ir.factors import Substitution, fresh_axis
 from braze.ir.graph import Value
-from braze.ir.sizes import floor_power_of_two
+from braze.ir.sizes import ceil_div, floor_power_of_two
 from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import size_of
-from braze.plan.steps import CallStep, KernelStep, Step, dependencies_of, users_and_writers, without_junctions
+from braze.plan.fusion.stage import Stage, size_of
+from braze.plan.steps import (
+    KernelStep,
+    Step,
+    TiledStep,
+    dependencies_of,
+    users_and_writers,
+    without_junctions,
+)
 
 _LONGEST_SUM = 32
 _NEIGHBOURS = 8  # that are tried of each value's readers
@@ -28,7 +35,7 @@ _SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or sta
 
 
 @dataclass(eq=False, kw_only=True)
-class RecordStep(CallStep):
+class RecordStep(TiledStep):
     batch: Var
     regions: list[Region]
     """In order. An access that depends on `batch` stays within that record."""
@@ -44,6 +51,14 @@ class RecordStep(CallStep):
     @property
     def writes(self) -> list[Value]:
         return self.stored
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for region in self.regions for stage in region.stages]
+
+    @property
+    def launch(self) -> tuple[int, int]:
+        return ceil_div(self.batch.extent, self.threads * self.per_thread), self.threads
 
     def share(self, value: Value) -> int:
         """The elements that each thread holds."""

@@ -8,15 +8,16 @@ import math
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from braze.ir.expr import delinearise, linearise
+from braze.ir.expr import ZERO, delinearise, linearise
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
-from braze.ir.sizes import ceil_div, ceil_power_of_two
+from braze.ir.sizes import ceil_div, ceil_power_of_two, round_up
 from braze.plan.fusion.partials import is_partial
 from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import size_of
-from braze.plan.schedules.schedule import Schedule, Split
+from braze.plan.kernels.tree import POSITION, Body, Home, Leaf
+from braze.plan.schedules.schedule import Schedule, Scope, Split
 from braze.plan.schedules.scheduler import Scheduler, bytes_read, dividing_width, partition_axes
 from braze.plan.steps import KernelStep, Step, users_and_writers
 from braze.runtime.target import WARP
@@ -109,3 +110,17 @@ def absorb_prologues(steps: list[Step], results: Set[Value], scheduler: Schedule
         if is_free and 0 < len(kernels) == len(users) <= _MOST_USERS and _absorb(step, kernels, scheduler):
             absorbed.add(step)
     return [step for step in steps if step not in absorbed]
+
+
+def with_prologue(leaf: Leaf) -> tuple[Body, int]:
+    """The prologue and then the leaf, and the shared memory that the prologue's results take."""
+    step = leaf.step
+    assert isinstance(step, KernelStep) and step.schedule and step.prologue
+    homes, end = dict(leaf.homes), 0
+    for value in step.prologue.stored:
+        elements = value.type.size // step.prologue.launch[0]
+        size = round_up(elements * value.dtype.itemsize, 16)
+        homes[value], end = Home("shared", 0, end, size, Scope.BLOCK, POSITION.expr % elements), end + size
+    block = ZERO if step.sliced_by is None else step.schedule.block_digits(leaf.block)[1 + step.sliced_by]
+    first = Leaf(step.prologue, homes, block, leaf.thread, loads_early=True)
+    return [first, leaf._replace(homes=homes, loads_early=True)], end

@@ -1,10 +1,12 @@
 """A team: the threads that run one slice of a loop together."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from braze.ir.expr import Expr, const, minimum, var
 from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
-from braze.plan.schedules.schedule import Scope
+from braze.plan.schedules.schedule import BLOCK, THREAD, Scope
 from braze.runtime.target import WARP
 
 PRIVATE_ELEMENTS = 4
@@ -23,9 +25,9 @@ class Team:
     block_threads: int
     """Of the kernel's blocks, which may hold several teams."""
     blocks: int = 1
-    """More than one only if there is one slice."""
+    """For each team. Several slices can have several each only as clusters."""
     meeting: Scope = Scope.BLOCK
-    """Where all the blocks of the kernel can meet. `BLOCK` if there is only one, or they never need to."""
+    """Where the blocks of a team meet, or else all those of the kernel. `BLOCK` if no blocks need to."""
 
     @property
     def scope(self) -> Scope:
@@ -40,3 +42,39 @@ class Team:
     @property
     def kernel_blocks(self) -> int:
         return self.blocks * ceil_div(self.slices, self.per_block)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks in each of the kernel's clusters."""
+        return 1 if self.meeting is not Scope.CLUSTER else self.blocks if self.blocks > 1 else self.kernel_blocks
+
+    # The rest say who a thread is, in terms of the kernel's block and thread.
+
+    @cached_property
+    def member(self) -> Expr:
+        """Its number among its team's threads in its block."""
+        return var(THREAD, self.block_threads) % self.threads
+
+    @cached_property
+    def block(self) -> Expr:
+        """The number of its block in its team."""
+        return var(BLOCK, self.kernel_blocks) % self.blocks
+
+    @cached_property
+    def in_block(self) -> Expr:
+        """The number of its team in its block."""
+        return var(THREAD, self.block_threads) // self.threads
+
+    @cached_property
+    def number(self) -> Expr:
+        """The number of its team in the kernel."""
+        return var(BLOCK, self.kernel_blocks) // self.blocks * self.per_block + self.in_block
+
+    @cached_property
+    def spare(self) -> Expr:
+        """Positive in a team that has no slice. It repeats the last, so that barriers find it, and writes nothing."""
+        return self.number - (self.slices - 1)
+
+    @cached_property
+    def slice(self) -> Expr:
+        return minimum(self.number, const(self.slices - 1))

@@ -10,6 +10,7 @@ from braze.ir import ops
 from braze.ir.graph import Module, Value
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
+from braze.plan.schedules.schedule import Schedule
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs, outputs
 from braze.runtime.executable.kernel import Slice
 
@@ -58,22 +59,43 @@ class Placed:
     """A loop's predicate, or a library's workspace."""
     repeats: int | None = None
     """How often the body of a counted loop runs. It may hold two iterations."""
-    twins: tuple[Placed, ...] = ()
-    """The steps right after it that its launch also runs: the same kernel, on other memory."""
-    is_twin: bool = False
 
-    def parameter_numbers(self) -> dict[Value, int]:
-        """Values that share memory share a parameter, so parameters never alias."""
-        slices: dict[Slice, int] = {}
-        return {value: slices.setdefault(buffer.slice, len(slices)) for value, buffer in self.buffers.items()}
+    @property
+    def members(self) -> list[Placed]:
+        return [self]
+
+    @property
+    def schedule(self) -> Schedule:
+        assert isinstance(self.step, KernelStep) and self.step.schedule
+        return self.step.schedule
+
+    @property
+    def written(self) -> list[Slice]:
+        values = [*outputs(self.step), *(new for _, new in self.step.updates)]
+        return [buffer.slice for buffer in (*map(self.buffers.__getitem__, values), self.private) if buffer]
 
 
-Action = Copy | Placed
+@dataclass(frozen=True)
+class Joint:
+    """Steps that share one launch. Each chain runs in order, beside the others."""
+
+    chains: Sequence[Sequence[Placed]]
+    are_equal: bool = False
+    """Whether each chain is one step, and all those have the same kernel."""
+
+    @property
+    def members(self) -> list[Placed]:
+        return [placed for chain in self.chains for placed in chain]
+
+
+Action = Copy | Placed | Joint
 
 
 def placed_steps(actions: Sequence[Action]) -> Iterator[Placed]:
     for action in actions:
-        if isinstance(action, Placed):
+        if isinstance(action, Joint):
+            yield from action.members
+        elif isinstance(action, Placed):
             yield action
             for body in action.bodies:
                 yield from placed_steps(body)

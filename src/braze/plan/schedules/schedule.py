@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from braze.ir.expr import Expr, Var
+from braze.ir.expr import Expr, Var, delinearise
 from braze.ir.graph import Value
 from braze.ir.interning import Record
 from braze.ir.sizes import ceil_div
-from braze.plan.fusion.stage import size_of
+from braze.runtime.target import WARP
 
 
 class Scope(IntEnum):
@@ -24,6 +24,9 @@ class Scope(IntEnum):
     def __repr__(self) -> str:
         return self.name.lower()
 
+
+BLOCK, THREAD = "cta", "thread"
+"""The names of the variables that number a kernel's blocks, and a block's threads."""
 
 EXCHANGE_BYTES = 32 * 1024
 """The shared memory that exchanges rotate through. Past it, a barrier is better than fitting fewer blocks."""
@@ -57,7 +60,8 @@ class Split(Record):
 
     @cached_property
     def extent(self) -> int:
-        size = size_of(self.axes) + self.row_padding * size_of(self.axes[:-1])
+        *major, minor = [axis.extent for axis in self.axes] or [1]
+        size = math.prod(major) * (minor + self.row_padding)
         return (size - self.peel.high) // self.width * self.width if self.peel else size
 
     @cached_property
@@ -129,3 +133,16 @@ class Schedule:
     @property
     def threads(self) -> int:
         return self.transposition.threads if self.transposition else math.prod([s.threads for s in self.splits])
+
+    @property
+    def meets_in_shared_memory(self) -> bool:
+        """Whether the threads along the inner axes lie in several warps, so that reducing them takes a barrier."""
+        return self.inner.threads > 1 and (self.inner.threads if self.inner_is_minor else self.threads) > WARP
+
+    def block_digits(self, block: Expr) -> list[Expr]:
+        """Where a block lies along the inner split and each outer one. The first outer split takes all that remain."""
+        blocks = [self.inner.blocks, *(split.blocks for split in self.outer)]
+        blocks[1] = max(blocks[1], (block.high + 1) // math.prod([blocks[0], *blocks[2:]]))
+        if self.clustered:  # the blocks of a cluster have consecutive numbers
+            return [block % blocks[0], *delinearise(block // blocks[0], blocks[1:])]
+        return delinearise(block, blocks)

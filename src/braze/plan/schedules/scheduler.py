@@ -51,6 +51,10 @@ def bytes_read(region: Region) -> int:
     return sum(map(traffic, region.loads))
 
 
+def bytes_moved(region: Region) -> int:
+    return bytes_read(region) + sum(traffic(write) for stage in region.stages for write in stage.writes)
+
+
 class Scheduler(ABC):
     def __init__(self, target: Target, tuning: Tuning) -> None:
         self.target, self.tuning = target, tuning

@@ -1,20 +1,20 @@
-"""Chooses the kernel for a row operation."""
+"""The emitter of each stage that brings its own tiling. It takes the step, its `Site` and its operation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from braze.codegen.chains.kernel import ChainKernel
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.batches import emit_records
 from braze.codegen.stages.radix import CountKernel, DistributeKernel
 from braze.codegen.stages.scans import ScanKernel
+from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
 from braze.codegen.stages.sorts import MergeKernel, SortKernel
-from braze.codegen.tile.ir import TileKernel
-from braze.ir.graph import Value
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
-from braze.plan.kernels.rows import RowStep
+from braze.plan.kernels.batches import RecordStep
+from braze.plan.steps import TiledStep
 
-_KERNELS: dict[type, Callable[..., RowKernel]] = {
+_EMITTERS: dict[type, Callable[..., object]] = {
     TileTotals: ScanKernel,
     ScanTiles: ScanKernel,
     SortTiles: SortKernel,
@@ -26,8 +26,7 @@ _KERNELS: dict[type, Callable[..., RowKernel]] = {
 }
 
 
-def emit_row_kernel(step: RowStep, buffers: Mapping[Value, int]) -> tuple[TileKernel, tuple[int, ...], int]:
-    """The kernel, the values of its symbols, and the number of its blocks."""
-    op = step.node.op
-    kernel = _KERNELS[type(op)](step, buffers, op)
-    return kernel.finished(), tuple(kernel.symbols.values()), kernel.blocks
+def emit_tiled(step: TiledStep, site: Site) -> None:
+    if isinstance(step, RecordStep):
+        return emit_records(step, site)
+    _EMITTERS[type(step.node.op)](step, site, step.node.op)

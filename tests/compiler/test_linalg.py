@@ -282,19 +282,39 @@ def test_cholesky_update():
 def test_fourier_transforms(device, dtype):
     def transforms(x, z):
         # z is no spectrum of a real signal, so an inverse real transform must ignore part of it.
-        inverses = jnp.fft.irfft(z), jnp.fft.irfft2(z, (5, 7)), jnp.fft.irfftn(z)
+        inverses = jnp.fft.irfft(z), jnp.fft.irfft2(z, (5, 7)), jnp.fft.irfft2(z, (17, 6)), jnp.fft.irfftn(z)
         return jnp.fft.rfft2(x), jnp.fft.fftn(z), jnp.fft.ifft(z, axis=1), inverses
 
     check(device, transforms, sample((3, 4, 6), dtype), sample((2, 5, 4), np.result_type(dtype, C64)))
 
 
-def test_an_inverse_real_transform_on_a_gpu_gets_a_hermitian_copy():
-    z = sample((3, 4, 4), C128)
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("fft", (3, 384), C64),
+        ("ifft", (3, 143), C128),
+        ("rfft2", (70, 45), F32),
+        ("irfft2", (2, 64, 11), C64),
+        ("fft", (2, 8192), C64),
+    ],
+    ids=str,
+)
+def test_a_transform_takes_a_kernel_for_each_axis_with_its_operand(gpu, name, shape, dtype):
+    def transform(x):
+        return getattr(jnp.fft, name)(x * x)
+
+    x = sample(shape, dtype)
+    check(gpu, transform, x)
+    assert len(compile_source(lowered(transform, x), gpu.target).thunks) == 1 + name.endswith("2")
+
+
+def test_an_inverse_real_transform_in_the_library_gets_a_hermitian_copy():
+    z = sample((3, 17, 4), C128)
     graph = lower_routines(read_module(lowered(jnp.fft.irfftn, z)).graph, SIMULATED_H100)
     (node,) = (node for node in graph.nodes if isinstance(node.op, LibraryOp))
-    assert node.op.call == Fft("IRFFT", C128, (), (3, 4, 6), spoils_input=True)
+    assert node.op.call == Fft("IRFFT", C128, (), (3, 17, 6), spoils_input=True)
     (given,) = evaluate(type(graph)(graph.parameters, node.operands), [np.stack([z.real, z.imag], -1)])
-    np.testing.assert_allclose(given.view(C128)[..., 0], np.fft.rfftn(np.fft.irfftn(z)), atol=1e-12)
+    np.testing.assert_allclose(given.view(C128)[..., 0], np.fft.rfftn(np.fft.irfftn(z), norm="forward"), atol=1e-12)
 
 
 def test_library_calls_in_a_loop_and_a_branch_with_gradients(device):

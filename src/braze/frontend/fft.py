@@ -17,8 +17,9 @@ def _fft(op: Instruction, operand: Tensor) -> Tensor:
     if 0 in operand.shape:
         return convert(build.full(op.type.shape, 0, I32), op.type.dtype)
     transform = Fft(kind, complex_type(operand.dtype), operand.shape[: -len(lengths)], lengths)
-    result = deinterleaved(make(transform, interleaved(operand))[0], op.type.dtype)
-    return partwise(build.apply)(Fn.MUL, result, 1 / math.prod(lengths)) if kind.startswith("I") else result
+    if kind.startswith("I"):  # scaled first, as part of whatever computes or packs the operand
+        operand = partwise(build.apply)(Fn.MUL, operand, 1 / math.prod(lengths))
+    return deinterleaved(make(transform, interleaved(operand))[0], op.type.dtype)
 
 
 RULES: Rules = {"stablehlo.fft": _fft}

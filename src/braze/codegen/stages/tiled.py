@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from braze.codegen.chains.kernel import ChainKernel
 from braze.codegen.stages.batches import emit_records
+from braze.codegen.stages.fourier import FourierKernel
 from braze.codegen.stages.radix import CountKernel, DistributeKernel
 from braze.codegen.stages.scans import ScanKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
 from braze.codegen.stages.sorts import MergeKernel, SortKernel
+from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
 from braze.plan.kernels.batches import RecordStep
@@ -23,6 +25,7 @@ _EMITTERS: dict[type, Callable[..., object]] = {
     Distribute: DistributeKernel,
     CombineRuns: RunKernel,
     ChainPass: ChainKernel,
+    TransformLines: FourierKernel,
 }
 
 

@@ -63,7 +63,7 @@ def sum_type(op: Convolution) -> DType:
 def _factors(op: Convolution, image: Value, kernel: Value, stored_order: Sequence[int] = ()) -> list[Value]:
     """Over the axes [*result, *turns, feature]: the elements, their weights, and conditions for a term to exist.
 
-    Given an order of its axes, the padded image is stored first, unless it is in memory already.
+    Given an order of its axes, the padded image is stored first.
     """
     shape, meetings = find_meetings(op, image, kernel)
     shape = (*shape, image.shape[-1])
@@ -79,8 +79,7 @@ def _factors(op: Convolution, image: Value, kernel: Value, stored_order: Sequenc
             exist.append(build.apply(Fn.LT, build.iota(shape, tap), count))
 
     padded = movement.pad(image, build.constant(0, image.dtype), [(0, 0, 0), *padding, (0, 0, 0), (0, 0, 0)])
-    source, position = as_view(padded)
-    if stored_order and (isinstance(source.op, ops.Elementwise) or not position.is_affine):
+    if stored_order:
         (stored,) = make(ops.Barrier(), movement.transpose(padded, stored_order))
         padded = movement.transpose(stored, np.argsort(stored_order).tolist())
     elements = movement.view(padded, shape, [batch, *places, group, feature])

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from braze.frontend.items import stack, unstack
 from braze.frontend.matrices import load_all
-from braze.ir import build, movement
-from braze.ir.functions import Fn
+from braze.ir import build
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
-from braze.ir.indexing import axes
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import elimination, householder, jacobi
+from braze.passes.linear_algebra import elimination, fourier, householder, jacobi
 from braze.passes.linear_algebra.loops import Results
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
@@ -42,8 +39,10 @@ def lower_routines(graph: Graph, target: Target) -> Graph:
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         if isinstance(op, Linalg) and _is_generated(op, target):
             return _generate(op, operands)
+        if isinstance(op, Fft) and target.is_gpu and (found := fourier.transform_by_lines(op, operands[0], target)):
+            return [found]
         if isinstance(op, Fft) and op.kind == "IRFFT" and target.is_gpu:
-            return _library_call(replace(op, spoils_input=True), [_hermitian(op, *operands)])[:1]
+            return _library_call(replace(op, spoils_input=True), [fourier.hermitian(op, *operands)])[:1]
         return _library_call(op, operands) if isinstance(op, Linalg | Fft) else build.remake(op, operands)
 
     return rewrite(graph, lambda _: rule) if contains(graph, Routine) else graph
@@ -73,24 +72,3 @@ def _generate(op: Linalg, operands: Sequence[Value]) -> list[Value]:
     found = _GENERATED[op.routine](op, **load_all(op.operands, operands))
     types = op.result_types([operand.type for operand in operands])
     return [found[name].stored() if name in found else build.undefined(type) for name, type in zip(op.results, types)]
-
-
-def _hermitian(op: Fft, spectrum: Value) -> Value:
-    """The spectrum of a real signal that has the same inverse transform.
-
-    The planes at the first and the middle frequency of the last axis are their own mirror images. An inverse
-    transform ignores whatever breaks that symmetry, but cuFFT's result is then undefined.
-    """
-    real, imag = unstack(spectrum)
-    shape, first = real.shape, len(op.batch)
-    *point, frequency = axes(shape)
-    on_plane = build.apply(Fn.EQ, build.iota(shape, frequency * 2 % op.lengths[-1]), 0)
-    mirror = [*point[:first], *((at * -1 + n) % n for at, n in zip(point[first:], op.lengths)), frequency]
-
-    def mean(part: Value, fn: Fn) -> Value:
-        halves = (build.apply(Fn.MUL, each, 0.5) for each in (part, movement.view(part, shape, mirror)))
-        return build.select(on_plane, build.apply(fn, *halves), part)
-
-    if len(op.lengths) == 1:
-        return stack([real, build.select(on_plane, 0, imag)], len(shape))
-    return stack([mean(real, Fn.ADD), mean(imag, Fn.SUB)], len(shape))

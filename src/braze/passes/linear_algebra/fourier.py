@@ -1,0 +1,159 @@
+"""Fourier transforms on a GPU: a generated kernel for each axis if its lines fit a block, or else cuFFT's operand.
+
+    %z = fft[IRFFT, 64 x 64] concatenate(%real, %imag)
+
+becomes the following. Each kernel computes its operands as it reads them, so nothing is packed or mirrored in memory.
+
+    %columns = transformlines[inverse] %real, %imag, %twiddles                       [1, 64, 33, 2]
+    %z = transformlines[inverse, real] mirrored(%columns), %twiddles                 [64, 64, 1, 1]
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from braze.frontend.items import stack, unstack
+from braze.ir import build, movement, ops
+from braze.ir.expr import minimum
+from braze.ir.functions import Fn
+from braze.ir.graph import Value, make
+from braze.ir.indexing import axes, axis_variables
+from braze.ir.linalg import Fft
+from braze.ir.ops import Results, Types
+from braze.ir.sizes import ceil_div, floor_power_of_two
+from braze.ir.types import DType, Shape, TensorType, component_type
+from braze.passes.rows.ops import RowOp
+from braze.runtime.target import Target
+
+_LARGEST_RADIX = 16
+_FEWEST_THREADS, _MOST_THREADS = 128, 512
+_STRIP_BYTES = 32
+"""Of each part, for the neighbouring columns that a block transforms together. Half as much still works."""
+_MOST_SEARCHED = 64
+
+
+@dataclass(frozen=True)
+class TransformLines(RowOp):
+    """For operands real, imag and twiddles: transforms along the middle one of three axes. The result has a fourth,
+    for its parts.
+    """
+
+    inverse: bool
+    radices: tuple[int, ...]
+    """One for each pass over a line, from the largest."""
+    lines: int
+    """For each block."""
+    kept: int
+    """How many of a line's results are stored."""
+    parts: int
+    """One drops the imaginary part."""
+
+    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
+        before, length, after = operands[0]
+        return ceil_div(before * after, self.lines), self.lines * length // self.radices[0]
+
+    def result_types(self, operands: Types) -> Results:
+        before, _, after = operands[0].shape
+        return (TensorType((before, self.kept, after, self.parts), operands[0].dtype),)
+
+
+@cache
+def _radices(length: int, most: int = _LARGEST_RADIX) -> tuple[int, ...] | None:
+    """As few as possible, and then as even."""
+    if length == 1:
+        return ()
+    rests = ((radix, _radices(length // radix, radix)) for radix in range(2, most + 1) if length % radix == 0)
+    found = [(radix, *rest) for radix, rest in rests if rest is not None]
+    return min(found, key=lambda radices: (len(radices), radices), default=None)
+
+
+def _tiling(lines: int, length: int, after: int, dtype: DType, target: Target) -> tuple[tuple[int, ...], int] | None:
+    """The radices and the lines for each block, or None if they do not fit one."""
+    if not (radices := _radices(length)):
+        return None
+    if after == 1 and len(radices) == 1:  # neighbouring threads should take neighbouring elements
+        radices = _radices(length, length // 2) or radices
+    threads, strip = length // radices[0], min(after, _STRIP_BYTES // dtype.itemsize)
+    room = min(_MOST_THREADS // threads, target.max_scratch_bytes // 2 // (length * dtype.itemsize))
+    if room < ceil_div(strip, 2):
+        return None
+    return radices, min(floor_power_of_two(min(max(_FEWEST_THREADS // threads, strip), room)), lines)
+
+
+def _twiddles(radices: Sequence[int], dtype: DType) -> Value:
+    """Each pass has a matrix [radix, span], where the span is the product of the radices before it."""
+    spans = (math.prod(radices[:index]) for index in range(len(radices)))
+    turns = np.concatenate([np.outer(range(r), range(span)).ravel() / (r * span) for r, span in zip(radices, spans)])
+    return build.constant(np.stack([np.cos(2 * np.pi * turns), -np.sin(2 * np.pi * turns)], -1), dtype)
+
+
+def _reads_across(value: Value) -> bool:
+    """Whether it is computed from a transposed array, which a kernel of its own would read in tiles."""
+    pending = [value]
+    for each in pending:
+        if isinstance(each.op, ops.View) and 2 * each.op.map.footprint >= value.type.size:
+            minor = [axis for axis in axis_variables(each.shape) if axis.extent > 1][-1:]
+            if any(abs(each.op.map.position.coefficient(axis)) > 2 for axis in minor):
+                return True
+        if isinstance(each.op, ops.View | ops.Elementwise) and len(pending) < _MOST_SEARCHED:
+            pending += each.operands
+    return False
+
+
+def _mirrored(real: Value, imag: Value, length: int) -> list[Value]:
+    """All frequencies of a real signal from the first half. What would make the signal complex is ignored."""
+    shape = (*real.shape[:-1], length)
+    *point, frequency = axes(shape)
+    real, imag = (movement.view(part, shape, [*point, minimum(frequency, length - frequency)]) for part in (real, imag))
+    imag = build.select(build.apply(Fn.LE, build.iota(shape, frequency), length // 2), imag, build.apply(Fn.NEG, imag))
+    return [real, build.select(build.apply(Fn.EQ, build.iota(shape, frequency * 2 % length), 0), 0, imag)]
+
+
+def transform_by_lines(op: Fft, operand: Value, target: Target) -> Value | None:
+    """None if an axis is too long, or has a large prime factor."""
+    dtype, last = component_type(op.dtype), len(op.batch) + len(op.lengths) - 1
+    parts = [operand, build.full(operand.shape, 0, dtype)] if op.kind == "RFFT" else _parts(operand)
+    parts = [make(ops.Barrier(), part)[0] if _reads_across(part) else part for part in parts]
+    for axis in range(len(op.batch), last + 1)[:: 1 if op.kind == "IRFFT" else -1]:
+        length, real_kind = op.lengths[axis - len(op.batch)], op.kind if axis == last else ""
+        if real_kind == "IRFFT":
+            parts = _mirrored(parts[0], parts[1], length)
+        before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+        shape = math.prod(before), length, math.prod(after)
+        if not (tiling := _tiling(shape[0] * shape[2], length, shape[2], dtype, target)):
+            return None
+        kept, count = length // 2 + 1 if real_kind == "RFFT" else length, 1 if real_kind == "IRFFT" else 2
+        lines = TransformLines(op.kind.startswith("I"), *tiling, kept, count)
+        (result,) = make(lines, *(movement.reshape(part, shape) for part in parts), _twiddles(lines.radices, dtype))
+        parts = unstack(result := movement.reshape(result, (*before, kept, *after, count)))
+    return parts[0] if op.kind == "IRFFT" else result
+
+
+def _parts(interleaved: Value) -> list[Value]:
+    if interleaved.op == ops.Concatenate(len(interleaved.shape) - 1):
+        return [movement.reshape(part, part.shape[:-1]) for part in interleaved.operands]
+    return unstack(interleaved)
+
+
+def hermitian(op: Fft, spectrum: Value) -> Value:
+    """The spectrum of a real signal that has the same inverse transform.
+
+    The planes at the first and the middle frequency of the last axis are their own mirror images. An inverse
+    transform ignores whatever breaks that symmetry, but cuFFT's result is then undefined.
+    """
+    real, imag = unstack(spectrum)
+    shape, first = real.shape, len(op.batch)
+    *point, frequency = axes(shape)
+    on_plane = build.apply(Fn.EQ, build.iota(shape, frequency * 2 % op.lengths[-1]), 0)
+    mirror = [*point[:first], *((at * -1 + n) % n for at, n in zip(point[first:], op.lengths)), frequency]
+
+    def mean(part: Value, fn: Fn) -> Value:
+        halves = (build.apply(Fn.MUL, each, 0.5) for each in (part, movement.view(part, shape, mirror)))
+        return build.select(on_plane, build.apply(fn, *halves), part)
+
+    if len(op.lengths) == 1:
+        return stack([real, build.select(on_plane, 0, imag)], len(shape))
+    return stack([mean(real, Fn.ADD), mean(imag, Fn.SUB)], len(shape))

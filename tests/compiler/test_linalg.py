@@ -266,6 +266,17 @@ def test_tridiagonal_solve_pivots(device, perturb):
     )
 
 
+def test_a_long_tridiagonal_system_is_solved_in_parallel(device):
+    lower, diagonal, upper = sample((3, 2, 1025), C128)
+    diagonal[:, 1::2], lower[:, 0], upper[:, -1] = 0, np.nan, np.nan
+    diagonal[1, 500] = lower[1, 501] = upper[1, 499] = 0
+    sides = sample((2, 1025, 2), C128)
+    executable = compile_source(lowered(lax.linalg.tridiagonal_solve, lower, diagonal, upper, sides), device.target)
+    ((x, singular),) = call(device.load(executable), device, [lower, diagonal, upper, sides])
+    matrix = np.diag(lower[0, 1:], -1) + np.diag(diagonal[0]) + np.diag(upper[0, :-1], 1)
+    assert abs(matrix @ x - sides[0]).max() < 1e-14 * abs(matrix).max() * abs(x).max() and np.isnan(singular).all()
+
+
 def test_a_singular_tridiagonal_system():
     arguments = *np.array([[0, 1], [1, 3], [3, 0]], F32), np.array([[1], [4]], F32)
     plain, perturbed = (partial(lax.linalg.tridiagonal_solve, perturb_singular=flag) for flag in (False, True))

@@ -243,7 +243,7 @@ def linear_system(pool):
 def spectrum(pool):
     """A circular correlation by Fourier transforms, with the complex arithmetic between them."""
     rng, dtype, parts = pool.rng, pool.rng.choice([F32, F32, F64]), pool.rng.randint(1, 2)
-    shape = tuple(rng.choices([4, 1, 2, 3, 5, 8], rng.randint(1, 3)))
+    shape = (rng.choice([4, 1, 3, 12, 17]), *rng.choices([4, 1, 2, 3, 5, 8], rng.randint(0, 2)))
     over = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
     lengths = [shape[axis] for axis in over]
     there, back = (jnp.fft.fftn, jnp.fft.ifftn) if parts == 2 else (jnp.fft.rfftn, jnp.fft.irfftn)

@@ -159,7 +159,7 @@ def test_a_library_call(device):
     def transform(z):
         return jnp.fft.fft(z)
 
-    z = X[:256].astype(np.complex64)
+    z = X[:257].astype(np.complex64)  # a length that no generated transform takes
     (call,) = (
         thunk.call for thunk in compiled(transform, [z], device.target).thunks if isinstance(thunk, LibraryThunk)
     )

@@ -4,6 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from braze.jax_compat.long_tridiagonal import size, solve_in_parallel
+
+_LONG, _MANY_SYSTEMS = 1024, 4096
+
 
 def cholesky_update(factor: Array, vector: Array) -> Array:
     """The upper triangle R for which RᵀR is factorᵀ factor + vector vectorᵀ, by one rotation a row."""
@@ -20,13 +24,9 @@ def cholesky_update(factor: Array, vector: Array) -> Array:
     return jax.lax.scan(rotate, vector, (columns, factor))[1] if vector.size else factor
 
 
-def _size(x: Array) -> Array:
-    return abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else abs(x)
-
-
 def _eliminate(current: tuple[Array, ...], incoming: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """A row is three coefficients and its right-hand sides. Returns what is left of one, and the other, the pivot."""
-    exchange = _size(incoming[0]) > _size(current[0])
+    exchange = size(incoming[0]) > size(current[0])
     top = tuple(jnp.where(exchange, new, old) for old, new in zip(current, incoming))
     bottom = tuple(jnp.where(exchange, old, new) for old, new in zip(current, incoming))
     multiplier = jnp.where(bottom[0] == 0, 0, bottom[0] / top[0])
@@ -37,9 +37,9 @@ def _eliminate(current: tuple[Array, ...], incoming: tuple[Array, ...]) -> tuple
 def _perturbed(pivot: Array, sides: Array, largest: Array) -> Array:
     """The pivot, moved away from zero if dividing by it would overflow."""
     limits = jnp.finfo(pivot.dtype)
-    least = 2 * limits.tiny * jnp.maximum(_size(sides).max(-1, keepdims=True), 1)
+    least = 2 * limits.tiny * jnp.maximum(size(sides).max(-1, keepdims=True), 1)
     step = jnp.copysign(jnp.maximum(limits.eps * largest, least), pivot.real).astype(pivot.dtype)
-    return jnp.where(_size(pivot) < least, pivot + step, pivot)
+    return jnp.where(size(pivot) < least, pivot + step, pivot)
 
 
 def tridiagonal_solve(lower: Array, diagonal: Array, upper: Array, sides: Array, *, perturb_singular: bool) -> Array:
@@ -47,12 +47,15 @@ def tridiagonal_solve(lower: Array, diagonal: Array, upper: Array, sides: Array,
     if not sides.size:
         return sides
     lower, diagonal, upper = (jnp.moveaxis(band, -1, 0)[..., None] for band in (lower, diagonal, upper))
-    rows = lower, diagonal, upper.at[-1].set(0), jnp.moveaxis(sides, -2, 0)
+    sides = jnp.moveaxis(sides, -2, 0)
+    if len(diagonal) >= _LONG and diagonal[0].size < _MANY_SYSTEMS and not perturb_singular:
+        return jnp.moveaxis(solve_in_parallel(lower, diagonal, upper, sides), 0, -2)
+    rows = lower, diagonal, upper.at[-1].set(0), sides
     first: tuple[Array, ...] = rows[1][0], rows[2][0], jnp.zeros_like(diagonal[0]), rows[3][0]
     # A last row of zeros pushes out the final pivot.
     later = tuple(jnp.concatenate([band[1:], jnp.zeros_like(band[:1])]) for band in rows)
     triangle = jax.lax.scan(_eliminate, first, later)[1]
-    largest = jnp.stack([_size(band).max(0) for band in triangle[:3]]).max(0)
+    largest = jnp.stack([size(band).max(0) for band in triangle[:3]]).max(0)
 
     def substitute(known: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         rest = row[3] - row[1] * known[0] - row[2] * known[1]

@@ -111,9 +111,13 @@ def test_small_square_matrices(n, dtype):
     check_generated(lambda a, b: (jnp.linalg.cholesky(a), all_solves(a, b)), a, b)
 
 
-@pytest.mark.parametrize("dtype", [F32, C64], ids=str)
-def test_many_right_hand_sides(dtype):
-    check_generated(all_solves, definite((2, 6, 6), dtype), sample((2, 6, 4099), dtype))
+@pytest.mark.parametrize(("batch", "n", "sides", "dtype"), [(2, 6, 4099, C64), (32, 19, 256, F32), (32, 24, 256, C64)])
+def test_many_right_hand_sides(batch, n, sides, dtype):
+    """The reference is the evaluator, since XLA:CPU deadlocks on two cores when it runs large solves side by side."""
+    arguments = definite((batch, n, n), dtype), sample((batch, n, sides), dtype)
+    expected = run(lowered(all_solves, *arguments), *arguments)
+    for got, wanted in zip(generated(all_solves, *arguments), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_many_right_hand_sides_take_one_kernel(device):

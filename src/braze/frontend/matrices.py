@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import zip_longest
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from braze.frontend.items import Complex, Tensor, convert, deinterleaved, interleaved, parts, partwise
-from braze.ir import build, movement
+from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes
@@ -143,6 +144,20 @@ class Matrices:
 
         return Matrices(*(movement.gather(part, shape, starts, extents, coordinates) for part in self.parts))
 
+    def window(self, row: Matrices | None, column: Matrices | None, rows: int, columns: int) -> Matrices:
+        """The block that starts at these scalars. None is zero."""
+        starts, shape = self._starts(row, column), (*self.shape[:-2], rows, columns)
+        return Matrices(*(movement.dynamic_slice(part, starts, shape) for part in self.parts))
+
+    def with_window(self, row: Matrices | None, column: Matrices | None, block: Matrices) -> Matrices:
+        starts = self._starts(row, column)
+        return Matrices(*(movement.dynamic_update_slice(*pair, starts) for pair in zip(self.parts, block.parts)))
+
+    def _starts(self, *corner: Matrices | None) -> list[Value]:
+        return [
+            start.parts[0] if start else build.constant(0, I32) for start in (*[None] * len(self.shape[2:]), *corner)
+        ]
+
     def each_part(self, fn: Fn) -> Matrices:
         return Matrices(*(movement.combine(fn, part) for part in self.parts))
 
@@ -178,7 +193,19 @@ class Matrices:
         return _by_part(Fn.EQ)(self, other).join_parts(Fn.AND)
 
     def __mul__(self, other: Operand) -> Matrices:
-        products = [movement.combine(Fn.MUL, left, right) for left in self.parts for right in _parts(other)]
+        return self._product(other, lambda left, right: movement.combine(Fn.MUL, left, right))
+
+    def __matmul__(self, other: Matrices) -> Matrices:
+        """At full precision."""
+
+        def product(*pair: Value) -> Value:
+            flat = (movement.reshape(each, (math.prod(each.shape[:-2]), *each.shape[-2:])) for each in pair)
+            return movement.reshape(make(ops.Dot(pair[0].dtype, "full"), *flat)[0], (*self.shape[:-1], other.shape[-1]))
+
+        return self._product(other, product)
+
+    def _product(self, other: Operand, multiply: Callable[..., Value]) -> Matrices:
+        products = [multiply(left, right) for left in self.parts for right in _parts(other)]
         if len(products) < 4:
             return Matrices(*products)
         ac, ad, bc, bd = products

@@ -8,6 +8,7 @@ A row has its coefficients along the last axis, followed by its right-hand sides
 coefficients for the pair on the left and then for that on the right.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -91,8 +92,9 @@ def solve_in_parallel(lower: Array, diagonal: Array, upper: Array, sides: Array)
     """All have the equations along their first axis. Where a pivot is zero, the solution is NaN."""
     count = len(sides)
     equation = jnp.arange(count).reshape(-1, *[1] * (sides.ndim - 1))
-    bands = jnp.where(equation > 0, lower, 0), diagonal, jnp.where(equation < count - 1, upper, 0)
-    shifted = (jnp.where(equation % 2 == 0, even, odd) for even, odd in zip((*bands, 0), (0, *bands)))
+    zeros = jnp.zeros_like(diagonal)
+    bands = [zeros, jnp.where(equation > 0, lower, 0), diagonal, jnp.where(equation < count - 1, upper, 0), zeros]
+    shifted = (jnp.where(equation % 2 == 0, even, odd) for odd, even in itertools.pairwise(bands))
     rows = jnp.concatenate([*shifted, sides], -1)
     spare = np.eye(1, rows.shape[-1], 2, rows.dtype)[0]  # an equation for one more unknown
     rows = jnp.concatenate([rows, jnp.broadcast_to(spare, (count % 2, *rows.shape[1:]))])

@@ -13,10 +13,10 @@ from braze.passes.linear_algebra.loops import Results
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
 
-_SMALL, _SMALL_IN_BATCH = 16, 32
+_SMALL, _SMALL_IN_BATCH = 16, 64
 _LARGE_BATCH = 32
 _STEPS_PER_MEMBER = 16
-_MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": _SMALL_IN_BATCH}
+_MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": 32}
 """cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
 _ITERATIVE = ("syevd", "gesvd")
 
@@ -63,8 +63,7 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     steps = op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
     if op.routine in _MOST_STEPS:
         return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
-    is_written_out = op.routine == "trsm" and elimination.has_many_sides(op)
-    return steps <= (_SMALL_IN_BATCH if op.count >= _LARGE_BATCH and not is_written_out else _SMALL)
+    return steps <= (_SMALL_IN_BATCH if op.count >= _LARGE_BATCH else _SMALL)
 
 
 def _generate(op: Linalg, operands: Sequence[Value]) -> list[Value]:

@@ -124,6 +124,23 @@ def test_host_is_shown_as_a_cpu():
     assert output_of(script, BRAZE_DEVICE="host") == ["cpu cpu cpu:0 False BrazeDevice(id=0)", "('braze',)"]
 
 
+def test_a_library_s_rule_is_told_its_platform_but_what_it_calls_is_lowered_for_braze(device):
+    def rule(context, x):
+        scale = {"cpu": 2, "cuda": 3}[context.module_context.platforms[0]]
+        (root,) = mlir.lower_fun(lambda x: scale * jnp.linalg.cholesky(x), False)(context, x)
+        return mlir.emit_python_callback(
+            context, lambda x: [x + 1], None, [root], context.avals_in, context.avals_out, has_side_effect=False
+        )[0]
+
+    primitive = Primitive("asks_for_its_platform")
+    primitive.def_abstract_eval(lambda x: x)
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, rule, platform)
+    lowered = jax.jit(primitive.bind).lower(x := jax.device_put(np.float32([[16]]), jax_device(device)))
+    assert "potrf" not in lowered.as_text()
+    assert lowered.compile()(x) == (13 if device.target.is_gpu else 9)
+
+
 def test_a_missing_branch_is_the_error_that_it_is_on_any_platform():
     with pytest.raises(NotImplementedError, match="not found for platform"):
         jax.jit(lambda x: lax.platform_dependent(x, tpu=lambda x: x + 1))(put(X))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from braze.jax_compat import private_names
+from braze.jax_compat.identity import BorrowedName
 from braze.jax_compat.plugin import is_braze
 
 _compiling = threading.Lock()
@@ -30,7 +31,7 @@ def _emitting_for(platform: str, emit: Callable[..., Any]) -> Callable[..., Any]
     @wraps(emit)
     def emit_python_callback(ctx: Any, *arguments: Any, **options: Any) -> Any:
         module = ctx.module_context
-        if tuple(module.platforms) != (platform,):
+        if tuple(module.platforms) != (platform,) and not isinstance(module.platforms, BorrowedName):
             return emit(ctx, *arguments, **options)
         as_cpu = ctx.replace(module_context=module.replace(platforms=("cpu",), backend=None))
         emitted = emit(as_cpu, *arguments, **options)

@@ -18,6 +18,10 @@ with private_names():
     from jaxlib import _jax
 
 
+class BorrowedName(tuple[str]):
+    """The platforms that a library's lowering rule is shown. Whatever it lowers through JAX is for Braze again."""
+
+
 def stands_for(client: Any) -> str:
     """The platform whose code suits a client of Braze's: "cuda" or "cpu"."""
     return "cuda" if "cuda" in client.platform_version else "cpu"

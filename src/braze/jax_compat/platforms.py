@@ -8,7 +8,7 @@ from typing import Any
 
 from braze.errors import UnsupportedError
 from braze.jax_compat import divert, private_names
-from braze.jax_compat.identity import stands_for
+from braze.jax_compat.identity import BorrowedName, stands_for
 from braze.jax_compat.pallas import PALLAS_PRIMITIVES, lower_pallas
 from braze.jax_compat.plugin import PLATFORM, is_braze
 
@@ -17,6 +17,7 @@ with private_names():
     from jax._src.export import _export
     from jax._src.interpreters import mlir
     from jax._src.lax.control_flow import conditionals
+    from jax.interpreters import mlir as public_mlir
 
 _BORROWED = {"check": "cpu", "debug_callback": "cpu", "debug_print": "cpu", "pbroadcast": "cuda", "spsolve": "cpu"}
 """Primitives that have only rules for particular platforms, and the platform whose rule suits every device."""
@@ -85,6 +86,24 @@ def _borrows(context: Any, description: str, rules: Any, default: Any, /, *_: An
     return has_rule and not _belongs_to_jax(context.primitive)
 
 
+def _with_borrowed_name(rule: Any, platform: str, context: Any, /, *operands: Any, **parameters: Any) -> Any:
+    """A rule that serves several platforms asks its context which one this is."""
+    module = context.module_context.replace(platforms=BorrowedName([platform]))
+    shown = context.replace(module_context=module, platforms=None)
+    results = rule(shown, *operands, **parameters)
+    context.tokens_out = shown.tokens_out
+    return results
+
+
+def _restore_name(owner: Any, name: str) -> None:
+    """In a function whose first argument is a module's context."""
+
+    def for_braze(module: Any, *rest: Any, **named: Any) -> Any:
+        return getattr(owner, name)(module.replace(platforms=(PLATFORM,)), *rest, **named)
+
+    divert(owner, name, lambda module, *_, **__: isinstance(module.platforms, BorrowedName), for_braze)
+
+
 def _user_line() -> str:
     frame = source_info_util.user_frame(source_info_util.current().traceback)
     return f"{frame.file_name}:{frame.start_line}" if frame else ""
@@ -99,6 +118,8 @@ def _borrow_or_refuse(
         rule = partial(lower_pallas, default, _user_line())
     elif not (rule := _rule_of(platform, description, context, rules)):
         raise UnsupportedError(f"the primitive {description}, which has no lowering rule for {platform}", _user_line())
+    elif not _belongs_to_jax(context.primitive):
+        rule = partial(_with_borrowed_name, rule, platform)
     return mlir.lower_per_platform(context, description, {PLATFORM: rule}, None, effects, *operands, **parameters)
 
 
@@ -108,3 +129,6 @@ def register_platform_choices() -> None:
         _adapt(conditionals.cond_p, "branches_platforms", _with_braze)
         _adapt(_export.call_exported_p, "exported", _relabelled)
         divert(mlir, "lower_per_platform", _borrows, _borrow_or_refuse)
+        for owner in (mlir, public_mlir):
+            _restore_name(owner, "jaxpr_subcomp")
+        _restore_name(mlir.ModuleContext, "get_backend")

@@ -1,6 +1,6 @@
 """Runs users' emitters, before any pass: what they decline is then optimised like the rest of the program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -8,12 +8,13 @@ from braze.codegen.interface import Emitter
 from braze.codegen.names import Names
 from braze.codegen.recording import Recording
 from braze.compiler.emitter_context import Composite, Context, composite_of, record
-from braze.compiler.triton_kernels import TritonEmitter
+from braze.compiler.triton.jax_triton import JaxTritonEmitter
+from braze.compiler.triton.pallas import PallasTritonEmitter
 from braze.errors import BrazeError, InvalidProgramError, UnsupportedError
 from braze.frontend import read_module
 from braze.frontend.importer import inline_canonical
 from braze.ir.custom import Custom, Emitted
-from braze.ir.foreign import MOSAIC, TRITON, ForeignCall
+from braze.ir.foreign import GPU_KERNELS, JAX_TRITON, TRITON, ForeignCall
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.sizes import ceil_div, round_up
 from braze.runtime.executable.file_format import serialise
@@ -59,6 +60,12 @@ class _ForeignEmitter(Emitter[Context]):
         return [LibraryThunk(self._call, operands, results)]
 
 
+_FOREIGN_EMITTERS: dict[str, Callable[[ForeignCall, Composite], Emitter[Context]]] = {
+    JAX_TRITON: JaxTritonEmitter,
+    TRITON: PallasTritonEmitter,
+}
+
+
 class Emissions:
     """Those of one program. Uses of a composite with equal types and attributes share one."""
 
@@ -87,10 +94,10 @@ class Emissions:
 
     def _emit(self, op: Custom) -> Emitted | None:
         if op.foreign:
-            if op.label in (MOSAIC, TRITON) and self._target.device != "cuda":
-                raise UnsupportedError(f"a Pallas kernel on {self._target.device}, unless it is interpreted")
+            if op.label in GPU_KERNELS and self._target.device != "cuda":
+                raise UnsupportedError(f"a Mosaic or Triton kernel on {self._target.device}")
             composite = composite_of(op, op.aliases, self._target)
-            calling = (TritonEmitter if op.label == TRITON else _ForeignEmitter)(op.foreign, composite)
+            calling = _FOREIGN_EMITTERS.get(op.label, _ForeignEmitter)(op.foreign, composite)
             return replace(record(calling, composite, self._names), has_side_effect=op.has_effect)
         if not op.decomposition:
             call = KernelCall.from_attributes(op.attributes)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from braze.errors import InvalidProgramError
 from braze.ir.types import DType, TensorType
 
 MOSAIC = "mosaic_gpu_v2"
 """The target of a Mosaic GPU kernel, whose attribute `module` holds its MLIR."""
 TRITON = "__gpu$xla.gpu.triton"
-"""The target of a kernel in Triton's IR. It is compiled with the program, so no executable has such a call."""
+"""The target of a Pallas kernel in Triton's IR. It is compiled with the program, so no executable has such a call."""
+JAX_TRITON = "triton_kernel_call_ffi"
+"""The same for a kernel that `jax_triton` has compiled to PTX."""
+GPU_KERNELS = (MOSAIC, TRITON, JAX_TRITON)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,13 @@ class ForeignCall:
     has_side_effect: bool
     tokens: frozenset[int] = frozenset()
     """The positions, among the operands and then the results, of those that are tokens and not empty arrays."""
+
+    def attribute(self, name: str) -> Any:
+        """A string's bytes, or a scalar's number."""
+        for each in self.attributes:
+            if each.name == name and isinstance(value := each.value, bytes | Numbers):
+                return value if isinstance(value, bytes) else np.frombuffer(value.data, value.dtype).item()
+        raise InvalidProgramError(f"A call of {self.target} lacks its attribute {name}")
 
     def __repr__(self) -> str:
         return self.target

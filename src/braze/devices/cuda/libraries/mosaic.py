@@ -74,7 +74,5 @@ class MosaicKernels:
         self._kernels: WeakValueDictionary[bytes, MosaicKernel] = WeakValueDictionary()
 
     def kernel(self, call: ForeignCall) -> MosaicKernel:
-        module = next((each.value for each in call.attributes if each.name == "module"), None)
-        if not isinstance(module, bytes):
-            raise DeviceError("The call of a Mosaic GPU kernel lacks its module")
+        module = call.attribute("module")
         return self._kernels.get(module) or self._kernels.setdefault(module, MosaicKernel(module, self._context))

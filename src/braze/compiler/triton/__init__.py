@@ -1,0 +1,1 @@
+"""Kernels in Triton. Each becomes a cubin as the program is compiled, and joins the executable like any other."""

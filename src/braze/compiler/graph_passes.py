@@ -20,6 +20,7 @@ from braze.passes.products import lower_products
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
+from braze.passes.updates import localise_updates
 from braze.passes.variance import one_pass_variance
 from braze.plan.chains.lowering import lower_chains
 from braze.runtime.target import Target
@@ -75,6 +76,7 @@ PASSES = (
     Pass("linear-algebra", lambda g, s: lower_routines(g, s.target)),
     Pass("convolutions", lambda g, s: lower_convolutions(g, s.target, generate=s.generate)),
     Pass("simplify", lambda g, s: passes.simplify(g, s.budget), on_plain_graphs=True),
+    Pass("updates", lambda g, s: localise_updates(g, s.budget, rewrites=s.rewrites)),
     Pass(
         "variance",
         lambda g, s: one_pass_variance(g, s.budget, has_clusters=s.target.cluster_blocks > 1),

@@ -70,6 +70,11 @@ class Batch:
             carry = loop.carries[index]
             self._rows[carry] = build.iota((loop.iterations,), iteration * counter.step + counter.start, carry.dtype)
 
+    def give(self, value: Value, rows: Value) -> None:
+        """Makes known what `value` is on every iteration."""
+        self._rows[value] = rows
+        self.loop.budget.spent += rows.type.nbytes
+
     def held(self, value: Value) -> Value:
         """Build `value` in the graph that is being traced, with all that it needs."""
         missing: set[Node] = set()

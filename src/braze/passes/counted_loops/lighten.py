@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
+from braze.passes.counted_loops.associative import as_scans
 from braze.passes.counted_loops.hoist import hoist
 from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.counted_loops.products import split_products
@@ -21,7 +22,8 @@ _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
 def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes) -> Graph:
     """Takes a simplified graph, and returns one. With no `wider` types, it makes no algorithm rewrite."""
     rewrites: list[_Rewrite] = [
-        # Sinking is first, or the terms of a sum could be hoisted, and stored one by one.
+        lambda loop, node, graph: as_scans(loop),
+        # Sinking comes before hoisting, or the terms of a sum could be hoisted, and stored one by one.
         lambda loop, node, graph: sink(loop, {r.index for r in node.results if None in graph.users[r]}, wider),
         lambda loop, node, graph: split_products(loop),
         lambda loop, node, graph: hoist(loop),

@@ -9,9 +9,9 @@ from braze.passes.expansion.bitonic import expand_sort
 from braze.passes.expansion.concatenations import as_padding, is_cheap_to_select, padding_index, select_piece
 from braze.passes.expansion.interiors import spread_interiors
 from braze.passes.expansion.scans import expand_scan
-from braze.passes.expansion.slices import push_slices
-from braze.passes.expansion.windows import Placement, as_select, is_diagonal, placements, select_diagonal
-from braze.passes.patterns import as_view, number, varying_axes, without_reshape
+from braze.passes.expansion.slices import is_only_reduced, push_slices
+from braze.passes.expansion.windows import along_a_diagonal, as_select, placements, select_diagonal, slice_size
+from braze.passes.patterns import as_view, is_broadcast, number, without_reshape
 from braze.passes.simplification.simplify import Simplifier
 
 _SMALL_CARRIED_SLICE = 8
@@ -77,29 +77,16 @@ def _expansion(node: Node, graph: Graph, carried: set[Value], edges: Container[N
         return lambda new: [as_padding(new, index)]
     if isinstance(op, ops.Concatenate) and is_cheap_to_select(node, graph):
         return lambda new: [select_piece(new)]
-    if isinstance(op, ops.Scatter) and is_diagonal(node) and _is_cheap_to_rewrite(node, graph):
-        return select_diagonal
     if isinstance(op, ops.Scatter) and (places := placements(node)):
         in_carry = not carried.isdisjoint(node.results)
-        cheap = _slice_size(node, places) <= _SMALL_CARRIED_SLICE if in_carry else _is_cheap_to_rewrite(node, graph)
+        cheap = slice_size(node, places) <= _SMALL_CARRIED_SLICE if in_carry else _is_cheap_to_rewrite(node, graph)
         if cheap or node in edges:
             return lambda new: as_select(new, places)
         if not op.unique:
             return lambda new: make(replace(op, unique=True), *new.operands)
+    elif isinstance(op, ops.Scatter) and (found := along_a_diagonal(node)) and _is_cheap_to_rewrite(node, graph):
+        return lambda new: select_diagonal(new, *found)
     return None
-
-
-def _slice_size(node: Node, places: Sequence[Placement]) -> int:
-    """The elements of a Scatter's base for each index of the batch, whose axes lead or have their own starts."""
-    assert isinstance(node.op, ops.Scatter)
-    _, (update, *_), (_, *starts) = node.op.partition(node.operands)
-    own_starts = set().union(*map(varying_axes, starts))
-    size = 1
-    for place, extent in zip(places, node.results[0].shape):
-        whole = place.update_axis is not None and update.shape[place.update_axis] == extent
-        if not (whole and (size == 1 or place.update_axis in own_starts)):
-            size *= extent
-    return size
 
 
 def _is_cheap_to_rewrite(node: Node, graph: Graph) -> bool:
@@ -107,9 +94,9 @@ def _is_cheap_to_rewrite(node: Node, graph: Graph) -> bool:
     assert isinstance(node.op, ops.Scatter)
     bases, (update, *_), _ = node.op.partition(node.operands)
     size = bases[0].type.size
-    if size <= _SMALL_BASE:
+    if size <= _SMALL_BASE or all(is_only_reduced(result, graph) for result in node.results):
         return True
-    if all(number(base) is not None for base in bases):
+    if all(number(base) is not None or is_broadcast(base) for base in bases):
         users = [user for result in node.results for user in graph.users.get(result, ())]
         fuses = any(user and isinstance(user.op, ops.Elementwise | ops.Reduce | ops.View) for user in users)
         return fuses or 4 * update.type.size <= size

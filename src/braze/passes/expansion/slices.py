@@ -83,6 +83,11 @@ def _is_pairwise(node: Node, graph: Graph) -> bool:
     leaves = {operand for value in inside for operand in value.operands}.difference(inside)
     if not inside or any(_MOST_PAIRED * as_view(leaf)[0].type.size > result.type.size for leaf in leaves):
         return False
+    return is_only_reduced(result, graph)
+
+
+def is_only_reduced(result: Value, graph: Graph) -> bool:
+    """Whether every use of it ends in a reduction after a little elementwise work, so that it need not be stored."""
     reached = [result]
     for value in reached:
         for user in graph.users[value]:

@@ -1,18 +1,18 @@
 """Scatters that write one box for each batch index, so that an element can find its only update."""
 
 import functools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr
+from braze.ir.expr import ZERO, Expr, weighted_sum
 from braze.ir.functions import Fn
 from braze.ir.graph import Node, Value
-from braze.ir.indexing import axes, axis_variables, identity_position, start_variables
-from braze.ir.types import limits, row_major_strides
+from braze.ir.indexing import axes, axis_variables, start_variables
+from braze.ir.types import Shape, limits, row_major_strides
 from braze.passes.patterns import varying_axes
 
 
@@ -94,22 +94,64 @@ def as_select(node: Node, places: list[Placement], spread: Sequence[Value] = ())
     return _updated(op, bases, spread or news, [hit, *tests])
 
 
-def is_diagonal(node: Node) -> bool:
-    """Whether a Scatter updates the whole diagonal of a square matrix, as the gradient of `diag` does."""
+def slice_size(node: Node, places: Sequence[Placement]) -> int:
+    """The elements of a Scatter's base for each index of the batch, whose axes lead or have their own starts."""
     assert isinstance(node.op, ops.Scatter)
-    shape, position = node.results[0].shape, node.op.map.position
-    if len(shape) != 2 or shape[0] != shape[1] or node.op.map.starts or math.prod(node.op.map.shape) != shape[0]:
-        return False
-    return position == identity_position(node.op.map.shape) * (shape[0] + 1)
+    _, (update, *_), (_, *starts) = node.op.partition(node.operands)
+    own_starts = set().union(*map(varying_axes, starts))
+    size = 1
+    for place, extent in zip(places, node.results[0].shape):
+        whole = place.update_axis is not None and update.shape[place.update_axis] == extent
+        if not (whole and (size == 1 or place.update_axis in own_starts)):
+            size *= extent
+    return size
 
 
-def select_diagonal(node: Node) -> list[Value]:
+def along_a_diagonal(node: Node) -> tuple[list[Placement], list[Expr]] | None:
+    """The placements of a Scatter without starts, once its coordinates that are no plain offsets are made starts.
+
+    Those coordinates are returned too. The update of a diagonal has one, since its row decides its column.
+    """
     op, shape = node.op, node.results[0].shape
     assert isinstance(op, ops.Scatter)
-    bases, updates, (mask,) = op.partition(node.operands)
-    row, column = axes(shape)
-    hit, *news = [build.view_at(value, shape, row) for value in (mask, *updates)]
-    return _updated(op, bases, news, [hit, build.apply(Fn.EQ, build.iota(shape, row - column), 0)])
+    coordinates = None if op.map.starts else _coordinates(op.map.position, shape)
+    if coordinates is None:
+        return None
+    unplaced = {
+        variable.expr: axis for axis, variable in enumerate(axis_variables(op.map.shape)) if variable.extent > 1
+    }
+    places: list[Placement] = []
+    starts: list[Expr] = []
+    for coordinate in coordinates:
+        axis = unplaced.pop(coordinate - coordinate.constant, None)
+        if axis is not None or not coordinate.terms:
+            places.append(Placement(coordinate.constant, axis))
+        else:
+            places.append(Placement(0, start=len(starts)))
+            starts.append(coordinate)
+    return None if unplaced else (places, starts)
+
+
+def _coordinates(position: Expr, shape: Shape) -> list[Expr] | None:
+    """Splits a position into sums of its own terms. Unlike `delinearise`, it may share a term among several axes."""
+    for rounded in (int, round):
+        found, rest = [], position
+        for stride in row_major_strides(shape):
+            whole = weighted_sum((atom.expr, rounded(Fraction(factor, stride))) for atom, factor in rest.terms)
+            found.append(whole + (rest - whole * stride).low // stride)
+            rest -= found[-1] * stride
+        if all(coordinate.low >= 0 and coordinate.high < extent for coordinate, extent in zip(found, shape)):
+            return found
+    return None
+
+
+def select_diagonal(node: Node, places: list[Placement], coordinates: Sequence[Expr]) -> list[Value]:
+    """`as_select`, for what `along_a_diagonal` has found."""
+    op, shape = node.op, node.results[0].shape
+    assert isinstance(op, ops.Scatter)
+    extents = tuple(extent for place, extent in zip(places, shape) if place.start is not None)
+    starts = [build.iota(op.map.shape, coordinate) for coordinate in coordinates]
+    return as_select(Node(replace(op, map=replace(op.map, starts=extents)), (*node.operands, *starts)), places)
 
 
 def _updated(op: ops.Scatter, bases: Sequence[Value], news: Sequence[Value], tests: Sequence[Value]) -> list[Value]:

@@ -20,6 +20,9 @@ from braze.passes.patterns import (
 )
 from braze.passes.ranges import Ranges
 
+_THIN = 64
+"""A product with fewer rows or columns uses each element of its other matrix too seldom to be fast."""
+
 
 def _parts(node: Node) -> tuple[ops.Reduce, Sequence[Value], Sequence[Value]]:
     assert isinstance(node.op, ops.Reduce)
@@ -114,6 +117,23 @@ def empty_product(node: Node, ranges: Ranges) -> Replacement:
     return build.full(result.shape, 0, result.dtype) if node.operands[0].shape[2] == 0 else None
 
 
+def shared_matrix(node: Node, ranges: Ranges) -> Replacement:
+    """If every product of a batch has the same matrix on one side, the batch is more rows or columns of the other."""
+    (left, right), (batch, m, n) = node.operands, node.results[0].shape
+    shares_left, shares_right = (0 not in varying_axes(side) for side in node.operands)
+    if batch == 1 or not ((shares_left and (shares_right or n < _THIN)) or (shares_right and m < _THIN)):
+        return None
+    if shares_left and shares_right:
+        (product,) = make(node.op, *(movement.slice_axis(side, 0, range(1)) for side in node.operands))
+        return movement.spread(product, (batch, m, n))
+    if shares_left:  # The transposed product leaves the batch as the major axis of the result.
+        left, right = (movement.transpose(side, (0, 2, 1)) for side in (right, left))
+    rows = movement.group_axes(left, [], [0, 1], [2])
+    (product,) = make(node.op, rows, movement.slice_axis(right, 0, range(1)))
+    product = movement.reshape(product, (batch, left.shape[1], right.shape[2]))
+    return movement.transpose(product, (0, 2, 1)) if shares_left else product
+
+
 def elements_read(function: Graph, results: Sequence[Value], seen: set[Node]) -> set[int]:
     """The operands whose elements a combiner or comparator reads to compute `results`."""
     count = len(function.parameters) // 2
@@ -146,4 +166,5 @@ RULES: RuleTable = [
     (sum_of_scatter, [ops.Reduce]),
     (single_element, [ops.Scan, ops.Sort]),
     (empty_product, [ops.Dot]),
+    (shared_matrix, [ops.Dot]),
 ]

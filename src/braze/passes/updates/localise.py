@@ -1,0 +1,44 @@
+"""Applies the rewrites of updates to every graph of a program."""
+
+from collections.abc import Callable, Sequence
+
+from braze.ir import ops
+from braze.ir.graph import Graph, Node, Op, Value, make, once_for_each, rebuild
+from braze.passes.memory_budget import MemoryBudget
+from braze.passes.replacement import contains
+from braze.passes.simplification.simplify import simplify
+from braze.passes.updates.guards import guard_updates
+from braze.passes.updates.scanned import carry_scanned_operands
+from braze.passes.updates.sparse_sums import add_in_place
+from braze.passes.updates.windows import update_through_windows
+
+
+def localise_updates(graph: Graph, budget: MemoryBudget, *, rewrites: bool) -> Graph:
+    """Takes a simplified graph, and returns one. Without `rewrites`, the sign of every zero stays as it is."""
+    if not contains(graph, ops.Scatter):
+        return graph
+    given = graph
+    for rewrite in (
+        lambda each: add_in_place(each, floats=rewrites),
+        guard_updates,
+        lambda each: carry_scanned_operands(each, budget),
+        update_through_windows,
+    ):
+        graph = _everywhere(graph, rewrite)
+    return graph if graph is given else simplify(graph, budget)
+
+
+def _everywhere(outermost: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """Rewrites the bodies of loops and branches first. A graph in which nothing changes is returned as it is."""
+
+    @once_for_each
+    def rewritten(graph: Graph) -> Graph:
+        control = [node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)]
+        changed = {node for node in control if any(rewritten(inner) is not inner for inner in node.op.graphs)}
+
+        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+            return make(op.map_graphs(rewritten) if node in changed else op, *operands)
+
+        return rewrite(rebuild(graph, rule) if changed else graph)
+
+    return rewritten(outermost)

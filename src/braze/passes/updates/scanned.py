@@ -1,0 +1,50 @@
+"""Lets a loop update a scanned array in place, if it stacks each row again with a few elements changed.
+
+    while (ys; xs):                               while (ys = xs):
+      ys[i] = scatter xs[i], u          =>          ys[i] = scatter ys[i], u
+
+This is how `lax.scan` over layers updates a cache of keys and values. `windows` then removes the copies of each row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from braze.ir import ops
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, rebuild, trace
+from braze.passes.counted_loops.loop import CountedLoop
+from braze.passes.memory_budget import MemoryBudget
+from braze.passes.updates.windows import write_back
+
+
+def _sources(loop: CountedLoop) -> dict[int, int]:
+    """Maps the index of each such stack to that of the operand whose rows it gets."""
+    body, condition, found = loop.op.body, loop.op.condition, {}
+    for index, result in enumerate(body.results):
+        if (each := write_back(result.node, body)) and loop.filled_at(index):
+            scanned = each.window.operands[0]
+            if scanned in loop.invariants and scanned.type == result.type and len(body.users[scanned]) == 1:
+                source = body.parameters.index(scanned)
+                if not condition.users[condition.parameters[source]]:
+                    found[index] = source
+    return found
+
+
+def carry_scanned_operands(graph: Graph, budget: MemoryBudget) -> Graph:
+    loops = {node: loop for node in graph.nodes if (loop := CountedLoop.of(node.op, node.operands, budget))}
+    chosen = {node: sources for node, loop in loops.items() if (sources := _sources(loop))}
+    if not chosen:
+        return graph
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if node not in chosen:
+            return make(op, *operands)
+        assert isinstance(op, ops.While)
+        sources, old = chosen[node], op.body
+        stacks = {source: index for index, source in sources.items()}
+        body = trace(
+            [operand.type for operand in operands],
+            lambda *inside: inline(old, [inside[stacks.get(index, index)] for index in range(len(inside))]),
+        )
+        return make(replace(op, body=body), *[operands[sources.get(index, index)] for index in range(len(operands))])
+
+    return rebuild(graph, rule)

@@ -1,0 +1,81 @@
+"""Adds an array that is zero but for one box to a carry, by updating that box alone.
+
+    add carry, (scatter zeros, u)     =>      scatter carry, u, add
+
+The gradient of reading a row in a loop makes this form. As written, each iteration passes over the whole carry.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from braze.ir import build, movement, ops
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Node, Op, Parameter, Value, make, rebuild
+from braze.ir.types import is_float
+from braze.passes.expansion.windows import placements, slice_size
+from braze.passes.patterns import function_of, number, without_reshape
+from braze.passes.updates.chains import earlier_version, is_update
+
+_LARGEST_REWRITTEN_SLICE = 64
+"""A kernel can keep a slice of this many elements in registers, but only if no index into it depends on data."""
+_LEAST_SAVING = 4
+
+
+def _is_sparse(value: Value) -> bool:
+    """Whether `value` is mostly zeros, with at most one update of each element."""
+    value = without_reshape(value)
+    if not is_update(value) or number(value.operands[0]) != 0:
+        return False
+    assert isinstance(value.op, ops.Scatter)
+    if value.op.combiner and build.combiner_function(value.op.combiner) is not Fn.ADD:
+        return False
+    places = placements(value.node)
+    is_large = slice_size(value.node, places) > _LARGEST_REWRITTEN_SLICE if places else value.op.unique
+    return is_large and _LEAST_SAVING * value.operands[1].type.size <= value.type.size
+
+
+def _sparse_side(value: Value) -> int | None:
+    """If `value` adds a sparse array to another or subtracts it, which operand that is."""
+    fn = function_of(value)
+    sides = (1, 0) if fn is Fn.ADD else (1,) if fn is Fn.SUB else ()
+    return next((side for side in sides if _is_sparse(value.operands[side])), None)
+
+
+def _sums_in_place(graph: Graph) -> Iterator[tuple[Node, int]]:
+    """Yields the sums that lie between a parameter and a result, if nothing on the way passes over the whole array."""
+    for value in dict.fromkeys(graph.results):
+        sums = []
+        while True:
+            if (side := _sparse_side(value)) is not None:
+                sums.append((value.node, side))
+                value = value.operands[1 - side]
+            elif isinstance(value.op, ops.While):
+                value = value.operands[value.index]
+            elif earlier := earlier_version(value):
+                value = earlier
+            else:
+                break
+        if isinstance(value.op, Parameter | ops.Case):
+            yield from sums
+
+
+def add_in_place(graph: Graph, *, floats: bool) -> Graph:
+    """A float that is a negative zero then stays so, where adding zero would have made it positive."""
+    sums = {node: side for node, side in _sums_in_place(graph) if floats or not is_float(node.results[0].dtype)}
+    if not sums:
+        return graph
+    new: dict[Value, Value] = {}
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        new.update(zip(node.operands, operands))
+        if node not in sums:
+            return make(op, *operands)
+        total, sparse = operands[1 - sums[node]], without_reshape(node.operands[sums[node]])
+        assert isinstance(sparse.op, ops.Scatter)
+        update, *indices = (new[operand] for operand in sparse.operands[1:])
+        if function_of(node.results[0]) is Fn.SUB:
+            update = build.apply(Fn.NEG, update)
+        adding = replace(sparse.op, combiner=build.combiner(Fn.ADD, total.dtype), unique=True)
+        return [movement.reshape(make(adding, movement.reshape(total, sparse.shape), update, *indices)[0], total.shape)]
+
+    return rebuild(graph, rule)

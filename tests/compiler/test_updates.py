@@ -1,0 +1,184 @@
+"""Updates cost what they change: the results are JAX's, and no plan holds a second copy of the large array."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled_functions import compiled, imported, run
+from graphs import assert_identical, numbers
+from jax import lax
+
+from braze.compiler import Options
+from braze.compiler.graph_passes import optimise
+from braze.ir import ops
+from braze.passes import simplify
+from braze.runtime.target import H100
+
+ROWS, WIDTH = 40, 130
+
+
+def looped(step):
+    return lambda rows: lax.fori_loop(1, ROWS, step, rows)
+
+
+def guarded(i, rows):
+    return jnp.where(rows[i - 1, 0] < 2, rows.at[i].set(1 - rows[i - 1]), rows)
+
+
+def guarded_by_column(i, rows):
+    return jnp.where(rows[i - 1] < 0, rows, rows.at[i].add(rows[i - 1]).at[i // 2, 3].set(7))
+
+
+def three_ways(i, rows):
+    choice = rows[i - 1, :, None] % 3
+    ways = [lambda c: c.at[i].set(5), lambda c: c, lambda c: c.at[i - 1].add(1)]
+    return jax.vmap(lambda k, column: lax.switch(k[0], ways, column), (0, 1), 1)(choice, rows)
+
+
+def colliding(i, rows):
+    return jnp.where(rows[i, 1] > 0, rows.at[rows[i, :5] % ROWS].add(1), rows)
+
+
+def sparse_sums(i, rows):
+    zeros = jnp.zeros_like(rows)
+    return zeros.at[i // 2].set(rows[i]) + rows - zeros.at[i - 1].add(2)
+
+
+def pushes(stacks):
+    def push(state):
+        stack, count = state
+        return stack.at[count].set(count), count + 1
+
+    return jax.vmap(lambda stack: lax.while_loop(lambda s: s[1] < 3 * s[0][-1], push, (stack, 0))[0])(stacks)
+
+
+def history_gradient(rows):
+    def step(history, i):
+        return history.at[i].set(history[i - 1] - history[i // 2] * rows[i]), None
+
+    return jax.grad(lambda first: lax.scan(step, first, jnp.arange(1, 8))[0].sum())(rows)
+
+
+PROGRAMS = {
+    "a guard on one element": (looped(guarded), np.float32),
+    "a guard for each column": (looped(guarded_by_column), np.int32),
+    "a guard on colliding updates": (looped(colliding), np.int32),
+    "sparse sums": (looped(sparse_sums), np.int32),
+    "a mapped while loop": (pushes, np.int32),
+    "the gradient of a history": (history_gradient, np.float32),
+}
+
+
+def whole_passes_in_loops(function, array):
+    graph = optimise(imported(function, [array]), H100, Options())
+    bodies = [node.op.body for node in graph.all_nodes() if isinstance(node.op, ops.While)]
+    assert bodies
+    nodes = [node for body in bodies for node in body.all_nodes() if isinstance(node.op, ops.Elementwise | ops.Gather)]
+    return [node for node in nodes if node.results[0].type.size >= array.size // 2]
+
+
+def check(device, function, *arrays):
+    found = run(compiled(function, arrays, device.target), device, arrays)
+    for got, wanted in zip(found, jax.tree.leaves(jax.jit(function)(*arrays)), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_iteration_touches_only_what_it_changes(name, device):
+    function, dtype = PROGRAMS[name]
+    check(device, function, array := numbers(ROWS, WIDTH, dtype=dtype))
+    assert not whole_passes_in_loops(function, array)
+
+
+def test_a_mapped_switch_between_updates(device):
+    check(device, looped(three_ways), numbers(ROWS, WIDTH, dtype=np.int32))
+
+
+def test_an_update_that_is_also_read_keeps_its_value(device):
+    def function(rows, i):
+        updated = rows.at[i].set(9)
+        return jnp.where(i > 5, updated, rows), updated.sum(0)
+
+    check(device, function, numbers(ROWS, WIDTH), np.int32(3))
+
+
+def test_without_rewrites_adding_zeros_makes_negative_zeros_positive(device):
+    function = looped(lambda i, rows: rows + jnp.zeros_like(rows).at[i // 2].set(1))
+    array = np.full((ROWS, WIDTH), -0.0, np.float32)
+    (found,) = run(compiled(function, [array], device.target, algorithm_rewrites=False), device, [array])
+    assert found[0, 0] == 1 and not np.signbit(found).any()
+
+
+def decode(cache, x, at):
+    def layer(x, rows):
+        rows = lax.dynamic_update_slice(rows, x[None], (at, 0))
+        return (x + rows.sum(0)) % 7, rows
+
+    return lax.scan(layer, x, cache, reverse=True)
+
+
+def decode_in_the_carry(cache, x, at):
+    def layer(index, state):
+        cache, x = state
+        rows = cache[index].at[at].add(x + cache[index][0]).at[1, 2].set(3)
+        return cache.at[index].set(rows), (x + rows.sum(0)) % 7
+
+    return lax.fori_loop(0, len(cache), layer, (cache, x))
+
+
+def decode_reading_the_old_rows(cache, x, at):
+    def layer(x, old):
+        rows = old.at[at].set(x)
+        return (x + (rows * old).sum(0)) % 7, rows
+
+    return lax.scan(layer, x, cache)
+
+
+@pytest.mark.parametrize("function", [decode, decode_in_the_carry, decode_reading_the_old_rows])
+@pytest.mark.parametrize("at", [5, 1000])
+def test_a_cache_is_updated_layer_by_layer(function, at, device):
+    check(device, function, numbers(5, ROWS, WIDTH), numbers(WIDTH), np.int32(at))
+
+
+def test_no_layer_of_a_scanned_cache_is_copied():
+    arrays = numbers(5, 400, WIDTH), numbers(WIDTH), np.int32(0)
+    assert compiled(decode, arrays, H100).arena_bytes < arrays[0][0].nbytes
+
+
+COUNT = 300
+LEFT_OUT = {
+    "itself": lambda x, i: x.at[i].set(0).sum(),
+    "its mirror image": lambda x, i: x.at[COUNT - 1 - i].set(-9).max(),
+    "its neighbour": lambda x, i: x.at[(i + 1) % COUNT].mul(3).sum(),
+    "one that the data names": lambda x, i: jnp.abs(x.at[x[i].astype(int)].add(1)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_OUT)
+def test_an_update_of_a_broadcast_that_is_reduced_is_never_stored(name, device):
+    def function(x):
+        return jax.vmap(LEFT_OUT[name], (None, 0))(x, jnp.arange(COUNT))
+
+    check(device, function, x := numbers(COUNT))
+    assert compiled(function, [x], device.target).arena_bytes < COUNT * COUNT
+
+
+def test_the_nearest_other_point_stores_no_distances(device):
+    def function(x):
+        return jnp.abs(x[:, None] - x).at[jnp.diag_indices(len(x))].set(jnp.inf).min(1)
+
+    executable = compiled(function, [x := numbers(700) * 1000 + np.arange(700, dtype=np.float32)], device.target)
+    assert_identical(run(executable, device, [x]), [np.asarray(function(x))])
+    assert executable.arena_bytes < x.size**2
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((1, 50, 30), (70, 30, 2)), ((70, 3, 30), (1, 30, 50)), ((1, 4, 5), (1, 5, 6))]
+)
+def test_a_matrix_that_a_batch_shares_makes_one_product(left, right, device):
+    def function(a, b):
+        return lax.batch_matmul(*(jnp.broadcast_to(side, (70, *side.shape[1:])) for side in (a, b)))
+
+    check(device, function, *(arrays := [numbers(*left), numbers(*right)]))
+    products = [node for node in simplify(imported(function, arrays)).nodes if isinstance(node.op, ops.Dot)]
+    assert [node.results[0].shape[0] for node in products] == [1]

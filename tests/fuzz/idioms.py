@@ -4,7 +4,7 @@ Each takes its decisions first, so that its function may be traced again for sto
 """
 
 import math
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -199,6 +199,44 @@ def iteration(pool):
     _add(pool, 6, solved, pool.operand(shape, F32), pool.operand(shape, F32))
 
 
+def updated_rows(pool):
+    """A loop that changes a few rows of its carry, in the ways that pass over all of it as written."""
+    rng = pool.rng
+    shape, start = rng.choice([(9, 70), (33, 5), (3, 66, 64)]), rng.choice([0, 1])
+
+    def written(rows, i):
+        return rows.at[i].set(rows[i - 1] + 1)
+
+    ways = [
+        lambda rows, i: jnp.where(rows[i].ravel()[0] > 0, written(rows, i), rows),
+        lambda rows, i: jnp.where(rows[0] > 0, rows.at[i // 2].add(3), written(rows, i)),
+        lambda rows, i: jnp.where(rows > 1, rows, rows.at[rows[i].ravel()[:3]].add(1)),
+        lambda rows, i: rows + jnp.zeros_like(rows).at[i].set(rows[i // 2]),
+        lambda rows, i: rows.at[i].set(rows[i].at[rows[0].ravel()[0]].add(2)),
+        lambda rows, i: lax.scan(lambda x, row: ((new := row.at[x].set(x)).sum() % 5, new), i, rows)[1],
+    ]
+    steps = rng.choices(ways, rng.randint(1, 3))
+
+    def looped(rows):
+        return [lax.fori_loop(start, 3, lambda i, rows: reduce(lambda x, step: step(x, i), steps, rows), rows)]
+
+    _add(pool, None, looped, pool.operand(shape, I32))
+
+
+def running_totals(pool):
+    """A long loop over integers, which becomes a scan if its step is associative."""
+    rng = pool.rng
+    shape, reverse = rng.choice([(130,), (200, 3), (1031,)]), pool.chance(0.3)
+    operations = rng.choice([[lax.add, lax.sub, lax.mul], [lax.bitwise_xor], [lax.max], [lax.min, lax.bitwise_or]])
+    chosen, restarts = rng.choices(operations, rng.randint(1, 3)), pool.chance(0.5)
+
+    def step(total, x):
+        new = reduce(lambda total, operation: operation(total, x), chosen, total)
+        return jnp.where(x > 2, x, new) if restarts else new, total
+
+    _add(pool, None, lambda xs: list(lax.scan(step, xs[0], xs, reverse=reverse)), pool.operand(shape, I32))
+
+
 def _joined(parts):
     """An array with a leading axis of two holds complex numbers."""
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
@@ -327,6 +365,8 @@ WEIGHTS = {
     recurrence: 0.4,
     iteration: 0.4,
     spectrum: 0.3,
+    updated_rows: 0.6,
+    running_totals: 0.3,
 }
 INEXACT_WEIGHTS = {attention: 1, long_variance: 0.3, gelu: 0.2}
 """These add only results."""

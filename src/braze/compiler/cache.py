@@ -28,6 +28,12 @@ def _users_code(source: bytes | str, target: Target) -> list[bytes]:
     return emitted_contents(source, target)
 
 
+def context_of(source: bytes | str, target: Target, options: Options | None = None) -> str:
+    """A digest of all that an executable depends on, besides the bytes of its program."""
+    context = recent_digest(target_key(target), (options or Options.from_environment()).text)
+    return digest(context, *users_code) if (users_code := _users_code(source, target)) else context
+
+
 def compile_cached(
     source: bytes | str, target: Target, options: Options | None = None, summary: str = "", original: object = None
 ) -> Executable:
@@ -38,9 +44,7 @@ def compile_cached(
     and `original` the module that jaxlib made it from.
     """
     store, options = Store.from_environment(), options or Options.from_environment()
-    context = recent_digest(target_key(target), options.text)
-    if users_code := _users_code(source, target):
-        context = digest(context, *users_code)
+    context = context_of(source, target, options)
     exact = digest(context, summary or digest(source)) if store.admits(len(source)) else None
     strips = len(source) <= _LARGEST_STRIPPED_BYTES
     key = load_entry(store, exact, "alias", str) if exact and strips else exact

@@ -54,3 +54,15 @@ def count_arithmetic(graph: Graph) -> tuple[int, int]:
             inner = map(max if isinstance(op, ops.Case) else sum, zip(*map(count_arithmetic, op.graphs)))
             flops, transcendentals = flops + next(inner), transcendentals + next(inner)
     return flops, transcendentals
+
+
+def count_bytes(graph: Graph) -> int:
+    """What its operations would read and write if only views were fused, with one trip of each loop."""
+    total = 0
+    for node in graph.nodes:
+        if isinstance(node.op, ops.While | ops.Case):
+            total += (max if isinstance(node.op, ops.Case) else sum)(map(count_bytes, node.op.graphs))
+        elif node.operands and not isinstance(node.op, ops.View | ops.Barrier):
+            read = node.results if isinstance(node.op, ops.Gather) else node.operands
+            total += sum(value.type.nbytes for value in (*read, *node.results))
+    return total

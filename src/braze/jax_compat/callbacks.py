@@ -42,16 +42,14 @@ def _emitting_for(platform: str, emit: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _passing_callbacks(compile: Callable[..., Any]) -> Callable[..., Any]:
-    """Every backend in the process compiles through this wrapper, so it passes on whatever parameters JAX has."""
+    """Every backend in the process loads through this wrapper, so it passes on whatever parameters JAX has."""
     signature = inspect.signature(compile)
 
     @wraps(compile)
-    def compile_and_load(backend: Any, *rest: Any, **named: Any) -> Any:
-        if not is_braze(backend):
-            return compile(backend, *rest, **named)
-        call = signature.bind(backend, *rest, **named)
-        if not call.arguments.get("host_callbacks"):
-            return compile(backend, *rest, **named)
+    def compile_and_load(*arguments: Any, **named: Any) -> Any:
+        call = signature.bind(*arguments, **named)
+        if not (call.arguments.get("host_callbacks") and is_braze(call.arguments["backend"])):
+            return compile(*arguments, **named)
         with _compiling:
             try:
                 _functions[:], call.arguments["host_callbacks"] = call.arguments["host_callbacks"], ()
@@ -64,12 +62,13 @@ def _passing_callbacks(compile: Callable[..., Any]) -> Callable[..., Any]:
 
 def register_callbacks(platform: str) -> None:
     with private_names():
-        from jax._src import callback, compiler
+        from jax._src import callback, compilation_cache, compiler
         from jax.interpreters import mlir as public_mlir
 
         emit = _emitting_for(platform, callback.emit_python_callback)
         callback.emit_python_callback = public_mlir.emit_python_callback = emit
         compiler.backend_compile_and_load = _passing_callbacks(compiler.backend_compile_and_load)
+        compilation_cache.get_executable_and_time = _passing_callbacks(compilation_cache.get_executable_and_time)
 
 
 def start_cpu_backend() -> None:

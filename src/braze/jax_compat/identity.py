@@ -55,8 +55,6 @@ def register_identity() -> None:
         divert(_jax.Client, "platform", is_braze, _shown_platform)
         divert(_jax.Device, "platform", lambda each: is_braze(each.client), lambda each: each.client.platform)
         divert(array.ArrayImpl, "platform", is_on_braze, lambda x: x.sharding._device_assignment[0].platform)
-        # JAX's compilation cache serves every platform with such a name, unless the client declines.
-        setattr(_jax.Client, "supports_executable_serialization", property(lambda each: not is_braze(each)))  # noqa: B010
         # Each of these works out the platform of the lowering from a name that a client shows.
         divert(xla_bridge, "canonicalize_platform", _means_braze, lambda _: PLATFORM)
         divert(mlir.ModuleContext, "get_backend", _lowers_for_its_backend, lambda context, *_, **__: context.backend)

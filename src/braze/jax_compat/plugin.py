@@ -70,6 +70,7 @@ def register_capabilities() -> None:
     from braze.jax_compat.attention import register_attention
     from braze.jax_compat.callbacks import register_callbacks
     from braze.jax_compat.identity import register_identity
+    from braze.jax_compat.layouts import register_layouts
     from braze.jax_compat.linalg import register_linalg
     from braze.jax_compat.originals import register_originals
     from braze.jax_compat.platforms import register_platform_choices
@@ -87,6 +88,7 @@ def register_capabilities() -> None:
     register_attention(PLATFORM)
     register_callbacks(PLATFORM)
     register_identity()
+    register_layouts()
     register_linalg(PLATFORM)
     register_originals()
     register_threefry(PLATFORM)

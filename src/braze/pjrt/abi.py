@@ -102,7 +102,12 @@ _ARGUMENT_FIELDS = {
     + " ".join(f"{name} {name}_is_set:flag" for name in _OPTIONAL_STATISTICS.split()): "Device_MemoryStats",
     "subject:pointer code arguments outputs aliased temporary "
     "host_code host_arguments host_outputs host_aliased host_temporary peak": "Executable_GetCompiledMemoryStats",
-    "subject:pointer items:pointer count owner:pointer deleter:pointer": "LoadedExecutable_GetDeviceAssignment",
+    "subject:pointer items:pointer count owner:pointer deleter:pointer": (
+        "LoadedExecutable_GetDeviceAssignment Executable_Serialize"
+    ),
+    "subject:pointer data:pointer size executable:pointer options:pointer options_size": (
+        "Executable_DeserializeAndLoad"
+    ),
     "subject:pointer options:pointer argument_lists:pointer device_count argument_count output_lists:pointer "
     "events:pointer": "LoadedExecutable_Execute",
     "subject:pointer layout:pointer destination:pointer size event:pointer": "Buffer_ToHostBuffer",

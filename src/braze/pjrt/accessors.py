@@ -62,7 +62,6 @@ _NOTHING_TO_DO = """
 
 _MISSING = {
     "Executable_GetCostAnalysis": "estimate a program's cost",
-    "Executable_Serialize Executable_DeserializeAndLoad": "serialise executables through JAX",
     "Client_TopologyDescription": "describe a topology",
 }
 

@@ -108,7 +108,7 @@ def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprin
 class Executables:
     def __init__(self, table: Table, devices: Devices, events: Events, compiler: Compiler) -> None:
         self._devices, self._events, self._compiler = devices, events, compiler
-        self._loaded: dict[int, tuple[Executable, Storage]] = {}
+        self._loaded: dict[int, tuple[Executable, Storage, Assignment]] = {}
         self._compiling: set[threading.Event] = set()
         atexit.register(self._await_compilations)
         os.register_at_fork(after_in_child=self._compiling.clear)
@@ -127,6 +127,9 @@ class Executables:
 
     def __getitem__(self, handle: int) -> Executable:
         return self._loaded[handle][0]
+
+    def assignment_of(self, handle: int) -> Assignment:
+        return self._loaded[handle][2]
 
     def _await_compilations(self) -> None:
         """jaxlib 0.10 compiles on a thread that goes on after Ctrl-C. Were Python to end it, the exit would hang."""
@@ -152,9 +155,9 @@ class Executables:
         summary = digest(source)
         executable = self._compiler(source, self._devices.target, summary)
         assignment = assignment_in(ctypes.string_at(arguments.options, arguments.options_size))
-        arguments.executable = self._load(executable, assignment, digest(summary, _text_of(executable.target)))
+        arguments.executable = self.load(executable, assignment, digest(summary, _text_of(executable.target)))
 
-    def _load(self, executable: Executable, assignment: Assignment, fingerprint: str) -> int:
+    def load(self, executable: Executable, assignment: Assignment, fingerprint: str) -> int:
         """The address of a new `Loaded`."""
         devices, storage, ids = self._devices, Storage(), assignment.ids
         count = executable.partitioning.devices if executable.partitioning else 1
@@ -183,7 +186,7 @@ class Executables:
             launch = GroupLaunch(parts, places, devices.network, 8 * loaded.call_words, 8 * loaded.parameter_count)
         loaded.launch, handle = storage.reference(launch), storage.keep(loaded)
         storage.reference(BY_FINGERPRINT.setdefault(fingerprint, executable))
-        self._loaded[handle] = executable, storage
+        self._loaded[handle] = executable, storage, assignment
         return handle
 
     def _report_shardings(self, arguments: Any) -> None:

@@ -7,6 +7,7 @@ from functools import cache
 
 from braze.devices import default_device_name
 from braze.errors import BrazeError
+from braze.jax_compat.compilation_cache import register_cache_key
 from braze.jax_compat.dispatch import register_dispatch
 from braze.jax_compat.distributed import chosen_gpus, cpu_device_count, current_job
 from braze.jax_compat.originals import take_original
@@ -21,13 +22,16 @@ from braze.pjrt.executables import BY_FINGERPRINT, Compiler, Executables
 from braze.pjrt.execution import Execution
 from braze.pjrt.foreign_buffers import Exchange
 from braze.pjrt.profiler import Profiler
+from braze.pjrt.serialisation import Serialisation
 from braze.pjrt.table import Table
 from braze.pjrt.transfers import Transfers
 from braze.runtime.device import Device
 from braze.runtime.distributed.network import Network
 from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.reports import named_costs
 from braze.runtime.memory.free_lists import free_lists
 from braze.runtime.process.forks import FORKED
+from braze.runtime.registry import anything_registered
 from braze.runtime.target import Target
 
 # A forked child must not touch the device, or a lock that a thread of its parent may have held.
@@ -35,7 +39,8 @@ _AFTER_FORK = {
     "forked": """
         Client_Create Client_Compile Client_BufferFromHostBuffer Client_CreateUninitializedBuffer Event_IsReady
         Event_OnReady LoadedExecutable_Execute Buffer_ToHostBuffer Buffer_CopyToMemory Device_MemoryStats
-        Buffer_IncreaseExternalReferenceCount Buffer_UnsafePointer Client_CreateViewOfDeviceBuffer""",
+        Buffer_IncreaseExternalReferenceCount Buffer_UnsafePointer Client_CreateViewOfDeviceBuffer
+        Executable_DeserializeAndLoad""",
     "succeed": "LoadedExecutable_Destroy Buffer_Destroy Buffer_Delete Buffer_DecreaseExternalReferenceCount",
 }
 
@@ -51,6 +56,7 @@ class Plugin:
         self._events = Events(table, devices)
         executables = Executables(table, devices, self._events, compiler)
         Execution(table, devices, Buffers(table), Transfers(table, devices, self._events), executables, self._events)
+        Serialisation(table, executables, devices.target)
         self.exchange = Exchange(table, devices, self._events)
         self.profiler = Profiler(table, local)
         define_accessors(table, devices)
@@ -78,10 +84,19 @@ def _device_count() -> int | None:
     return int(given)
 
 
+def _costs_as_written(text: str) -> dict[str, float]:
+    from braze.frontend import read_module
+    from braze.ir.counting import count_arithmetic, count_bytes
+
+    graph = read_module(text).graph
+    return named_costs(*count_arithmetic(graph), count_bytes(graph))
+
+
 @cache
 def installed_plugin() -> Plugin:
     """The plugin that JAX uses, on devices of the kind that `BRAZE_DEVICE` names."""
     from braze.compiler import compile_cached
+    from braze.compiler.cache import context_of
     from braze.compiler.warm_up import open_warm_devices
 
     def compile(source: bytes, target: Target, summary: str) -> Executable:
@@ -91,7 +106,8 @@ def installed_plugin() -> Plugin:
     plugin = Plugin(local, compile, Network(job, [device.uuid for device in local]) if job else None)
     register_capabilities()
     register_dispatch()
-    register_reports(BY_FINGERPRINT.__getitem__)
+    register_reports(BY_FINGERPRINT.__getitem__, _costs_as_written)
+    register_cache_key(lambda text: context_of(text() if anything_registered() else "", local[0].target))
     load_plugin(PLATFORM, plugin.api)
     plugin.profiler.register()
     return plugin

@@ -20,7 +20,7 @@ SPARE_SLOTS = 64
 """A newer jaxlib may call functions past the end of the table that Braze knows."""
 
 _DEVICE_WORK = """Client_Compile Client_BufferFromHostBuffer Client_CreateUninitializedBuffer Buffer_CopyToMemory
-    Client_CreateViewOfDeviceBuffer LoadedExecutable_Execute"""
+    Client_CreateViewOfDeviceBuffer LoadedExecutable_Execute Executable_DeserializeAndLoad"""
 _BUSY = (
     "A callback cannot give work to the device that is waiting for it. Compute with NumPy there, or with jax.numpy "
     "on arrays that are not committed to the device."

@@ -74,6 +74,10 @@ def symbol_of(loader: LoaderSpec, platform: str) -> Symbol:
     return symbol
 
 
+def anything_registered() -> bool:
+    return bool(EMITTERS.entries or KERNELS.entries)
+
+
 def may_be_named_in(source: bytes | str) -> bool:
     """Whether what is registered could change the code of this program, in text or in bytecode."""
     names = [*EMITTERS.entries, *([BY_NAME] if KERNELS.entries else [])]

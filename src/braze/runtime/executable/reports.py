@@ -17,10 +17,13 @@ from braze.runtime.executable.thunks import (
 )
 
 
-def costs(executable: Executable) -> dict[str, float]:
+def named_costs(flops: int, transcendentals: int, accessed_bytes: int) -> dict[str, float]:
     """With XLA's names. As there, a loop counts as one trip, and a choice as its dearest branch."""
-    counts = {"flops": executable.flops, "transcendentals": executable.transcendentals}
-    return {name: float(count) for name, count in (counts | {"bytes accessed": _bytes(executable.thunks)}).items()}
+    return {"flops": float(flops), "transcendentals": float(transcendentals), "bytes accessed": float(accessed_bytes)}
+
+
+def costs(executable: Executable) -> dict[str, float]:
+    return named_costs(executable.flops, executable.transcendentals, _bytes(executable.thunks))
 
 
 def _bytes(thunks: Sequence[Thunk]) -> int:

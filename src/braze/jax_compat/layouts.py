@@ -1,0 +1,40 @@
+"""Tells JAX the layouts of a compiled function's arrays, which are all row-major, also where it may choose them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from braze.jax_compat import divert, private_names
+from braze.jax_compat.plugin import is_braze
+
+with private_names():
+    from jax._src import core, stages
+    from jax._src.layout import Format, Layout
+
+
+def _row_major(avals: Sequence[Any]) -> list[Any]:
+    """A random key is stored as an array of words."""
+    ranks = [0 if aval is core.abstract_token else core.physical_aval(aval).ndim for aval in avals]
+    return [Layout(tuple(range(rank)), ()) for rank in ranks]
+
+
+def _is_on_braze(compiled: Any) -> bool:
+    return is_braze(compiled._executable.xla_executable.client)
+
+
+def register_layouts() -> None:
+    """They are worked out only on request, so compiling and calling check none."""
+    with private_names():
+        inputs = stages.Compiled._input_layouts_flat
+
+    def of_inputs(compiled: Any) -> list[Any]:
+        executable, constants = compiled._executable, len(compiled._params.const_args)
+        layouts, kept = iter(_row_major(executable.in_avals[constants:])), executable._kept_var_idx
+        return [next(layouts) if index in kept else None for index, _ in enumerate(inputs(compiled), constants)]
+
+    def of_outputs(compiled: Any) -> list[Any]:
+        executable = compiled._executable
+        return list(map(Format, _row_major(executable.out_avals), executable._out_shardings))
+
+    with private_names():
+        divert(stages.Compiled, "_input_layouts_flat", _is_on_braze, of_inputs)
+        divert(stages.Compiled, "_output_formats_flat", _is_on_braze, of_outputs)

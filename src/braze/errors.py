@@ -9,7 +9,7 @@ class InvalidProgramError(BrazeError):
     """The program is malformed."""
 
 
-class UnsupportedError(BrazeError):
+class UnsupportedError(BrazeError, NotImplementedError):
     """The program is valid, but holds something that Braze cannot compile."""
 
     def __init__(self, what: str, source: str = "") -> None:

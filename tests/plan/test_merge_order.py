@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from braze.plan.fusion.dependencies import Dependencies
+from braze.ir.dependencies import Dependencies
 
 
 def is_acyclic(before):

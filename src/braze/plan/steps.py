@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from braze.ir.custom import Emitted
+from braze.ir.dependencies import Dependencies
 from braze.ir.graph import Graph, Node, Value
 from braze.passes.library import LibraryOp
-from braze.plan.fusion.dependencies import Dependencies
 from braze.plan.fusion.partition import storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage

@@ -14,6 +14,7 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
 from braze.ir import ops
+from braze.ir.accesses import Access, operand_accesses
 from braze.ir.expr import Expr, Var, const, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
@@ -22,7 +23,6 @@ from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, I32, DType
 from braze.plan.chains.ops import QUAD
 from braze.plan.fusion.recompute import INLINABLE
-from braze.plan.fusion.stage import Access, operand_accesses
 from braze.runtime.target import WARP
 
 _PADDING = 2  # vectors after each line in shared memory, which put the four that a quad reads in different banks

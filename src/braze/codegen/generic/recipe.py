@@ -7,6 +7,7 @@ import numpy as np
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Memory
 from braze.ir import ops
+from braze.ir.accesses import Access, operand_accesses
 from braze.ir.build import LONGEST_POSITION
 from braze.ir.expr import ZERO, Atom, Expr, Lookup, Minimum, Quotient, Remainder, Var, const, delinearise, linearise
 from braze.ir.expr import minimum as least
@@ -14,7 +15,6 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, F64, I32, I64, U32, U64, DType, Shape
-from braze.plan.fusion.stage import Access, operand_accesses
 from braze.runtime.executable.kernel import Slice
 
 MOST_ELEMENTS = 1 << 18

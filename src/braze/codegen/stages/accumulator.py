@@ -15,12 +15,13 @@ from braze.codegen.stages.layout import Digits, Grid, Layout
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import ops
+from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr
 from braze.ir.functions import Fn
 from braze.ir.sizes import ceil_div
 from braze.ir.types import is_float
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, Stage, size_of
+from braze.plan.fusion.stage import Stage, size_of
 
 # The most iterations in a chunk. Each level of chunks takes as many registers as the sum does, which a thread on a
 # GPU cannot spare when it holds many results of a matrix product.

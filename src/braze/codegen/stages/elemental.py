@@ -9,9 +9,9 @@ from braze.codegen.stages.layout import Layout
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Memory, Tile
 from braze.ir import ops
+from braze.ir.accesses import Access, operand_accesses
 from braze.ir.expr import Atom, Expr, Lookup, Var
 from braze.ir.graph import Value
-from braze.plan.fusion.stage import Access, operand_accesses
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
+from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
 from braze.ir.indexing import identity_position
 from braze.ir.types import DType
-from braze.plan.fusion.stage import Access
 from braze.plan.kernels.rows import RowStep
 
 

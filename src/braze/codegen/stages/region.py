@@ -15,10 +15,11 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import ops
+from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, const
 from braze.ir.graph import Value
 from braze.plan.fusion.partials import part_count
-from braze.plan.fusion.stage import Access, Stage
+from braze.plan.fusion.stage import Stage
 from braze.plan.fusion.strides import is_transposed_load
 from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.steps import KernelStep

@@ -14,13 +14,13 @@ from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import build
+from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, const, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import I32
 from braze.passes.rows.ops import MergeRuns, SortOp, SortTiles
-from braze.plan.fusion.stage import Access
 from braze.plan.kernels.rows import RowStep
 
 _MOST_UNROLLED_COST = 40

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from braze.ir import ops
+from braze.ir.accesses import Access
 from braze.ir.graph import Node, Parameter, Value
 from braze.ir.types import TensorType
 from braze.plan.fusion.partition import reduction_stage
 from braze.plan.fusion.recompute import is_literal
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, Stage
+from braze.plan.fusion.stage import Stage
 from braze.plan.schedules.schedule import Schedule
 
 _PARTIAL = -2

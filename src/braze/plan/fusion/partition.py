@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, ops
+from braze.ir.accesses import Access, indexed_position, operand_accesses
 from braze.ir.expr import Expr, linearise
 from braze.ir.factors import factorise, fresh_axis
 from braze.ir.functions import Fn
@@ -17,7 +18,7 @@ from braze.ir.types import BF16, F16, F32, F64, Shape, is_float
 from braze.passes.patterns import as_view
 from braze.passes.rows.ops import RowOp
 from braze.plan.fusion.recompute import INLINABLE, Recipes, cost_of, is_literal, is_transparent
-from braze.plan.fusion.stage import ROOTS, Access, Stage, indexed_position, operand_accesses, size_of
+from braze.plan.fusion.stage import ROOTS, Stage, size_of
 
 _GIVEN = (Parameter, ops.Constant, ops.Undefined)
 _MOST_POSITIONS = 16

@@ -12,11 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
 from braze.ir.factors import Substitution, extend, fresh_axis, unify
 from braze.ir.graph import Value
 from braze.plan.fusion.partition import storage
-from braze.plan.fusion.stage import Access, Stage, size_of
+from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import axis_order, traffic, usual_stride
 
 

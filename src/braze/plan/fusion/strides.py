@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Lookup, Var
-from braze.plan.fusion.stage import Access, size_of
+from braze.plan.fusion.stage import size_of
 
 _SCATTERED = 1 << 20
 

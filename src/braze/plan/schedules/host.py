@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from braze.ir.accesses import Access
 from braze.ir.expr import Var
 from braze.ir.sizes import ceil_div, floor_power_of_two
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, Stage, size_of
+from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
 from braze.plan.schedules.schedule import Schedule, Split
 from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, partition_axes

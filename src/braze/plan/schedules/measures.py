@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from braze.cost.tuning import Tuning
+from braze.ir.accesses import Access
 from braze.ir.sizes import ceil_div, floor_power_of_two
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access
 from braze.plan.fusion.strides import traffic
 from braze.plan.schedules.schedule import Split
 from braze.plan.schedules.scheduler import Axes, dividing_width

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from braze.ir.accesses import Access
 from braze.ir.expr import Var
 from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, size_of
+from braze.plan.fusion.stage import size_of
 from braze.plan.fusion.strides import usual_stride
 from braze.plan.schedules.schedule import EXCHANGE_BYTES, Schedule, Split
 from braze.plan.schedules.scheduler import Axes, dividing_width, partition_axes

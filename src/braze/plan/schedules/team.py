@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
+from braze.ir.accesses import Access
 from braze.ir.expr import Lookup
 from braze.ir.graph import Parameter
 from braze.ir.sizes import ceil_div
 from braze.plan.fusion.region import Region
-from braze.plan.fusion.stage import Access, Stage, size_of
+from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Schedule, Split
 from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, dividing_width, partition_axes

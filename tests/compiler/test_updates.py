@@ -1,5 +1,7 @@
 """Updates cost what they change: the results are JAX's, and no plan holds a second copy of the large array."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -182,3 +184,30 @@ def test_a_matrix_that_a_batch_shares_makes_one_product(left, right, device):
     check(device, function, *(arrays := [numbers(*left), numbers(*right)]))
     products = [node for node in simplify(imported(function, arrays)).nodes if isinstance(node.op, ops.Dot)]
     assert [node.results[0].shape[0] for node in products] == [1]
+
+
+def compacted(rows):
+    """Keeps the first positive elements of each row, and their places. The others are sent to the end."""
+    index = jnp.where(rows > 0, jnp.cumsum(rows > 0, -1) - 1, rows.shape[-1] - 1)
+    packed = jnp.vectorize(lambda at, row: jnp.full_like(row, -1).at[at].set(row), signature="(n),(n)->(n)")
+    return jnp.stack([packed(index, rows), packed(index, lax.broadcasted_iota(int, rows.shape, rows.ndim - 1))])[
+        ..., :50
+    ]
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (130, 300)])
+def test_a_compaction_writes_only_the_part_that_is_kept(shape, device):
+    check(device, compacted, rows := numbers(*shape, dtype=np.int32))
+    graph = optimise(imported(compacted, [rows]), H100, Options())
+    assert [node.results[0].shape[-1] for node in graph.nodes if isinstance(node.op, ops.Scatter)] == [50, 50]
+
+
+@pytest.mark.parametrize(("channels", "segments", "count"), [((3,), 300, 70_000), ((2, 70), 500, 2100)])
+@pytest.mark.parametrize("reduction", [jax.ops.segment_sum, jax.ops.segment_max])
+def test_each_block_bins_one_slice_of_a_batch_of_segments(reduction, channels, segments, count, gpu):
+    function = jnp.vectorize(lambda x, ids: reduction(x, ids, segments), signature="(n),(n)->(s)")
+    arrays = numbers(*channels, count), np.random.default_rng(0).integers(-2, segments + 2, count, np.int32)
+    target = replace(gpu.target, max_scratch_bytes=3000, cores=4)
+    executable = replace(compiled(function, arrays, target), target=gpu.target)
+    np.testing.assert_array_equal(run(executable, gpu, arrays)[0], function(*arrays))
+    assert max(thunk.spec.scratch_bytes for thunk in executable.thunks) >= 4 * segments

@@ -1,5 +1,6 @@
 """What the rules of simplification are, and the questions about values that they share."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -113,6 +114,16 @@ def keep_axes(value: Value, kept: Sequence[int]) -> Value:
     for axis, coordinate in zip(kept, axes(shape)):
         coordinates[axis] = coordinate
     return movement.view(value, shape, coordinates)
+
+
+def used_range(node: Node, axis: int, graph: Graph) -> range:
+    """The places along `axis` at which the results of `node` are read."""
+    shape = node.results[0].shape
+    views = [user and user.op for result in node.results for user in graph.users[result]]
+    places = [op.map.position // math.prod(shape[axis + 1 :]) % shape[axis] for op in views if isinstance(op, ops.View)]
+    if len(places) < len(views):
+        return range(shape[axis])
+    return range(min(place.low for place in places), max(place.high for place in places) + 1)
 
 
 def reachable(roots: Iterable[Node], seen: set[Node]) -> list[Node]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from braze.cost.tuning import Tuning
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, rebuild
+from braze.passes.patterns import used_range
 from braze.passes.replacement import contains
 from braze.passes.rows.host_scans import scan_by_walking, suits_walking
 from braze.passes.rows.keys import find_order
 from braze.passes.rows.scans import scan_by_tiles
-from braze.passes.rows.selection import select_end, used_range
+from braze.passes.rows.selection import select_end
 from braze.passes.rows.sorts import MOST_KEYS, sort_whole
 from braze.plan.fusion.partition import is_call
 from braze.runtime.target import Target

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Value, make, trace
+from braze.ir.graph import Value, make, trace
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.ir.types import I32, TensorType, bit_width, dtype_named, kind
@@ -26,16 +26,6 @@ from braze.runtime.target import Target
 _LEAST_RATIO = 16
 _LONGEST_BLOCK = 64
 _SMALLEST_FOR_LIBRARY = 1 << 11
-
-
-def used_range(node: Node, axis: int, graph: Graph) -> range:
-    """The places along `axis` at which the results of `node` are read."""
-    shape = node.results[0].shape
-    views = [user and user.op for result in node.results for user in graph.users[result]]
-    places = [op.map.position // math.prod(shape[axis + 1 :]) % shape[axis] for op in views if isinstance(op, ops.View)]
-    if len(places) < len(views):
-        return range(shape[axis])
-    return range(min(place.low for place in places), max(place.high for place in places) + 1)
 
 
 def select_end(

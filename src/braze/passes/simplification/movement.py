@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr, Var, const, minimum
+from braze.ir.expr import ZERO, Expr, Var, const, delinearise, minimum
 from braze.ir.graph import Node, Value, make
 from braze.ir.indexing import IndexMap, axes, axis_variables, start_variables
 from braze.passes.patterns import Replacement, RuleTable, as_expression, as_view, number
 from braze.passes.ranges import Ranges
 
 _LONGEST_POSITION = 300  # characters
+_SMALL_SHARE, _MOST_SLICED, _LEAST_SLICED = 4, 4, 1 << 16
 _MOST_PIECES = 256  # flattening a longer chain link by link would take quadratic time
 
 
@@ -82,6 +83,29 @@ def view_of_one_piece(node: Node, ranges: Ranges) -> Replacement:
     return found
 
 
+def slice_of_every_piece(node: Node, ranges: Ranges) -> Replacement:
+    """A small slice of a concatenation, which keeps the joined axis whole, is a concatenation of slices."""
+    (joined,), result = node.operands, node.results[0]
+    if not isinstance(joined.op, ops.Concatenate) or joined.type.size < max(
+        _SMALL_SHARE * result.type.size, _LEAST_SLICED
+    ):
+        return None
+    axis, point = joined.op.axis, axes(result.shape)
+    coordinates = delinearise(as_view(result)[1], joined.shape)
+    if (
+        len(point) != len(coordinates)
+        or len(joined.operands) > _MOST_SLICED
+        or result.shape[axis] != joined.shape[axis]
+    ):
+        return None
+    if coordinates[axis] != point[axis] or any((at - own).terms for at, own in zip(coordinates, point)):
+        return None
+    pieces = joined.operands
+    taken = [range(at.constant, at.constant + extent) for at, extent in zip(coordinates, result.shape)]
+    parts = [movement.strided_slice(p, [*taken[:axis], range(p.shape[axis]), *taken[axis + 1 :]]) for p in pieces]
+    return movement.concatenate(parts, axis)
+
+
 def flatten_concatenation(node: Node, ranges: Ranges) -> Replacement:
     assert isinstance(node.op, ops.Concatenate)
     pieces = [part for piece in node.operands for part in (piece.operands if piece.op == node.op else [piece])]
@@ -133,6 +157,7 @@ RULES: RuleTable = [
     (known_scatter_starts, [ops.Scatter]),
     (scatter_of_nothing_or_everything, [ops.Scatter]),
     (view_of_one_piece, [ops.View]),
+    (slice_of_every_piece, [ops.View]),
     (flatten_concatenation, [ops.Concatenate]),
     (rejoined_pieces, [ops.Concatenate]),
     (rotated_halves, [ops.Concatenate]),

@@ -10,6 +10,7 @@ from braze.passes.simplification.simplify import simplify
 from braze.passes.updates.guards import guard_updates
 from braze.passes.updates.scanned import carry_scanned_operands
 from braze.passes.updates.sparse_sums import add_in_place
+from braze.passes.updates.trimming import trim_scatters
 from braze.passes.updates.windows import update_through_windows
 
 
@@ -23,6 +24,7 @@ def localise_updates(graph: Graph, budget: MemoryBudget, *, rewrites: bool) -> G
         guard_updates,
         lambda each: carry_scanned_operands(each, budget),
         update_through_windows,
+        trim_scatters,
     ):
         graph = _everywhere(graph, rewrite)
     return graph if graph is given else simplify(graph, budget)

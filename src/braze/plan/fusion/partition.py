@@ -24,6 +24,7 @@ _GIVEN = (Parameter, ops.Constant, ops.Undefined)
 _MOST_POSITIONS = 16
 _MOST_VERSIONS = 8
 _LEAST_REUSE = 16
+_MOVES_OF_STORING = 3  # One write and two reads.
 MOST_BUFFERS = 448
 """A CUDA kernel takes 4 KB of parameters, so 512 addresses. The rest is for outputs, workspace and symbols."""
 
@@ -157,6 +158,14 @@ class _Stager:
         if len(wanted) > 1 and value in self.recipes.costly and not (len(users) == 1 and takes_parts):
             return "it has several uses, and costs more to recompute than to read"
         recipe = self.recipes.computing(value)
+        repeats = len(users) > 1 and any(isinstance(stage.node.op, RowOp | ops.Scatter) for stage in users)
+        if (
+            is_streamed
+            and repeats
+            and recipe
+            and recipe.cost > _MOVES_OF_STORING * value.dtype.itemsize * tuning.byte_cost
+        ):
+            return "it has several uses, and costs more to recompute than to read"
         for stage, positions in users.items():
             domain = _domain(stage)
             small = domain <= tuning.small_domain

@@ -1,4 +1,4 @@
-"""Privatisation: each block gathers a small scatter result in bins of its own, so that few atomics reach memory.
+"""Privatisation: each block gathers a scatter's result, or a slice of it, in bins, so that few atomics reach memory.
 
 scatter into buffer 0      =>      map: the identity, to shared +0
                                    scatter into shared +0
@@ -14,17 +14,17 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, make, trace
 from braze.ir.indexing import IndexMap, identity_position
 from braze.ir.sizes import ceil_div, round_up
-from braze.ir.types import I32, I64, is_float
+from braze.ir.types import I32, I64, TensorType, is_float
 from braze.plan.fusion.partition import find_stages
 from braze.plan.fusion.region import Region
-from braze.plan.kernels.tree import Body, Home, Leaf
+from braze.plan.kernels.tree import POSITION, Body, Home, Leaf
 from braze.plan.schedules.schedule import Schedule, Scope, Split
 from braze.plan.steps import KernelStep
 
 
-def _fill_and_flush(value: Value) -> tuple[Graph, Graph]:
+def _fill_and_flush(value: Value, slices: int) -> tuple[Graph, Graph]:
     """A bin of floats starts at minus zero, which changes nothing. Its bits tell it from a sum that came to zero."""
-    (combiner,), dtype = value.op.graphs, value.dtype
+    (combiner,), dtype, shape = value.op.graphs, value.dtype, (value.type.size // slices,)
     function = build.combiner_function(combiner)
     assert function
     neutral = build.identity(function, dtype)
@@ -33,11 +33,9 @@ def _fill_and_flush(value: Value) -> tuple[Graph, Graph]:
 
     def flush(whole: Value, bins: Value) -> tuple[Value, ...]:
         changed = build.apply(Fn.NE, build.bitcast(bins, word), build.constant(np.asarray(neutral, dtype).view(word)))
-        return make(
-            ops.Scatter(IndexMap(value.shape, identity_position(value.shape)), combiner, True), whole, bins, changed
-        )
+        return make(ops.Scatter(IndexMap(shape, identity_position(shape)), combiner, True), whole, bins, changed)
 
-    return trace([], lambda: [build.full(value.shape, neutral, dtype)]), trace([value.type] * 2, flush)
+    return trace([], lambda: [build.full(shape, neutral, dtype)]), trace([TensorType(shape, dtype)] * 2, flush)
 
 
 def _by_each_block(graph: Graph, homes: dict[Value, Home], like: Leaf) -> Leaf:
@@ -50,11 +48,15 @@ def with_bins(leaf: Leaf) -> tuple[Body, int]:
     """The leaf between the filling and the flushing of its bins, and the shared memory that those take."""
     assert isinstance(leaf.step, KernelStep) and leaf.step.schedule
     fills, flushes, homes, end = [], [], dict(leaf.homes), 0
-    for value in leaf.step.schedule.bins:
-        whole = homes[value]._replace(is_contended=True)
-        homes[value] = bins = Home("shared", 0, end, value.type.nbytes, Scope.BLOCK)
+    *batch, _ = (schedule := leaf.step.schedule).outer
+    slices, own = (batch[0].extent, schedule.block_digits(leaf.block)[1]) if batch else (1, ZERO)
+    for value in schedule.bins:
+        size = value.type.size // slices
+        whole = homes[value]._replace(is_contended=True, position=own * size + POSITION.expr if batch else None)
+        bins = Home("shared", 0, end, size * value.dtype.itemsize, Scope.BLOCK)
+        homes[value] = bins._replace(position=POSITION.expr % size) if batch else bins
         end += round_up(bins.size, 16)
-        fill, flush = _fill_and_flush(value)
+        fill, flush = _fill_and_flush(value, slices)
         fills.append(_by_each_block(fill, {fill.nodes[-1].results[0]: bins}, leaf))
         flushes.append(_by_each_block(flush, {flush.parameters[1]: bins, flush.results[0]: whole}, leaf))
     return [*fills, leaf._replace(homes=homes), *flushes], end

@@ -3,10 +3,9 @@
 import math
 
 from braze.ir import build
-from braze.ir.expr import Var
+from braze.ir.expr import Var, linearise
 from braze.ir.functions import Fn
-from braze.ir.graph import Value
-from braze.ir.sizes import ceil_power_of_two, floor_power_of_two
+from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.ir.types import BF16, F16, F32
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
@@ -17,6 +16,20 @@ from braze.plan.schedules.search import LINE_BYTES
 from braze.runtime.target import WARP
 
 _LONGEST_HELD = 8
+_BINNING_THREADS = 1024
+
+
+def _picks_slice(batch: Split, scatter: Stage) -> bool:
+    """Whether the axes of `batch` alone decide which of equal, contiguous slices of the result an update goes to."""
+    size, spare = divmod(scatter.outputs[0].type.size, batch.extent)
+    number = linearise([axis.expr for axis in batch.axes], [axis.extent for axis in batch.axes])
+    return not spare and scatter.destination // size == number
+
+
+def _even_shares(slices: int, resident: int) -> int:
+    """The blocks to give each slice, so that they fill one or two waves of `resident` blocks."""
+    choices = [max(waves * resident // slices, 1) for waves in (1, 2)]
+    return min(choices, key=lambda shares: ceil_div(slices * shares, resident) / shares)
 
 
 class Maps(Measures):
@@ -58,11 +71,8 @@ class Maps(Measures):
     def _atomic_map(self, scatters: list[Stage], elements: int) -> Schedule:
         """Atomics coalesce only across threads. A thread takes neighbouring updates, which often share a place."""
         *major, minor = axes = tuple(self.region.ordered_axes)
-        if bins := self._worth_binning(scatters):
-            width = self.width(axes, elements) if minor in colliding_axes(scatters[0]) else 1
-            split = Split(axes, unroll=min(elements, 4 * width) // width, threads=1024, width=width)
-            per_core = 2 if 2 * sum(value.type.nbytes for value in bins) < self.target.max_scratch_bytes else 1
-            return Schedule((shared_out(split, per_core * self.target.cores),), bins=bins)
+        if binning := self._binning_map(scatters, elements):
+            return binning
         if minor in colliding_axes(scatters[0]) or not major:
             return Schedule(
                 (Split(axes, threads=self.tuning.map_threads, width=dividing_width(axes, min(elements, 4))),)
@@ -84,15 +94,34 @@ class Maps(Measures):
             for stage in scatters
         )
 
-    def _worth_binning(self, scatters: list[Stage]) -> tuple[Value, ...]:
-        """Results so small that every block has many updates for each of their elements."""
-        bins = tuple(stage.outputs[0] for stage in scatters)
+    def _binning_map(self, scatters: list[Stage], elements: int) -> Schedule | None:
+        """Each block keeps its results in shared memory, if it has many updates for each of their elements.
+
+        If the results are too large for that, it keeps one slice of them, and takes only the updates of that slice.
+        """
+        bins, axes = tuple(stage.outputs[0] for stage in scatters), tuple(self.region.ordered_axes)
         simple = all(build.combiner_function(stage.node.op.graphs[0]) for stage in scatters)
-        hot = (
-            sum(value.type.size for value in bins) * self.target.cores * self.tuning.updates_per_bin <= self.region.size
-        )
-        fit = sum(value.type.nbytes + 16 for value in bins) <= self.target.max_scratch_bytes
-        return bins if simple and hot and fit and all(value.dtype.itemsize >= 4 for value in bins) else ()
+        if not simple or any(value.dtype.itemsize < 4 for value in bins):
+            return None
+        for count in range(len(axes)):
+            batch, rest = Split(axes[:count]), axes[count:]
+            if not all(_picks_slice(batch, stage) for stage in scatters):
+                continue
+            nbytes = sum(value.type.nbytes // batch.extent + 16 for value in bins)
+            blocks = ceil_div(self.target.cores, batch.extent) * batch.extent
+            updates_per_bin = self.region.size * batch.extent // (blocks * sum(value.type.size for value in bins))
+            fills_block = not count or size_of(rest) >= _BINNING_THREADS
+            if (
+                nbytes <= self.target.max_scratch_bytes
+                and updates_per_bin >= self.tuning.updates_per_bin
+                and fills_block
+            ):
+                width = self.width(rest, elements) if rest[-1] in colliding_axes(scatters[0]) else 1
+                split = Split(rest, unroll=min(elements, 4 * width) // width, threads=_BINNING_THREADS, width=width)
+                resident = self.target.cores * (2 if 2 * nbytes < self.target.max_scratch_bytes else 1)
+                shares = _even_shares(batch.extent, resident)
+                return Schedule((batch,) * bool(count) + (shared_out(split, shares),), bins=bins)
+        return None
 
     def _reusing_map(self, width: int) -> Schedule | None:
         """Give each thread several rows of the same columns, if much of what it would load is the same in all."""

@@ -103,7 +103,9 @@ class Schedule:
     ordered: bool = False
     """The inner axes are those along which scatter updates may collide, and one thread takes them in order."""
     bins: tuple[Value, ...] = ()
-    """The results of scatters that each block first gathers in shared memory."""
+    """The results of scatters that each block first gathers in shared memory. If there are two outer splits, the first
+    numbers the slices of those results, and a block gathers one slice.
+    """
     min_blocks: int | None = None
     """If the blocks are few: how many share a multiprocessor. Left alone, `ptxas` gives up registers, and with
     them loads in flight, to fit more.

@@ -24,6 +24,10 @@ class DeviceError(BrazeError):
     """A device, its driver or one of its libraries is missing or has failed."""
 
 
+class HandlerError(DeviceError):
+    """An FFI handler or a buffer callback has failed. That spoils only the results of its own program."""
+
+
 class OutOfMemoryError(DeviceError):
     """The device cannot hold an allocation."""
 

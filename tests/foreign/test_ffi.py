@@ -88,9 +88,10 @@ def test_an_aliased_operand_that_is_still_needed_in_a_loop(on_cpu):
 
 
 def test_an_error_is_raised_and_the_device_goes_on(on_cpu):
+    earlier, failed, later = jnp.ones(3), jax.jit(increment)(-1), jax.jit(increment)(1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="FFI handler Increment failed: negative"):
-        jax.jit(increment)(-1).block_until_ready()
-    assert jax.jit(increment)(1) == 2
+        (failed + 1).block_until_ready()
+    assert earlier.sum() == 3 and later == 2
     with pytest.raises(jax.errors.JaxRuntimeError, match="Wrong buffer dtype"):
         jax.jit(increment)(1.0).block_until_ready()
 

@@ -98,7 +98,7 @@ def test_only_the_bytes_to_zero_are_filled(gpu, size):
         def emit(self, context):
             return [CopyThunk(self.x, self.y), zero_fill(context, self.y.part(0, size))]
 
-    emitters.register(name := f"test.clear_{gpu.target.device}_{size}")(Clear)
+    emitters.register(name := f"test.clear_{size}", gpu.target.device)(Clear)
     try:
         ones = jax.device_put(np.ones(5000, np.uint8), jax_device(gpu))
         result = jax.jit(jax.lax.composite(lambda x: x, name))(ones)

@@ -18,7 +18,7 @@ from braze.frontend.items import Item, Tensor, assemble, deinterleaved, leaves, 
 from braze.frontend.refusal import Refusal
 from braze.ir import build, movement
 from braze.ir.custom import Custom
-from braze.ir.foreign import GPU_KERNELS, MOSAIC, ForeignAttribute, ForeignCall, Numbers
+from braze.ir.foreign import BUFFER_CALLBACK, GPU_KERNELS, MOSAIC, ForeignAttribute, ForeignCall, Numbers
 from braze.ir.graph import Value, make
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BOOL, U8, TensorType, bit_width
@@ -130,4 +130,4 @@ def foreign_call(op: Instruction, *operands: Item) -> list[Item]:
     return assemble(op.types, lambda _: next(loaded))
 
 
-RULES: Rules = {f"@{target}": foreign_call for target in GPU_KERNELS}
+RULES: Rules = {f"@{target}": foreign_call for target in (*GPU_KERNELS, BUFFER_CALLBACK)}

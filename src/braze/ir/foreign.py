@@ -17,6 +17,8 @@ TRITON = "__gpu$xla.gpu.triton"
 JAX_TRITON = "triton_kernel_call_ffi"
 """The same for a kernel that `jax_triton` has compiled to PTX."""
 GPU_KERNELS = (MOSAIC, TRITON, JAX_TRITON)
+BUFFER_CALLBACK = "braze.buffer_callback"
+"""The target of a Python function that works on the arrays in place."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ def stablehlo_version() -> tuple[int, ...]:
 def register_capabilities() -> None:
     """Tell JAX what the platform can do."""
     from braze.jax_compat.attention import register_attention
+    from braze.jax_compat.buffer_callbacks import register_buffer_callbacks
     from braze.jax_compat.callbacks import register_callbacks
     from braze.jax_compat.identity import register_identity
     from braze.jax_compat.layouts import register_layouts
@@ -86,6 +87,7 @@ def register_capabilities() -> None:
 
         mlir._platforms_with_donation.append(PLATFORM)
     register_attention(PLATFORM)
+    register_buffer_callbacks(PLATFORM)
     register_callbacks(PLATFORM)
     register_identity()
     register_layouts()

@@ -1,23 +1,30 @@
-"""Runs programs that call Python functions.
+"""Runs programs that call Python functions, or FFI handlers on the CPU.
 
 If a callback lies outside every branch, the caller waits for the run and gets its exception, as with XLA. Otherwise,
 as with an error check, the call returns at once. A failure is then raised by whatever uses one of its results.
 """
 
 import ctypes
-import traceback
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from braze.errors import BrazeError, DeviceError
+from braze.errors import BrazeError, DeviceError, HandlerError
 from braze.ir.callback import FRESH_KEY
 from braze.pjrt.timelines import Timeline
-from braze.runtime.callbacks import Host, Read, callbacks_in, fresh_key
+from braze.runtime.callbacks import Host, Read, callbacks_in, failure_of, fresh_key
 from braze.runtime.device import Program
 from braze.runtime.distributed.peers import Peers
+from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.thunks import foreign_calls
 
 Functions = Sequence[Callable[..., Sequence[np.ndarray]]]
+
+
+def may_fail(executable: Executable) -> bool:
+    """Whether a run can fail after its call has returned. On `cuda`, FFI handlers run within the call."""
+    has_handlers = executable.target.device != "cuda" and any(foreign_calls(executable.thunks))
+    return has_handlers or any(callbacks_in(executable.thunks))
 
 
 class _Run(Host):
@@ -31,7 +38,11 @@ class _Run(Host):
             return self._functions[index](*operands)
 
     def fail(self, error: BaseException) -> None:
-        self.failure = "A callback failed.\n" + "".join(traceback.format_exception(error)).rstrip()
+        self.failure = failure_of(error)
+        self._publish()
+
+    def handler_failed(self, error: HandlerError) -> None:
+        self.failure = str(error)
         self._publish()
 
     def enqueued_as(self, event: int) -> None:

@@ -18,16 +18,15 @@ from braze.pjrt import abi
 from braze.pjrt.abi import ErrorCode
 from braze.pjrt.assignments import Assignment, assignment_in
 from braze.pjrt.buffers import element_code, prototype
-from braze.pjrt.callbacks import CallingProgram
+from braze.pjrt.callbacks import CallingProgram, may_fail
 from braze.pjrt.devices import MEMORY_KIND, Devices, LocalDevice
 from braze.pjrt.events import Events
 from braze.pjrt.launches import GroupLaunch, Part
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.cache.store import digest
-from braze.runtime.callbacks import callbacks_in
 from braze.runtime.executable.executable import Executable
-from braze.runtime.executable.thunks import has_foreign_effects
+from braze.runtime.executable.thunks import foreign_calls
 from braze.runtime.process.garbage_collection import few_collections
 from braze.runtime.recording import Recordable
 from braze.runtime.target import Target
@@ -72,7 +71,7 @@ def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprin
     """A new `Loaded`, which still lacks its assignment and the ways to launch it."""
     parameters, results, aliases = given_parameters(executable), executable.results, dict(executable.aliases)
     assert all(results[result].nbytes == parameters[given].nbytes for result, given in aliases.items())
-    donated, doubtful = executable.donated.union(aliases.values()), any(callbacks_in(executable.thunks))
+    donated, doubtful = executable.donated.union(aliases.values()), may_fail(executable)
     types = {*parameters, *results}
     prototypes = [{type: storage.string(prototype(type, local, doubtful)) for type in types} for local in devices]
 
@@ -174,14 +173,14 @@ class Executables:
         for rank, local in own.items():
             program = Recordable(local.device, local.device.load(executable))
             launch: Callable[..., None] = program.launch
-            if any(callbacks_in(executable.thunks)):
+            if may_fail(executable):
                 calling = CallingProgram(program, functions_being_compiled(), self._events.timelines[local.index])
                 launch, has_effects = calling.launch, calling.leaves_effects
             if count == 1 and (shortcut := program.shortcut):
                 loaded.shortcut, loaded.shortcut_argument = shortcut.function, shortcut.argument
                 loaded.shortcut_failure = storage.reference(shortcut.fail)
             parts.append(Part(local, rank, launch))
-        loaded.has_effects = has_effects or has_foreign_effects(executable.thunks)
+        loaded.has_effects = has_effects or any(call.has_side_effect for call in foreign_calls(executable.thunks))
         if executable.partitioning or not parts:
             launch = GroupLaunch(parts, places, devices.network, 8 * loaded.call_words, 8 * loaded.parameter_count)
         loaded.launch, handle = storage.reference(launch), storage.keep(loaded)

@@ -1,12 +1,13 @@
 """The host's side of a program that calls Python functions."""
 
 import itertools
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from braze.errors import BrazeError
+from braze.errors import BrazeError, HandlerError
 from braze.ir.callback import Callback
 from braze.ir.types import TensorType
 from braze.native.memory import memory_at
@@ -24,6 +25,10 @@ def fresh_key() -> list[np.ndarray]:
     return [np.asarray(next(_keys), np.uint64)]
 
 
+def failure_of(error: BaseException) -> str:
+    return "A callback failed.\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
 class Host(ABC):
     """Answers the callbacks of one run, one at a time, on a thread of the device's."""
 
@@ -34,6 +39,10 @@ class Host(ABC):
     @abstractmethod
     def fail(self, error: BaseException) -> None:
         """A call has raised. The run makes no more calls and ends early, with its results undefined."""
+
+    def handler_failed(self, error: HandlerError) -> None:
+        """The run ends early in the same way. If this raises, the device reports the failure."""
+        raise error
 
     def answer(self, callback: Callback, addresses: Sequence[int], read: Read) -> bool:
         """Make a call on host memory, given an address for each slice of its thunk. Returns whether it succeeded."""

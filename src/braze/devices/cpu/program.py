@@ -10,9 +10,9 @@ from braze.devices.cpu.bytecode import Code
 from braze.devices.cpu.collectives import MainMemoryMover
 from braze.devices.cpu.interpreter import UNLIMITED, Frame, interpreter
 from braze.devices.cpu.memory import Block
-from braze.devices.cpu.steps import CollectiveStep, PythonStep
+from braze.devices.cpu.steps import CallbackStep, CollectiveStep, PythonStep
 from braze.devices.cpu.stream import Stream, Work
-from braze.errors import DeviceError
+from braze.errors import DeviceError, HandlerError
 from braze.native.jit import Library
 from braze.runtime.callbacks import Host, require_host
 from braze.runtime.device import Program
@@ -103,14 +103,31 @@ class CpuProgram(Program):
             if self._stream.cancelled:
                 raise DeviceError(f"{self.executable.name} was cancelled")
             step = self._code.python_steps[position]
-            addresses = [runner.table[slice.allocation] + slice.offset for slice in step.slices]
-            if isinstance(step, PythonStep):
-                step.function(*addresses)
-            elif isinstance(step, CollectiveStep):
-                exchange(step.collective, addresses, require_peers(peers), MainMemoryMover())
-            elif not require_host(host, self.executable.name).answer(step.callback, addresses, ctypes.memmove):
+            if not self._take(step, [runner.table[part.allocation] + part.offset for part in step.slices], host, peers):
                 if peers:
-                    peers.leave("its callback raised an exception")
+                    peers.leave("its callback or FFI handler failed")
                 break
             position += 1
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS
+
+    def _take(
+        self,
+        step: PythonStep | CollectiveStep | CallbackStep,
+        addresses: list[int],
+        host: Host | None,
+        peers: Peers | None,
+    ) -> bool:
+        """Whether the run may go on."""
+        if isinstance(step, CallbackStep):
+            return require_host(host, self.executable.name).answer(step.callback, addresses, ctypes.memmove)
+        if isinstance(step, CollectiveStep):
+            exchange(step.collective, addresses, require_peers(peers), MainMemoryMover())
+            return True
+        try:
+            step.function(*addresses)
+        except HandlerError as error:
+            if host is None:
+                raise
+            host.handler_failed(error)
+            return False
+        return True

@@ -94,9 +94,9 @@ def leaves(thunks: Sequence[Thunk]) -> Iterator[KernelThunk | CopyThunk | Librar
             yield from leaves(sequence)
 
 
-def has_foreign_effects(thunks: Sequence[Thunk]) -> bool:
+def foreign_calls(thunks: Sequence[Thunk]) -> Iterator[ForeignCall]:
     calls = (thunk.call for thunk in leaves(thunks) if isinstance(thunk, LibraryThunk))
-    return any(isinstance(call, ForeignCall) and call.has_side_effect for call in calls)
+    return (call for call in calls if isinstance(call, ForeignCall))
 
 
 def accesses(thunk: Thunk) -> tuple[set[Slice], set[Slice]]:

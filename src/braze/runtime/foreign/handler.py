@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from braze.errors import DeviceError
+from braze.errors import HandlerError
 from braze.ir.foreign import ForeignCall
 from braze.native.records import record
 from braze.runtime.foreign.api import Context, Memory, State, Task, api, errors, futures
@@ -98,21 +98,21 @@ class Handler:
     def settle(self) -> None:
         """Wait for the future that the last stage returned, if any, and raise its error."""
         if self.invocation.error == NEEDS_XLA:
-            raise DeviceError(f"The FFI handler {self._target} is built on XLA's internals, so only XLA can run it")
+            raise HandlerError(f"The FFI handler {self._target} is built on XLA's internals, so only XLA can run it")
         error = errors.pop(self.invocation.error, None)
         if future := self._memory.frame.future:
             error = futures[future].result()
             del futures[future]
         if error:
-            raise DeviceError(f"The FFI handler {self._target} failed: {error.message.decode(errors='replace')}")
+            raise HandlerError(f"The FFI handler {self._target} failed: {error.message.decode(errors='replace')}")
 
     def run(self, addresses: Sequence[int], stream: int | None = None, early_stream: int | None = None) -> None:
-        """The stages before "execute" get a stream of their own, since they may do what a capture forbids."""
+        """The stages before "execute" need another stream than one that captures, which forbids much."""
         self._words[1:] = list(addresses)
         for stage in self.early_stages:
             if earlier := self.context.states.pop(_STAGES.index(stage), None):
                 delete_states([earlier])
-            self.context.stream = early_stream
+            self.context.stream = stream if early_stream is None else early_stream
             self._run_stage(stage)
         self.context.stream = stream
         self._run_stage("execute")

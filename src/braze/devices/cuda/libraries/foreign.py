@@ -1,15 +1,16 @@
 """Calls the FFI handlers that libraries have built for CUDA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from braze.devices.cuda.driver.context import Context
 from braze.devices.cuda.libraries.dispatch import DirectPlan, Plan
 from braze.devices.cuda.libraries.mosaic import MosaicKernels
-from braze.ir.foreign import MOSAIC, ForeignCall
+from braze.ir.foreign import BUFFER_CALLBACK, MOSAIC, ForeignCall
 from braze.runtime.device import Device
 from braze.runtime.executable.thunks import LibraryThunk
 from braze.runtime.foreign.api import Memory
+from braze.runtime.foreign.buffer_callbacks import BufferCallback
 from braze.runtime.foreign.handler import Handler, delete_states
 from braze.runtime.foreign.registry import CUDA
 
@@ -37,12 +38,18 @@ class CapturedHandler:
         self._handler.run(addresses, stream, int(self._context.stream))
 
 
-class DirectHandler(DirectPlan):
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+class _Call:
+    workspace_bytes = 0
+
+    def __init__(self, run: Callable[[Sequence[int], int], None]) -> None:
+        self._run = run
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        self._handler.run(addresses, stream, stream)
+        self._run(addresses, stream)
+
+
+class _DirectCall(_Call, DirectPlan):
+    """Made on every run, between graphs."""
 
 
 class Foreign:
@@ -54,8 +61,11 @@ class Foreign:
         call = cast(ForeignCall, thunk.call)
         if call.target == MOSAIC:
             return self._mosaic.kernel(call)
+        if call.target == BUFFER_CALLBACK:
+            run = BufferCallback(call, self._device.sharing.location).run
+            return _Call(run) if call.attribute("capturable") and not call.has_side_effect else _DirectCall(run)
         handler = Handler(call, CUDA, self._device.pool.allocate, int(self._context.gpu.handle))
         self._context.dispose_after(handler, delete_states, handler.context.states.values())
         if handler.is_capturable and not call.has_side_effect:
             return CapturedHandler(handler, self._context)
-        return DirectHandler(handler)
+        return _DirectCall(handler.run)

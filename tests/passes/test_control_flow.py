@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from graphs import Log, all_nodes, census, checked, counted_loop, numbers, only, traced, while_loop
 
-from braze.ir import build, movement, ops
+from braze.ir import build, evaluate, movement, ops
 from braze.ir.build import apply, constant
 from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.types import BF16, F32, I8, I32
 from braze.ir.verify import verify
 from braze.passes import expand, precision, simplify
+from braze.passes.checks import join_checks
 
 
 def mixed(x):
@@ -153,6 +154,26 @@ def test_effects_are_kept_once_each_and_in_order(trips):
     looped = ["body", "invariant"] if trips else []
     labels = [node.op.label for node in all_nodes(graph) if isinstance(node.op, Log)]
     assert labels == ["first", *looped, "taken", "maybe", "first"]
+
+
+@pytest.mark.parametrize("indices", [(0, 1, 0), (0, 0, 0), (-1, 1, 7), (0, 1, 1)], ids=str)
+def test_checks_in_a_row_share_one_test(indices, monkeypatch):
+    def program(x, *indices):
+        for number, index in enumerate(indices):
+            ways = [traced(lambda _: [], x), traced(lambda x, label=str(number): make(Log(label), x), x)]
+            make(ops.Case(tuple(ways[:: -1 if number == 1 else 1])), index, x)
+        return [x]
+
+    def logged(graph):
+        labels = []
+        monkeypatch.setitem(evaluate._EVALUATORS, Log, lambda op, _: labels.append(op.label) or [])
+        evaluate.evaluate(graph, arguments)
+        return labels
+
+    arguments = [numbers(3), *map(np.int32, indices)]
+    joined = join_checks(graph := traced(program, *arguments))
+    verify(joined)
+    assert len(joined.effects) == 1 and logged(joined) == logged(graph)
 
 
 def test_a_condition_with_an_effect_keeps_its_loop():

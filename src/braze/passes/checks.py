@@ -1,0 +1,72 @@
+"""Puts a run of checks behind one test. A *check* is a branch with no results, one of whose two ways does nothing.
+
+    if a: raise_error(x)                     if a or b:
+    y = f(x)                       =>            if a: raise_error(x)
+    if b: raise_error(y)                         if b: raise_error(y)
+
+A branch between kernels costs several launches, and libraries check their arguments in every stage of a solver.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import groupby
+
+from braze.ir import build, ops
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite, trace
+from braze.ir.types import I32
+
+_MOST_BYTES = 1 << 20
+"""Of a check's operands, which now live until the last check of its run."""
+
+_Check = tuple[Op, tuple[Value, ...]]
+
+
+def _is_check(node: Node) -> bool:
+    if not isinstance(node.op, ops.Case) or node.results or len(node.op.branches) != 2:
+        return False
+    is_small = sum(operand.type.nbytes for operand in node.operands) <= _MOST_BYTES
+    return is_small and not all(branch.effects for branch in node.op.branches)
+
+
+def _runs(graph: Graph) -> list[list[Node]]:
+    runs = (list(run) for are_checks, run in groupby(graph.effects, _is_check) if are_checks)
+    return [run for run in runs if len(run) > 1]
+
+
+def _has_runs(graph: Graph) -> bool:
+    return bool(_runs(graph)) or any(_has_runs(inner) for node in graph.effects for inner in node.op.graphs)
+
+
+def _behind_one_test(checks: Sequence[_Check]) -> None:
+    fires = (build.apply(Fn.EQ if op.graphs[0].effects else Fn.NE, operands[0], 0) for op, operands in checks)
+    index = build.convert(reduce(partial(build.apply, Fn.OR), dict.fromkeys(fires)), I32)
+    given = list(dict.fromkeys(operand for _, operands in checks for operand in operands))
+
+    def in_turn(*parameters: Value) -> list[Value]:
+        inside = dict(zip(given, parameters))
+        for op, operands in checks:
+            make(op, *(inside[operand] for operand in operands))
+        return []
+
+    types = [value.type for value in given]
+    make(ops.Case((trace(types, lambda *_: []), trace(types, in_turn))), index, *given)
+
+
+def join_checks(graph: Graph) -> Graph:
+    def rule_for(old: Graph) -> Rule:
+        ends = {node: node is run[-1] for run in _runs(old) for node in run}
+        waiting: list[_Check] = []
+
+        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+            if node not in ends:
+                return build.remake(op, operands)
+            waiting.append((op, operands))
+            if ends[node]:
+                _behind_one_test(waiting)
+                waiting.clear()
+            return ()
+
+        return rule
+
+    return rewrite(graph, rule_for) if _has_runs(graph) else graph

@@ -20,6 +20,7 @@ from braze.ir.types import C64, C128, F32, F64
 from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
+from braze.passes.linear_algebra import tridiagonal
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
 from braze.runtime.target import SIMULATED_H100
@@ -174,6 +175,34 @@ def test_jacobi_on_deficient_and_badly_scaled_matrices(rows, columns, dtype):
     w, v = generated(jnp.linalg.eigh, hermitian)
     assert_factors(hermitian, v, w, adjoint(v))
     assert (np.diff(w) >= 0).all()
+
+
+def clustered_matrices(n):
+    """Symmetric ones with equal or nearly equal eigenvalues."""
+    q, beside = np.linalg.qr(sample((n, n), F64))[0], np.eye(n, k=1) + np.eye(n, k=-1)
+    spectra = np.ones(n), np.arange(n) % 3, np.logspace(0, -20, n)
+    wilkinson = np.diag(abs(np.arange(n) - n // 2)) + beside
+    return np.stack([*(q * each @ q.T for each in spectra), wilkinson, np.eye(n) + 1e-9 * beside]).astype(F32)
+
+
+@pytest.mark.parametrize("n", [17, 40, 131])
+def test_eigenvectors_of_medium_matrices_call_no_library(gpu, n, monkeypatch):
+    a = np.concatenate([clustered_matrices(n), awkward_matrices(n, n, F32)])
+    if gpu.target.device == "sim" and n > 40:  # which is slow at running many threads
+        monkeypatch.setattr(tridiagonal, "_PROBES_IN_ALL", 1)
+        a = a[:2]
+    a = a + a.mT
+    assert not library_calls(lower_routines(read_module(lowered(jnp.linalg.eigh, a)).graph, gpu.target))
+    w, v = run(lowered(jnp.linalg.eigh, a), a, device=gpu)
+    assert_factors(a, v, w, v.mT)
+    assert (np.diff(w) >= 0).all()
+
+
+def test_the_eigenvalues_of_a_diagonal_matrix_are_exact(gpu):
+    diagonal = np.float32([0] * 7 + [1e-6, 0.3] + [1] * 11)
+    w, v = run(lowered(jnp.linalg.eigh, np.diag(diagonal)), np.diag(diagonal), device=gpu)
+    np.testing.assert_array_equal(w, diagonal)
+    np.testing.assert_array_equal(v, np.eye(20))
 
 
 @pytest.mark.parametrize("n", [3, 7, 20])

@@ -11,6 +11,8 @@ from braze.ir import ops
 from braze.ir.callback import Callback
 from braze.ir.graph import Node, Value
 from braze.passes.library import LibraryOp
+from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
@@ -24,6 +26,8 @@ _KINDS = {
     ScanOp: "a scan",
     StagedOp: "a sort",
     CombineRuns: "a scatter of sorted updates",
+    TransformLines: "a Fourier transform",
+    Tridiagonalise: "a reduction to tridiagonal form",
     ChainPass: "a product fused with its consumers",
     LibraryOp: "a library call",
     Callback: "a callback",

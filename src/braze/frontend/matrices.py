@@ -53,7 +53,7 @@ class Matrices:
         return Matrices(*(movement.reshape(part, (*part.shape, 1)) for part in parts(tensor)))
 
     @staticmethod
-    def full(shape: Shape, fill: float, dtype: DType) -> Matrices:
+    def full(shape: Shape, fill: int, dtype: DType) -> Matrices:
         return Matrices.of(convert(build.full(shape, fill, I32), dtype))
 
     @staticmethod
@@ -170,13 +170,18 @@ class Matrices:
         reduced = (build.reduce(fn, part, [len(batch)]) for part in self.parts)
         return Matrices(*(movement.reshape(part, (*batch, 1, columns)) for part in reduced))
 
+    def along_rows(self, fn: Fn) -> Matrices:
+        """Reduces each part to one column."""
+        reduced = (build.reduce(fn, part, [len(self.shape) - 1]) for part in self.parts)
+        return Matrices(*(movement.reshape(part, (*part.shape, 1)) for part in reduced))
+
     def over_all(self, fn: Fn) -> Matrices:
         """Reduces each part to one element."""
         *batch, _, _ = self.shape
         reduced = (build.reduce(fn, part, [len(batch), len(batch) + 1]) for part in self.parts)
         return Matrices(*(movement.reshape(part, (*batch, 1, 1)) for part in reduced))
 
-    def filled(self, fill: float) -> Matrices:
+    def filled(self, fill: int) -> Matrices:
         return Matrices.full(self.shape, fill, self.dtype)
 
     def __neg__(self) -> Matrices:

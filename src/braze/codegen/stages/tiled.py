@@ -10,7 +10,9 @@ from braze.codegen.stages.scans import ScanKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
 from braze.codegen.stages.sorts import MergeKernel, SortKernel
+from braze.codegen.stages.tridiagonal import TridiagonalKernel
 from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
 from braze.plan.kernels.batches import RecordStep
@@ -26,6 +28,7 @@ _EMITTERS: dict[type, Callable[..., object]] = {
     CombineRuns: RunKernel,
     ChainPass: ChainKernel,
     TransformLines: FourierKernel,
+    Tridiagonalise: TridiagonalKernel,
 }
 
 

@@ -119,18 +119,19 @@ def trsm(op: Linalg, a: Matrices, b: Matrices) -> Results:
     return {"b": x if side == "L" else x.transposed}
 
 
-def _first_largest(sizes: Matrices) -> Matrices:
-    """The row of the largest element in a column that has no NaN."""
+def first_largest(sizes: Matrices) -> Matrices:
+    """The row of the largest element in each column, which has no NaN."""
 
     def better(size: Value, row: Value, other_size: Value, other_row: Value) -> list[Value]:
         tie = build.apply(Fn.AND, build.apply(Fn.EQ, size, other_size), build.apply(Fn.LT, row, other_row))
         stays = build.apply(Fn.OR, build.apply(Fn.LT, other_size, size), tie)
         return [build.select(stays, size, other_size), build.select(stays, row, other_row)]
 
-    *batch, rows, _ = sizes.shape
+    *batch, rows, columns = sizes.shape
     op = ops.Reduce((len(batch),), trace([TensorType((), sizes.dtype), TensorType((), I32)] * 2, better))
     identities = build.constant(-inf, sizes.dtype), build.constant(rows, I32)
-    return Matrices(movement.reshape(make(op, *sizes.parts, *sizes.row_index.parts, *identities)[1], (*batch, 1, 1)))
+    _, row = make(op, *sizes.parts, *sizes.row_index.parts, *identities)
+    return Matrices(movement.reshape(row, (*batch, 1, columns)))
 
 
 def _exchanged(rows: Matrices, first: Matrices, second: Matrices) -> Matrices:
@@ -140,7 +141,7 @@ def _exchanged(rows: Matrices, first: Matrices, second: Matrices) -> Matrices:
 def getrf(op: Linalg, a: Matrices) -> Results:
     def step(k: Matrices, a: Matrices, pivots: Matrices) -> list[Matrices]:
         sizes = a.at(column=k).each_part(Fn.ABS).join_parts(Fn.ADD)
-        chosen = _first_largest(where(sizes.row_index < k, -1, where(sizes.equals(sizes), sizes, inf)))
+        chosen = first_largest(where(sizes.row_index < k, -1, where(sizes.equals(sizes), sizes, inf)))
         sources = _exchanged(sizes.row_index, k, chosen)
         moved, column, pivot = a.at(sources), a.at(sources, k), a.at(chosen, k)
         multipliers = where(pivot.equals(0), column, column / pivot)

@@ -141,9 +141,14 @@ def _ascending(values: Matrices) -> Matrices:
     return where(ranks.equals(others.column_index), values.row_index, 0).down_columns(Fn.ADD).transposed
 
 
-def syevd(op: Linalg, a: Matrices) -> Results:
+def hermitian(op: Linalg, a: Matrices) -> Matrices:
+    """The whole matrix, from the triangle that the routine is given."""
     given = a.row_index >= a.column_index if op.modes == "L" else a.row_index <= a.column_index
-    a = where(given, a, a.adjoint)
+    return where(given, a, a.adjoint)
+
+
+def syevd(op: Linalg, a: Matrices) -> Results:
+    a = hermitian(op, a)
     scale = _safe_scale(a)
     info, values, (vectors,) = _diagonalise(a * scale, _hermitian_rotations, 1)
     order = _ascending(values.real)

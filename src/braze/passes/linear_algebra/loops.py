@@ -37,22 +37,26 @@ def repeat(
     return _like(carries, build.counted_loop(count, body, *_flat([*carries, *invariants])))
 
 
-def converge(most: int, step: Step, carries: Sequence[Matrices]) -> tuple[Matrices, Sequence[Matrices]]:
-    """Repeats `step(*carries)` for each member until it is done, which the step returns before the new carries.
+def converge(
+    most: int, step: Step, carries: Sequence[Matrices], *invariants: Matrices, done: Matrices | None = None
+) -> tuple[Matrices, Sequence[Matrices]]:
+    """Repeats `step(*carries, *invariants)` for each member until it is done, which it returns before the carries.
 
-    Returns whether that took no more than `most` steps, and the last carries.
+    Returns whether that took no more than `most` steps, and the last carries. Members that are `done` take no step.
     """
-    state = [Matrices.full((*carries[0].shape[:-2], 1, 1), most, I32), *carries]  # a member that is done has -1 left
+    left = Matrices.full((*carries[0].shape[:-2], 1, 1), most, I32)
+    state = [where(done, -1, left) if done else left, *carries]  # a member that is done has -1 left
 
     def condition(*values: Value) -> list[Value]:
         (active,) = (Matrices(values[0]) > 0).parts
         return [build.reduce(Fn.OR, active, range(len(active.shape)))]
 
     def body(*values: Value) -> list[Value]:
-        left, *old = _like(state, values)
+        left, *old = _like([*state, *invariants], values)
         done, *new = step(*old)
         return _flat([where(left > 0, *pair) for pair in zip([where(done, -1, left - 1), *new], [left, *old])])
 
-    types = [value.type for value in _flat(state)]
-    left, *last = _like(state, make(ops.While(trace(types, condition), trace(types, body)), *_flat(state)))
+    operands = _flat([*state, *invariants])
+    types = [value.type for value in operands]
+    left, *last = _like(state, make(ops.While(trace(types, condition), trace(types, body)), *operands))
     return left < 0, last

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from braze.frontend.matrices import load_all
 from braze.ir import build
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import elimination, fourier, householder, jacobi
+from braze.passes.linear_algebra import elimination, fourier, householder, jacobi, tridiagonal
 from braze.passes.linear_algebra.loops import Results
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
@@ -37,8 +38,10 @@ def lower_routines(graph: Graph, target: Target) -> Graph:
     """What this builds is meant to be simplified."""
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if isinstance(op, Linalg) and tridiagonal.applies(op, target):
+            return _generate(partial(tridiagonal.syevd, target=target), op, operands)
         if isinstance(op, Linalg) and _is_generated(op, target):
-            return _generate(op, operands)
+            return _generate(_GENERATED[op.routine], op, operands)
         if isinstance(op, Fft) and target.is_gpu and (found := fourier.transform_by_lines(op, operands[0], target)):
             return [found]
         if isinstance(op, Fft) and op.kind == "IRFFT" and target.is_gpu:
@@ -66,8 +69,8 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     return steps <= (_SMALL_IN_BATCH if op.count >= _LARGE_BATCH else _SMALL)
 
 
-def _generate(op: Linalg, operands: Sequence[Value]) -> list[Value]:
+def _generate(method: Callable[..., Results], op: Linalg, operands: Sequence[Value]) -> list[Value]:
     """The results that are left out are those that the frontend ignores."""
-    found = _GENERATED[op.routine](op, **load_all(op.operands, operands))
+    found = method(op, **load_all(op.operands, operands))
     types = op.result_types([operand.type for operand in operands])
     return [found[name].stored() if name in found else build.undefined(type) for name, type in zip(op.results, types)]

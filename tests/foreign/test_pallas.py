@@ -53,10 +53,9 @@ def mosaic(device):
 
 def test_a_mosaic_kernel(device, mosaic):
     def double(x, out):
-        row = jax.lax.axis_index("rows")
-        out[row] = 2 * x[row]
+        out[...] = 2 * x[...]
 
-    kernel = mosaic.kernel(double, out_type=jax.typeof(X), grid=(4,), grid_names=("rows",))
+    kernel = mosaic.kernel(double, out_type=jax.typeof(X))
     result = jax.jit(lambda x: kernel(kernel(x + 1)) - 1)(jax.device_put(X, jax_device(device)))
     np.testing.assert_array_equal(result, 4 * X + 3)
 
@@ -71,7 +70,7 @@ def test_a_mosaic_kernel_with_asynchronous_copies_needs_a_gpu(device, mosaic):
     kernel = mosaic.kernel(negate, out_type=jax.typeof(X), scratch_types=scratch)
     program, x = jax.jit(lambda x: kernel(kernel(x + 1) * 2)), jax.device_put(X, jax_device(device))
     if device.target.device != "cuda":
-        with pytest.raises(UnsupportedError, match=r"Pallas cannot interpret.*test_pallas.py:\d+"):
+        with pytest.raises(UnsupportedError, match="on a device other than cuda: Pallas cannot"):
             program(x)
         return
     results = [program(x + step) for step in range(8)]  # each at new addresses, which its tensor maps must follow

@@ -31,6 +31,6 @@ def lower_pallas(general: Any, source: str, context: Any, /, *operands: Any, **p
     try:
         return interpret(context, *operands, **parameters | {"interpret": True})
     except Exception as error:  # Pallas fails in many ways on what only a GPU has, such as barriers
-        raise UnsupportedError(
-            "a Pallas kernel that Pallas cannot interpret, on a device other than cuda", source
-        ) from error
+        kernel = " ".join(filter(None, ["the Pallas kernel", parameters.get("name")]))
+        remedy = "Pallas cannot turn it into loops. For Mosaic GPU, try `interpret=plgpu.InterpretGPUParams()`"
+        raise UnsupportedError(f"{kernel} on a device other than cuda: {remedy}", source) from error

@@ -137,7 +137,11 @@ def unary(operation, type="tensor<2xf32>"):
         (unary("stablehlo.abs %x", "tensor<?xf32>"), "dynamic shape"),
         (program("%x: tensor<2xi7>", "", "%x : tensor<2xi7>"), "element type i7"),
         ("func.func private @main()", "no body"),
-        ("module attributes {mhlo.num_partitions = 2 : i32} {}", "several devices"),
+        (
+            "module attributes {mhlo.num_partitions = 2 : i32, mhlo.num_replicas = 2 : i32} "
+            "{ func.func @main() { return } }",
+            "several replicas and several partitions",
+        ),
     ],
 )
 def test_refusals(source, message):

@@ -4,6 +4,8 @@ A program is looked for under a digest of its bytes, which needs no parser, and 
 files and lines. The compiler's other layers are imported only if both miss.
 """
 
+import os
+
 from braze.compiler.kernel_cache import kernels_for, load_entry, recent_digest
 from braze.compiler.keys import target_key
 from braze.compiler.options import Options
@@ -31,6 +33,8 @@ def _users_code(source: bytes | str, target: Target) -> list[bytes]:
 def context_of(source: bytes | str, target: Target, options: Options | None = None) -> str:
     """A digest of all that an executable depends on, besides the bytes of its program."""
     context = recent_digest(target_key(target), (options or Options.from_environment()).text)
+    if isinstance(source, bytes) and b"CustomSPMDPartitioning" in source:
+        return digest(context, os.urandom(16))  # it names a Python function, whose code no key could cover
     return digest(context, *users_code) if (users_code := _users_code(source, target)) else context
 
 

@@ -12,6 +12,7 @@ from braze.ir.graph import Graph, Parameter
 from braze.ir.verify import verify
 from braze.passes.attention.lowering import lower_attention
 from braze.passes.checks import join_checks
+from braze.passes.collectives import lower_collectives
 from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.expansion.fills import separate_fills
@@ -87,6 +88,7 @@ PASSES = (
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", lambda g, s: passes.lighten_loops(g, s.budget, wider_types(s.target) if s.rewrites else {})),
     Pass("checks", lambda g, s: join_checks(g)),
+    Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("chains", _lower_chains),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),
     Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),

@@ -23,6 +23,7 @@ Rules = Mapping[str, Rule]
 Scope = dict[Any, Item]
 """What each MLIR value has become."""
 
+_CUSTOM_CALL = "stablehlo.custom_call"
 _MAY_HAVE_EFFECTS = {
     "func.call",
     "sdy.manual_computation",
@@ -102,11 +103,11 @@ def inline_call(op: Instruction, graph: Graph, arguments: Sequence[Value]) -> li
     return inline(graph, arguments, remake)
 
 
-def _values_used(block: mlir.Block) -> Iterator[Any]:
+def values_used(block: mlir.Block) -> Iterator[Any]:
     for operation in block.operations:
         yield from operation.operands
         for region in operation.regions:
-            yield from _values_used(entry_block(region))
+            yield from values_used(entry_block(region))
 
 
 def _is_empty(item: ItemType) -> bool:
@@ -127,7 +128,7 @@ class Closure:
 
     def __init__(self, op: Instruction, blocks: Sequence[mlir.Block]) -> None:
         self._importer = op.importer
-        self._outer = {used: op.scope[used] for block in blocks for used in _values_used(block) if used in op.scope}
+        self._outer = {used: op.scope[used] for block in blocks for used in values_used(block) if used in op.scope}
         self._values = dict.fromkeys(flatten(self._outer.values()))
         self.captured = [value for value in self._values if not _is_literal(value)]
 
@@ -206,16 +207,20 @@ class Importer:
         return source
 
     def _build(self, operation: mlir.Operation, scope: Scope) -> None:
-        name, results = operation.name, list(operation.results)
-        is_custom = name == "stablehlo.custom_call"
-        rule = self.rule_for("@" + operation.attributes["call_target_name"].value if is_custom else name)
-        types: list[Any] = self.types_of(results)
-        op, operands = Instruction(self, operation, scope, types), [scope[each] for each in operation.operands]
-        built: Item | list[Any]
-        if is_custom:
-            built = apply_unverified(rule, op, operands)
-        elif name not in _MAY_HAVE_EFFECTS and all(map(_is_empty, types)):
-            built = [undefined(each) for each in types]
-        else:
-            built = rule(op, *operands)
-        scope.update(zip(results, built if isinstance(built, list) else [built], strict=True))
+        results, rule = list(operation.results), self._rule_of(operation)
+        op = Instruction(self, operation, scope, self.types_of(results))
+        scope.update(zip(results, self.apply(op, [scope[each] for each in operation.operands], rule), strict=True))
+
+    def _rule_of(self, operation: mlir.Operation) -> Rule:
+        name = operation.name
+        return self.rule_for("@" + operation.attributes["call_target_name"].value if name == _CUSTOM_CALL else name)
+
+    def apply(self, op: Instruction, operands: Sequence[Item], rule: Rule | None = None) -> list[Item]:
+        """Build one operation, by default with its own rule."""
+        name, rule = op.operation.name, rule or self._rule_of(op.operation)
+        if name == _CUSTOM_CALL:
+            return apply_unverified(rule, op, operands)
+        if name not in _MAY_HAVE_EFFECTS and all(map(_is_empty, op.types)):
+            return [undefined(each) for each in op.types]
+        built = rule(op, *operands)
+        return built if isinstance(built, list) else [built]

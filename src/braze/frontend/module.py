@@ -13,6 +13,8 @@ from braze.ir.graph import Module, Value, trace
 from braze.ir.types import TensorType, interleaved_type
 from braze.jax_compat import mlir
 
+_COUNTS = ("mhlo.num_replicas", "mhlo.num_partitions")
+
 
 def read_module(source: bytes | str) -> Module:
     """Read StableHLO as portable bytecode, MLIR bytecode or text. Any number of threads may call this."""
@@ -38,20 +40,24 @@ def read_parsed(module: mlir.Operation, *, may_change: bool = True) -> Module:
 
 def _read(module: mlir.Operation) -> Module:
     attributes = module.attributes
-    for count in ("mhlo.num_partitions", "mhlo.num_replicas"):
-        if count in attributes and attributes[count].value > 1:
-            raise Refusal(f"a program for several devices ({count} is {attributes[count].value})")
     importer = Importer(module, rule_for)
     main = _entry_function(importer.functions)
     check_extent(main, importer.functions)
     _refuse_layouts(main)
     block = entry_block(main.regions[0])
-    argument_types = importer.types_of(block.arguments)
+    counts = [attributes[name].value if name in attributes else 1 for name in _COUNTS]
+    part = None
+    if max(counts) > 1:
+        from braze.frontend.sharding.module import Part
+
+        part = Part(module, main.attributes["sym_name"].value, *counts)
+    argument_types = part.argument_types if part else importer.types_of(block.arguments)
     parameters = tuple(leaves(argument_types))
     results: list[TensorType] = []
 
     def body(*values: Value) -> list[Value]:
-        returned = leaves(importer.run(block, from_memory(argument_types, values), {}))
+        arguments = from_memory(argument_types, values)
+        returned = leaves(part.run(arguments) if part else importer.run(block, arguments, {}))
         results.extend(tensor.type for tensor in returned)
         return [interleaved(tensor) for tensor in returned]
 
@@ -59,7 +65,8 @@ def _read(module: mlir.Operation) -> Module:
     name = attributes["sym_name"].value if "sym_name" in attributes else "main"
     has_tuples = any(isinstance(type, tuple) for type in argument_types)
     annotations = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes and not has_tuples else ()
-    return Module(name, graph, parameters, tuple(results), *_donations(annotations, parameters, results))
+    read = Module(name, graph, parameters, tuple(results), *_donations(annotations, parameters, results, bool(part)))
+    return part.finished(read) if part else read
 
 
 def input_names(module: mlir.Operation) -> list[str]:
@@ -91,21 +98,24 @@ def _refuse_layouts(main: mlir.Operation) -> None:
 
 
 def _donations(
-    annotations: Sequence[Any], parameters: Sequence[TensorType], results: Sequence[TensorType]
+    annotations: Sequence[Any], parameters: Sequence[TensorType], results: Sequence[TensorType], is_sharded: bool
 ) -> tuple[tuple[tuple[int, int], ...], frozenset[int]]:
-    """The aliases and the donated parameters. A donor that names no result takes a free one of its size."""
+    """The aliases and the donated parameters. A donor that names no result takes a free one of its size.
+
+    So does one whose result is sharded into another size.
+    """
     aliases: dict[int, int] = {}
     donors = []
     for index, annotation in enumerate(annotations):
         if "tf.aliasing_output" in annotation:
             result = annotation["tf.aliasing_output"].value
-            if (
-                result in aliases
-                or not 0 <= result < len(results)
-                or results[result].nbytes != parameters[index].nbytes
-            ):
+            is_free = result not in aliases and 0 <= result < len(results)
+            if is_free and results[result].nbytes == parameters[index].nbytes:
+                aliases[result] = index
+            elif is_free and is_sharded:
+                donors.append(index)
+            else:
                 raise InvalidProgramError(f"argument {index} cannot give its memory to result {result}")
-            aliases[result] = index
         elif "jax.buffer_donor" in annotation and annotation["jax.buffer_donor"].value:
             donors.append(index)
     donated = frozenset([*aliases.values(), *donors])

@@ -37,7 +37,7 @@ def _send_to_self(op: Instruction, groups: str, operands: Sequence[Item]) -> lis
     return [convert(build.full(type.shape, 0, U32), type.dtype) for type in op.types]
 
 
-_IDENTITIES = (
+IDENTITIES = (
     "builtin.unrealized_conversion_cast",
     "mhlo.copy",
     "stablehlo.all_gather",
@@ -58,7 +58,7 @@ _IDENTITIES = (
 )
 
 RULES: Rules = {
-    **dict.fromkeys(_IDENTITIES, _identity),
+    **dict.fromkeys(IDENTITIES, _identity),
     **dict.fromkeys(("sdy.manual_computation", "sdy.named_computation"), _inlined),
     **dict.fromkeys(("sdy.sharding_group", "@xla.sdy.ShardingGroup"), lambda op, tensor: [tensor] * len(op.types)),
     **dict.fromkeys(("stablehlo.all_reduce", "stablehlo.collective_reduce", "stablehlo.reduce_scatter"), _reduction),

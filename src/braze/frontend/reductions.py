@@ -86,7 +86,7 @@ def _only_operation(op: Instruction) -> tuple[object, ...] | None:
     if len(body) != 1:
         return None
     only, arguments = body[0].operation, list(block.arguments)
-    if len(only.attributes) or len(only.regions):
+    if any(not name.startswith("sdy.") for name in only.attributes) or len(only.regions):
         return None
     applies = list(only.operands) == arguments and list(terminator.operands) == list(only.results)
     return (only.name, *op.importer.types_of(arguments)) if applies else None

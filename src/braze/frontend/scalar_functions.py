@@ -128,6 +128,13 @@ def independent_combiners(combiner: Function) -> Iterator[tuple[slice, Function]
         yield slice(None), combiner
 
 
+def is_sum(op: Instruction) -> bool:
+    """Whether the combiner of a reduction, a scatter or a collective only adds one pair of numbers."""
+    return len(op.blocks[0].arguments) == 2 and all(
+        each.fn is Fn.ADD for _, each in independent_combiners(scalar_region(op, 0))
+    )
+
+
 def promoted(op: Instruction, tensors: Sequence[Tensor]) -> list[Value]:
     """The parts of one tensor for each result, in the result's element type, which may be wider."""
     return [part for tensor, type in zip(tensors, op.types, strict=True) for part in parts(convert(tensor, type.dtype))]

@@ -15,7 +15,7 @@ Route = tuple[int, int]
 
 @dataclass(frozen=True)
 class Rank(Op):
-    """The rank of the device, until `passes/collectives.py` makes it the program's last parameter."""
+    """The rank of the device, until `frontend/sharding/ranks.py` makes it the program's last parameter."""
 
     def result_types(self, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
         return (TensorType((), I32),)

@@ -21,6 +21,7 @@ with private_names():
 
 # The stubs type every attribute as the base class, although the bindings return the concrete one.
 ir: Any = _ir
+sdy: Any = _sdy
 stablehlo: Any = _stablehlo
 Operation = Any
 Block = Any

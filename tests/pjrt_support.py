@@ -45,7 +45,7 @@ class ScriptedDevice(Device):
     def __init__(self):
         self.host = open_device("host")
         self.target, self.description, self.pool = self.host.target, "scripted", self.host.pool
-        self.gate = threading.Event()
+        self.host_pool, self.gate = self.host.host_pool, threading.Event()
         self.reset()
         self.jax_device = jax_device(self)
 

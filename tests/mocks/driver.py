@@ -314,6 +314,11 @@ def cuMemcpyDtoDAsync(destination, source, size, stream):
     objects[stream].enqueue(lambda: ctypes.memmove(_host_address(destination, size), _host_address(source, size), size))
 
 
+@export
+def cuMemcpyAsync(destination, source, size, stream):
+    objects[stream].enqueue(lambda: ctypes.memmove(_host_address(destination, size), _host_address(source, size), size))
+
+
 _assemble = functools.cache(toolchain.assemble)
 
 

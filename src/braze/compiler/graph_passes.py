@@ -18,6 +18,7 @@ from braze.passes.counted_loops.sums import wider_types
 from braze.passes.expansion.fills import separate_fills
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.offloading import lower_moves
 from braze.passes.products import lower_products
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
@@ -95,6 +96,7 @@ PASSES = (
     Pass("rows", lambda g, s: lower_rows(g, s.target, s.tuning)),
     Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
     Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
+    Pass("offloading", lambda g, s: lower_moves(g)),
     Pass("fills", lambda g, s: separate_fills(g)),
 )
 

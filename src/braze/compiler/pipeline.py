@@ -94,6 +94,9 @@ def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     target, assignment = model.target, Assignment(module, make_plan(graph, model, module.aliases))
     shell = Executable(module.name, target, module.parameters, module.results, (), (), partitioning=module.partitioning)
     constants = pack_constants(assignment.constants, shell.constants_allocation)
+    offloaded = [buffer.root for buffer in assignment.temporaries if buffer.on_host]
+    host_bytes = pack_arena(list(dict.fromkeys(offloaded)), shell.host_arena_allocation)
+    shell = replace(shell, host_arrays=module.host_arrays, host_arena_bytes=host_bytes)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and model.tuning.fuse:
         assignment.actions = fuse_horizontally(assignment.actions, model)

@@ -14,7 +14,11 @@ from braze.runtime.target import Target
 
 def compile_small(module: Module, target: Target, options: Options, cache: KernelCache | None) -> Executable | None:
     """None if the program needs a plan, as one does whose results overwrite its arguments."""
-    if not (options.tuning.fuse and not module.aliases and not module.partitioning and is_small(module.graph)):
+    if not (
+        options.tuning.fuse
+        and not (module.aliases or module.partitioning or module.host_arrays)
+        and is_small(module.graph)
+    ):
         return None
     separated = separate(optimise(module.graph, target, options))
     if not (launch := separated and launch_of(separated)):

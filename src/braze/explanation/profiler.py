@@ -6,7 +6,7 @@ All write the same totals, and claim to write something that their thunk writes,
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,15 +24,13 @@ from braze.runtime.device import Device
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice
 from braze.runtime.executable.thunks import (
-    CaseThunk,
     KernelThunk,
     LibraryThunk,
-    RepeatThunk,
     Thunk,
-    WhileThunk,
     accesses,
     leaves,
     sequences,
+    with_sequences,
 )
 from braze.standalone.compiled import KeysOnly
 
@@ -58,18 +56,6 @@ def anchor_of(thunk: Thunk, default: Slice) -> Slice:
     """What a stamp claims to write, to keep its place beside `thunk`. A workspace may go unused, so is no good."""
     written = thunk.results if isinstance(thunk, LibraryThunk) else accesses(thunk)[1]
     return max(written, key=lambda part: part.size, default=default)
-
-
-def with_sequences(thunk: Thunk, change: Callable[[Sequence[Thunk]], tuple[Thunk, ...]]) -> Thunk:
-    """A loop or a branch, with each of its sequences changed in turn."""
-    match thunk:
-        case RepeatThunk():
-            return replace(thunk, body=change(thunk.body))
-        case WhileThunk():
-            return replace(thunk, condition=change(thunk.condition), body=change(thunk.body))
-        case CaseThunk():
-            return replace(thunk, branches=tuple(map(change, thunk.branches)))
-    return thunk
 
 
 def _stamped(executable: Executable, totals: TensorType) -> Executable:
@@ -102,6 +88,7 @@ def _stamped(executable: Executable, totals: TensorType) -> Executable:
         tuple(thunks),
         (*executable.kernels, support_kernels.stamp() if executable.target.is_gpu else _host_stamp()),
         aliases=tuple(enumerate(overwritten)),
+        host_arrays=frozenset({executable.host_arena_allocation}),
     )
 
 
@@ -123,6 +110,7 @@ def time_thunks(executable: Executable, device: Device, arguments: Sequence[Argu
     memory = [DeviceArray(device, type) for type in executable.results]
     memory.append(DeviceArray.holding(device, np.frombuffer(executable.constants, np.uint8)))
     memory.append(DeviceArray(device, TensorType((executable.arena_bytes,), U8)))
+    memory.append(DeviceArray(device, TensorType((executable.host_arena_bytes,), U8), on_host=True))
     given = [*arguments, *(array.shared for array in memory), np.zeros(totals.shape, I64)]
     samples = np.array([np.asarray(run(program, device, given, host)[0]) for host in _runs()])[1:]
     nanoseconds, counts = np.median(samples[..., 0], axis=0), samples[-1, :, 1] // 2

@@ -26,6 +26,7 @@ from braze.runtime.libraries.attention import Sdpa
 from braze.runtime.libraries.contraction import Contraction
 from braze.runtime.libraries.convolution import Conv
 from braze.runtime.libraries.matmul import Matmul
+from braze.runtime.libraries.transfer import Transfer
 
 _ENTRY = re.compile(
     r"^(?:\.visible )?\.entry (\w+)\(.*?(?=^\.(?:visible|entry|func|weak)\b|\Z)", re.MULTILINE | re.DOTALL
@@ -37,6 +38,7 @@ _CALL_NAMES: dict[type, Callable[[Any], str]] = {
     ForeignCall: lambda call: call.target,
     Linalg: lambda call: call.routine,
     Matmul: lambda call: _product_name(call.batch, call.d.rows, call.d.columns, call.a.columns),
+    Transfer: lambda call: "copy to host" if call.to_host else "copy from host",
     Sdpa: lambda call: "attention's gradient" if call.is_backward else "attention",
 }
 

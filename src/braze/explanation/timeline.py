@@ -17,7 +17,7 @@ import numpy as np
 
 from braze.devices.cpu.interpreter import define_entry
 from braze.devices.cuda.graphs import support_kernels
-from braze.explanation.profiler import anchor_of, with_sequences
+from braze.explanation.profiler import anchor_of
 from braze.explanation.static_figures import call_name
 from braze.ir.sizes import round_up
 from braze.ir.types import I64, TensorType
@@ -28,7 +28,7 @@ from braze.runtime.arrays import DeviceArray
 from braze.runtime.device import Device, Program
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import ALIGNMENT, KernelSpec, LoaderSpec, Slice
-from braze.runtime.executable.thunks import KernelThunk, LibraryThunk, Thunk, sequences
+from braze.runtime.executable.thunks import KernelThunk, LibraryThunk, Thunk, sequences, with_sequences
 
 COPY = "copy"
 MOST_MARKS = 1 << 20

@@ -1,15 +1,18 @@
 """A whole module: its entry function, the types at its boundary and its donated arguments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from braze.errors import InvalidProgramError, UnsupportedError
 from braze.frontend.importer import Importer, entry_block
 from braze.frontend.items import from_memory, interleaved, leaves
 from braze.frontend.limits import check_extent
+from braze.frontend.placement import on_host
 from braze.frontend.refusal import Refusal, Remedy
 from braze.frontend.rules import rule_for
-from braze.ir.graph import Module, Value, trace
+from braze.ir.graph import Module, Value, make, trace
+from braze.ir.placement import OnHost
 from braze.ir.types import TensorType, interleaved_type
 from braze.jax_compat import mlir
 
@@ -55,7 +58,15 @@ def _read(module: mlir.Operation) -> Module:
     parameters = tuple(leaves(argument_types))
     results: list[TensorType] = []
 
-    def body(*values: Value) -> list[Value]:
+    has_tuples = any(isinstance(type, tuple) for type in argument_types)
+    annotations, of_results = (
+        main.attributes[name] if name in main.attributes and not has_tuples else ()
+        for name in ("arg_attrs", "res_attrs")
+    )
+    host_parameters, host_results = on_host(annotations), on_host(of_results)
+
+    def body(*given: Value) -> list[Value]:
+        values = [make(OnHost(), each)[0] if index in host_parameters else each for index, each in enumerate(given)]
         arguments = from_memory(argument_types, values)
         returned = leaves(part.run(arguments) if part else importer.run(block, arguments, {}))
         results.extend(tensor.type for tensor in returned)
@@ -63,10 +74,10 @@ def _read(module: mlir.Operation) -> Module:
 
     graph = trace([interleaved_type(type) for type in parameters], body)
     name = attributes["sym_name"].value if "sym_name" in attributes else "main"
-    has_tuples = any(isinstance(type, tuple) for type in argument_types)
-    annotations = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes and not has_tuples else ()
-    read = Module(name, graph, parameters, tuple(results), *_donations(annotations, parameters, results, bool(part)))
-    return part.finished(read) if part else read
+    donations = _donations(annotations, of_results, parameters, results, bool(part))
+    read = Module(name, graph, parameters, tuple(results), *donations)
+    read = part.finished(read) if part else read
+    return replace(read, host_arrays=host_parameters | {len(read.parameters) + index for index in host_results})
 
 
 def input_names(module: mlir.Operation) -> list[str]:
@@ -98,12 +109,17 @@ def _refuse_layouts(main: mlir.Operation) -> None:
 
 
 def _donations(
-    annotations: Sequence[Any], parameters: Sequence[TensorType], results: Sequence[TensorType], is_sharded: bool
+    annotations: Sequence[Any],
+    of_results: Sequence[Any],
+    parameters: Sequence[TensorType],
+    results: Sequence[TensorType],
+    is_sharded: bool,
 ) -> tuple[tuple[tuple[int, int], ...], frozenset[int]]:
-    """The aliases and the donated parameters. A donor that names no result takes a free one of its size.
+    """The aliases and the donated parameters. A donor that names no result takes a free one of its size and memory.
 
     So does one whose result is sharded into another size.
     """
+    host_parameters, host_results = on_host(annotations), on_host(of_results)
     aliases: dict[int, int] = {}
     donors = []
     for index, annotation in enumerate(annotations):
@@ -119,11 +135,11 @@ def _donations(
         elif "jax.buffer_donor" in annotation and annotation["jax.buffer_donor"].value:
             donors.append(index)
     donated = frozenset([*aliases.values(), *donors])
-    free: dict[int, list[int]] = {}
+    free: dict[tuple[int, bool], list[int]] = {}
     for result in reversed(range(len(results))):
         if result not in aliases:
-            free.setdefault(results[result].nbytes, []).append(result)
+            free.setdefault((results[result].nbytes, result in host_results), []).append(result)
     for donor in donors:
-        if candidates := free.get(parameters[donor].nbytes):
+        if candidates := free.get((parameters[donor].nbytes, donor in host_parameters)):
             aliases[candidates.pop()] = donor
     return tuple(sorted(aliases.items())), donated

@@ -1,4 +1,4 @@
-"""Sharding, placement and collectives, which have nothing to do on one device."""
+"""Sharding and collectives, which have nothing to do on one device."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,6 @@ IDENTITIES = (
     "@SPMDFullToShardShape",
     "@SPMDShardToFullShape",
     "@Sharding",
-    "@annotate_device_placement",
 )
 
 RULES: Rules = {

@@ -14,6 +14,7 @@ from braze.ir.convolution import Convolution, evaluate_convolution
 from braze.ir.graph import Graph, Op, Parameter, trace
 from braze.ir.lapack import evaluate_routine
 from braze.ir.linalg import Fft, Linalg
+from braze.ir.placement import Move, OnHost
 from braze.ir.types import TensorType
 
 Arrays = Sequence[Array]
@@ -165,4 +166,6 @@ _EVALUATORS: dict[type[Op], Callable[[Any, Arrays], Arrays]] = {
     ops.Case: _case,
     ops.Barrier: lambda op, operands: operands,
     ops.Sink: lambda op, operands: operands,
+    Move: lambda op, operands: operands,
+    OnHost: lambda op, operands: operands,
 }

@@ -278,3 +278,5 @@ class Module:
     """Pairs of a result and the donated parameter whose memory it is to take."""
     donated: frozenset[int] = frozenset()
     partitioning: Partitioning | None = None
+    host_arrays: frozenset[int] = frozenset()
+    """The positions, among the parameters and then the results, of those in host memory."""

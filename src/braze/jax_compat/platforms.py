@@ -13,7 +13,7 @@ from braze.jax_compat.pallas import PALLAS_PRIMITIVES, lower_pallas
 from braze.jax_compat.plugin import PLATFORM, is_braze
 
 with private_names():
-    from jax._src import source_info_util
+    from jax._src import dispatch, source_info_util
     from jax._src.export import _export
     from jax._src.interpreters import mlir
     from jax._src.lax.control_flow import conditionals
@@ -128,6 +128,8 @@ def register_platform_choices() -> None:
         _adapt(conditionals.platform_index_p, "platforms", _with_braze)
         _adapt(conditionals.cond_p, "branches_platforms", _with_braze)
         _adapt(_export.call_exported_p, "exported", _relabelled)
+        # The general rule of `device_put` drops its memory kind.
+        mlir.register_lowering(dispatch.device_put_p, dispatch._tpu_gpu_device_put_lowering, PLATFORM)
         divert(mlir, "lower_per_platform", _borrows, _borrow_or_refuse)
         for owner in (mlir, public_mlir):
             _restore_name(owner, "jaxpr_subcomp")

@@ -23,6 +23,8 @@ class LibraryOp(Op):
     offsets: tuple[int, ...] = ()
     """The element at which each leading operand starts, if not its first."""
     workspace_bytes: int = 0
+    updates_last: bool = False
+    """Whether its first result is its last operand, changed in place."""
 
     @property
     def name(self) -> str:

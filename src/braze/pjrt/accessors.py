@@ -78,7 +78,7 @@ def _constants(storage: Storage, devices: Devices) -> dict[str, tuple[int | Valu
         "Client_PlatformVersion": storage.string(platform_version(devices.target).encode()),
         "Client_Devices": storage.array(devices.handles),
         "Client_AddressableDevices": storage.array(local.handle for local in devices.local),
-        "Client_AddressableMemories": storage.array(local.memory for local in devices.local),
+        "Client_AddressableMemories": storage.array(memory for local in devices.local for memory in local.memories),
         "Client_ProcessIndex": (devices.process,),
         "DeviceDescription_Attributes": device_attributes(devices.target, storage)[::-1],
         "DeviceDescription_Kind": storage.string(devices.description.encode()),

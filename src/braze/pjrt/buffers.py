@@ -45,10 +45,10 @@ def tensor_type(code: int, shape: tuple[int, ...]) -> TensorType:
     return TOKEN if name == "token" else TensorType(shape, dtype_named(name))
 
 
-def prototype(type: TensorType, local: LocalDevice, doubtful: bool = False) -> bytes:
+def prototype(type: TensorType, local: LocalDevice, doubtful: bool = False, on_host: bool = False) -> bytes:
     """The record of a new buffer that has no block yet."""
     header = Buffer(doubtful=doubtful, size=type.nbytes, element_type=element_code(type), rank=len(type.shape))
-    header.ready, header.device, header.memory = first_event(local.index), local.handle, local.memory
+    header.ready, header.device, header.memory = first_event(local.index), local.handle, local.memories[on_host]
     return bytes(header) + array("q", type.shape).tobytes()
 
 

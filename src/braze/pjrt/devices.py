@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from braze.errors import DeviceError
 from braze.native.records import record
 from braze.pjrt.identity import device_name
-from braze.pjrt.memory import Storage
+from braze.pjrt.memory import Storage, read_words
 from braze.runtime.device import Device
 from braze.runtime.distributed.network import Network
 from braze.runtime.distributed.peers import Place
 
-MEMORY_KIND = b"device"
+MEMORY_KINDS = b"device", b"pinned_host"
+"""By whether they are on the host."""
 MOST_DEVICES = 1024
 """In one process."""
 
@@ -30,8 +31,11 @@ class LocalDevice:
     index: int
     device: Device
     handle: int
-    memory: int
-    """These two are the addresses of its records."""
+    memories: tuple[int, ...]
+    """These are the addresses of its records, with a memory for each of the `MEMORY_KINDS`."""
+
+    def is_host(self, memory: int | None) -> bool:
+        return memory == self.memories[True]
 
 
 class Devices:
@@ -46,18 +50,24 @@ class Devices:
         self.handles = list(map(storage.keep, records))
         """By id."""
         self.local = [
-            LocalDevice(each.index, devices[each.index], ctypes.addressof(each), each.default_memory)
+            LocalDevice(
+                each.index, devices[each.index], ctypes.addressof(each), read_words(each.memories, each.memory_count)
+            )
             for each in records
             if each.is_local
         ]
-        self._by_handle = {handle: local for local in self.local for handle in (local.handle, local.memory)}
+        self._by_handle = {handle: local for local in self.local for handle in (local.handle, *local.memories)}
 
     def _describe(self, storage: Storage, place: Place, index: int) -> ctypes.Structure:
         device = DeviceRecord(place.id, place.process, index, place.process == self.process)
         handle = ctypes.addressof(device)
-        memory = Memory(handle, *storage.array([handle]), place.id, 1, *storage.string(MEMORY_KIND))
-        device.default_memory = storage.keep(memory)
-        device.memories, device.memory_count = storage.array([device.default_memory])
+        memories = [
+            storage.keep(Memory(handle, *storage.array([handle]), id, number + 1, *storage.string(kind)))
+            for number, kind in enumerate(MEMORY_KINDS)
+            for id in [place.id + number * len(self.places)]
+        ]
+        device.default_memory = memories[0]
+        device.memories, device.memory_count = storage.array(memories)
         device.name, device.name_size = storage.string(device_name(self.target, place.id).encode())
         device.text, device.text_size = storage.string(f"BrazeDevice(id={place.id})".encode())
         return device

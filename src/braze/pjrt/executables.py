@@ -19,13 +19,14 @@ from braze.pjrt.abi import ErrorCode
 from braze.pjrt.assignments import Assignment, assignment_in
 from braze.pjrt.buffers import element_code, prototype
 from braze.pjrt.callbacks import CallingProgram, may_fail
-from braze.pjrt.devices import MEMORY_KIND, Devices, LocalDevice
+from braze.pjrt.devices import MEMORY_KINDS, Devices, LocalDevice
 from braze.pjrt.events import Events
 from braze.pjrt.launches import GroupLaunch, Part
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.cache.store import digest
 from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.staging import ring_bytes
 from braze.runtime.executable.thunks import foreign_calls
 from braze.runtime.process.garbage_collection import few_collections
 from braze.runtime.recording import Recordable
@@ -72,20 +73,23 @@ def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprin
     parameters, results, aliases = given_parameters(executable), executable.results, dict(executable.aliases)
     assert all(results[result].nbytes == parameters[given].nbytes for result, given in aliases.items())
     donated, doubtful = executable.donated.union(aliases.values()), may_fail(executable)
-    types = {*parameters, *results}
-    prototypes = [{type: storage.string(prototype(type, local, doubtful)) for type in types} for local in devices]
+    on_host = [len(executable.parameters) + index in executable.host_arrays for index in range(len(results))]
+    forms = {*((type, False) for type in parameters), *zip(results, on_host)}
+    prototypes = [
+        {form: storage.string(prototype(form[0], local, doubtful, form[1])) for form in forms} for local in devices
+    ]
 
     def parameter(index: int, type: TensorType) -> ctypes.Structure:
-        return Parameter(prototypes[0][type][0], index in donated)
+        return Parameter(prototypes[0][type, False][0], index in donated)
 
     loaded = Loaded(code_size=_code_size(executable), is_sharded=bool(executable.partitioning))
     if devices:  # a process may compile a program that only others run
         loaded.parameters, _ = storage.array((parameter(*item) for item in enumerate(parameters)), Parameter)
     loaded.results, _ = storage.array(
         (
-            Result(*own[type], local.device.pool.size_class(type.nbytes), aliases.get(index, NO_ALIAS))
+            Result(*own[type, host], local.device.pool_for(host).size_class(type.nbytes), aliases.get(index, NO_ALIAS))
             for local, own in zip(devices, prototypes)
-            for index, type in enumerate(results)
+            for index, (type, host) in enumerate(zip(results, on_host))
         ),
         Result,
     )
@@ -98,9 +102,10 @@ def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprin
     loaded.element_types = storage.numbers(map(element_code, results), "i")
     loaded.dimensions = storage.numbers([extent for type in results for extent in type.shape])
     loaded.ranks = storage.numbers([len(type.shape) for type in results])
-    kind, kind_size = storage.string(MEMORY_KIND)
-    loaded.memory_kinds = storage.numbers([kind] * len(results))
-    loaded.memory_kind_sizes = storage.numbers([kind_size] * len(results))
+    kinds = list(map(storage.string, MEMORY_KINDS))
+    loaded.memory_kinds, loaded.memory_kind_sizes = (
+        storage.numbers(kinds[host][i] for host in on_host) for i in (0, 1)
+    )
     return loaded
 
 
@@ -201,9 +206,17 @@ class Executables:
     def _report_memory(self, sizes: Any) -> None:
         executable = self[sizes.subject]
         sizes.code = _code_size(executable) + len(executable.constants)
-        sizes.arguments = sum(type.nbytes for type in given_parameters(executable))
-        sizes.outputs = sum(type.nbytes for type in executable.results)
-        sizes.aliased = sum(executable.results[result].nbytes for result, _ in executable.aliases)
-        sizes.temporary = executable.arena_bytes
-        sizes.host_code = sizes.host_arguments = sizes.host_outputs = sizes.host_aliased = sizes.host_temporary = 0
+        first_result = len(executable.parameters)
+        allocations = {
+            "arguments": range(len(given_parameters(executable))),
+            "outputs": range(first_result, executable.constants_allocation),
+            "aliased": [first_result + result for result, _ in executable.aliases],
+            "temporary": [executable.arena_allocation, executable.host_arena_allocation],
+        }
+        for name, numbers in allocations.items():
+            for prefix, on_host in ("", False), ("host_", True):
+                own = (executable.allocation_sizes[each] for each in numbers if executable.is_on_host(each) == on_host)
+                setattr(sizes, prefix + name, sum(own))
+        sizes.host_code = 0
+        sizes.temporary += ring_bytes(executable)
         sizes.peak = sizes.arguments + sizes.outputs - sizes.aliased + sizes.temporary

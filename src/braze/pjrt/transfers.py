@@ -23,13 +23,13 @@ from braze.pjrt.table import Handler, Table
 
 @lru_cache(maxsize=1024)
 def _host_array(
-    code: int, shape: tuple[int, ...], strides: tuple[int, ...], local: LocalDevice
+    code: int, shape: tuple[int, ...], strides: tuple[int, ...], local: LocalDevice, on_host: bool
 ) -> tuple[TensorType, bytes, bool]:
     """Its type, the prototype of its buffer, and whether it is dense. No strides mean that it is."""
     type = tensor_type(code, shape)
     steps = zip(type.shape, strides, row_major_strides(type.shape))
     dense = all(extent == 1 or stride == step * type.dtype.itemsize for extent, stride, step in steps)
-    return type, prototype(type, local), dense
+    return type, prototype(type, local, on_host=on_host), dense
 
 
 def _gather(address: int, type: TensorType, strides: tuple[int, ...]) -> np.ndarray:
@@ -69,7 +69,8 @@ class Transfers:
     def provide_block(self, buffer: ctypes.Structure) -> int:
         """The device address of a new buffer. It may have a block already, from an attempt that was interrupted."""
         if not buffer.block:
-            lease = self._devices[buffer.device].device.pool.allocate(buffer.size)
+            local = self._devices[buffer.device]
+            lease = local.device.pool_for(local.is_host(buffer.memory)).allocate(buffer.size)
             buffer.block, lease.value = lease.value, None
         return address_of(buffer)
 
@@ -79,7 +80,8 @@ class Transfers:
 
     def _allocate(self, arguments: Any) -> None:
         type = tensor_type(arguments.element_type, read_words(arguments.dims, arguments.rank))
-        self._new_buffer(arguments, prototype(type, self._devices[arguments.memory or arguments.device]))
+        local = self._devices[arguments.memory or arguments.device]
+        self._new_buffer(arguments, prototype(type, local, on_host=local.is_host(arguments.memory)))
 
     def _upload(self, arguments: Any) -> None:
         local = self._devices[arguments.memory or arguments.device]
@@ -87,7 +89,9 @@ class Transfers:
             read_words(arguments.dims, arguments.rank),
             read_words(arguments.strides, arguments.stride_count),
         )
-        type, record, dense = _host_array(arguments.element_type, shape, strides, local)
+        type, record, dense = _host_array(
+            arguments.element_type, shape, strides, local, local.is_host(arguments.memory)
+        )
         destination, size = self._new_buffer(arguments, record), type.nbytes
         if size and dense:
             local.device.upload(destination, arguments.data, size)
@@ -98,7 +102,8 @@ class Transfers:
     def _copy(self, arguments: Any) -> None:
         source = Buffer.from_address(arguments.subject)
         sender, receiver = self._devices[source.device], self._devices[arguments.memory]
-        destination = self._new_buffer(arguments, prototype(type_of(source), receiver))
+        record = prototype(type_of(source), receiver, on_host=receiver.is_host(arguments.memory))
+        destination = self._new_buffer(arguments, record)
         if source.size and sender is receiver:
             receiver.device.copy(destination, address_of(source), source.size)
         elif source.size:

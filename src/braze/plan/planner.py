@@ -6,6 +6,7 @@ from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.custom import Emitted
 from braze.ir.graph import Graph, Node, once_for_each
+from braze.passes.library import LibraryOp
 from braze.passes.rows.ops import RowOp
 from braze.plan.fusion.merge import merge_regions
 from braze.plan.fusion.partials import split_off_partials
@@ -82,6 +83,8 @@ def _replaced(node: Node) -> dict[int, int]:
     """For each operand whose memory should become a result's, that result. A branch need only pass it through."""
     if isinstance(node.op, Emitted):
         return dict(node.op.aliases)
+    if isinstance(node.op, LibraryOp) and node.op.updates_last:
+        return {len(node.operands) - 1: 0}
     if not isinstance(node.op, ops.Case):
         return {index: index for index in range(len(node.results)) if isinstance(node.op, ops.While | ops.Scatter)}
     found: dict[int, int] = {}

@@ -33,11 +33,11 @@ def _take_back() -> None:
 class DeviceArray:
     """Dense memory from the device's pool. `np.asarray` copies it to the host, and DLPack shares it."""
 
-    def __init__(self, device: Device, type: TensorType) -> None:
+    def __init__(self, device: Device, type: TensorType, on_host: bool = False) -> None:
         _take_back()
         drop_finished()
         self.device, self.type = device, type
-        self._lease = device.pool.allocate(type.nbytes)
+        self._lease = device.pool_for(on_host).allocate(type.nbytes)
         self.address = self._lease.address
 
     @staticmethod

@@ -66,6 +66,8 @@ class Device(ABC):
     uuid = ""
     """Of its GPU, which other devices may share."""
     pool: MemoryPool
+    host_pool: MemoryPool
+    """Of main memory that kernels and copies can reach, as they do the device's own."""
     sharing = Sharing()
     idle_probe: tuple[int, int] | None = None
     """The address of a C function `int (void *)`, and its argument, as with `cuStreamQuery` and a stream.
@@ -78,6 +80,9 @@ class Device(ABC):
 
     It is for a device that has just been seen idle. Unless it returns zero, `download` must do the work.
     """
+
+    def pool_for(self, on_host: bool) -> MemoryPool:
+        return self.host_pool if on_host else self.pool
 
     def warm_up(self) -> None:  # noqa: B027
         """Load what most programs need, so that the first does not wait for it. It may take a while."""

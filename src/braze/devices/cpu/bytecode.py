@@ -27,6 +27,7 @@ class Code:
 
     def __init__(self, executable: Executable, prologue: Iterable[Step], resolve: Callable[[Leaf], list[Step]]) -> None:
         self._executable, self._resolve = executable, resolve
+        self.arena_sizes = executable.arena_bytes, executable.host_arena_bytes
         self.table_length = len(executable.allocation_sizes) + 1
         self.words = array("q")
         self.most_arguments = 0

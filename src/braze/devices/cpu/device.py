@@ -27,6 +27,7 @@ from braze.runtime.device import Device, Fence, Program
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import KernelSpec, LoaderSpec
 from braze.runtime.executable.launch_checks import check_dimensions, check_kernel
+from braze.runtime.executable.staging import staged
 from braze.runtime.executable.thunks import CopyThunk, KernelThunk, LibraryThunk
 from braze.runtime.registry import symbol_of
 from braze.runtime.target import Target
@@ -46,7 +47,7 @@ class CpuDevice(Device):
         """By the type of descriptor."""
         self._team = start_team(threads, interpreter().library.address("work"))
         self._stream = Stream(target.device)
-        self.pool = main_memory_pool(self._stream)
+        self.pool, self.host_pool = main_memory_pool(self._stream), main_memory_pool(self._stream)
         self._images: WeakValueDictionary[bytes, Library] = WeakValueDictionary()
 
     @abstractmethod
@@ -65,11 +66,13 @@ class CpuDevice(Device):
         made_for, here = ((target.device, target.architecture) for target in (executable.target, self.target))
         if made_for != here:
             raise DeviceError(f"{executable.name} was compiled for {' '.join(made_for)}, not for {' '.join(here)}")
+        given, executable = executable, staged(executable)
         # Another thread may load the same image meanwhile, so entries come only from the copies that this one holds.
         libraries = {each.image: self._library(each.image) for each in executable.kernels if each.format == "object"}
         entries = [self._entry(kernel, libraries) for kernel in executable.kernels]
         code = Code(executable, self._prologue(executable), partial(self._resolve, executable, entries))
-        return CpuProgram(executable, code, [*libraries.values()], stream=self._stream, pool=self.pool, team=self._team)
+        pools = self.pool, self.host_pool
+        return CpuProgram(given, code, [*libraries.values()], stream=self._stream, pools=pools, team=self._team)
 
     def _entry(self, kernel: LoaderSpec, libraries: Mapping[bytes, Library]) -> int:
         if kernel.format == "symbol":

@@ -43,9 +43,9 @@ class _Runner:
         self.interpret = partial(interpreter().run, ctypes.addressof(self.frame))
         self.address_bytes = 8 * executable.constants_allocation
 
-    def prepare(self, addresses: int | bytes, arena: int) -> None:
+    def prepare(self, addresses: int | bytes, arenas: array) -> None:
         ctypes.memmove(self.frame.table, addresses, self.address_bytes)
-        self.table[-2] = arena
+        self.table[-3:-1] = arenas
         self.frame.nanoseconds = 0
 
 
@@ -59,11 +59,11 @@ class CpuProgram(Program):
         libraries: Sequence[Library],
         *,
         stream: Stream,
-        pool: MemoryPool,
+        pools: Sequence[MemoryPool],
         team: int,
     ) -> None:
         self.executable = executable
-        self._code, self._libraries, self._stream, self._pool = code, libraries, stream, pool
+        self._code, self._libraries, self._stream, self._pools = code, libraries, stream, pools
         self._constants = Block(len(executable.constants))
         ctypes.memmove(self._constants.address, executable.constants, len(executable.constants))
         self._new_runner = partial(_Runner, executable, code, self._constants.address, team, stream)
@@ -74,27 +74,28 @@ class CpuProgram(Program):
         return self._new_runner()
 
     def launch(self, addresses: int, host: Host | None = None, peers: Peers | None = None) -> None:
-        size = self.executable.arena_bytes
-        lease = self._pool.allocate(size) if size else None
+        (size, host_size), lease, host_lease = self._code.arena_sizes, None, None
         try:
-            arena = lease.address if lease else 0
-            self._stream.submit(partial(self._begin, addresses, arena, host, peers), bool(self._code.python_steps))
+            lease = self._pools[0].allocate(size) if size else None
+            host_lease = self._pools[1].allocate(host_size) if host_size else None
+            arenas = array("q", (lease.address if lease else 0, host_lease.address if host_lease else 0))
+            self._stream.submit(partial(self._begin, addresses, arenas, host, peers), bool(self._code.python_steps))
         finally:
-            del lease  # a traceback would keep it
+            del lease, host_lease  # a traceback would keep them
 
-    def _begin(self, addresses: int, arena: int, host: Host | None, peers: Peers | None, idle: bool) -> Work | None:
+    def _begin(self, addresses: int, arenas: array, host: Host | None, peers: Peers | None, idle: bool) -> Work | None:
         if peers or not (idle and self._short):
-            return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arena, host, peers)
+            return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arenas, host, peers)
         runner = self._inline
-        runner.prepare(addresses, arena)
+        runner.prepare(addresses, arenas)
         position = runner.interpret(0, INLINE_BUDGET_NANOSECONDS)
         if position != self._code.end:
             return partial(self._resume, runner, position, host, None)
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS
         return None
 
-    def _run(self, addresses: bytes, arena: int, host: Host | None, peers: Peers | None) -> None:
-        self._queued.prepare(addresses, arena)
+    def _run(self, addresses: bytes, arenas: array, host: Host | None, peers: Peers | None) -> None:
+        self._queued.prepare(addresses, arenas)
         with peers.taking_part(self._stream.cancelled) if peers else nullcontext():
             self._resume(self._queued, 0, host, peers)
 

@@ -26,6 +26,7 @@ from braze.runtime.callbacks import Host, callbacks_in, require_host
 from braze.runtime.device import Device, Fence, Program, Shortcut
 from braze.runtime.distributed.peers import Peers
 from braze.runtime.executable.executable import Executable
+from braze.runtime.executable.staging import staged
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.memory.pool import MemoryPool
 
@@ -38,6 +39,7 @@ class CudaDevice(Device):
         self.idle_probe = entry_point("cuStreamQuery"), int(self.context.stream)
         self.sharing = CudaSharing(self.context, ordinal)
         self.pool = MemoryPool(self._acquire, self._give_back, self.gpu.memory_bytes)
+        self.host_pool = MemoryPool(self._pin, self._unpin)
         self._modules, self._libraries = Modules(self.context), Libraries(self, self.context)
         self._transfers = Transfers(self.context)
         self._quick = QuickDownload(self.context)
@@ -70,6 +72,16 @@ class CudaDevice(Device):
             cuda.cuStreamSynchronize(self.context.stream)
             cuda.cuMemFree(address)
 
+    def _pin(self, size: int) -> int | None:
+        self.context.activate()
+        with suppress(OutOfMemoryError):
+            return int(cuda.cuMemHostAlloc(size, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+        return None
+
+    def _unpin(self, address: int, size: int) -> None:
+        self.fence().wait()
+        cuda.cuMemFreeHost(address)
+
     def warm_up(self) -> None:
         self.context.activate()
         launcher()
@@ -82,7 +94,8 @@ class CudaDevice(Device):
         self.context.collect()
         callbacks = list(callbacks_in(executable.thunks))
         sites = Sites(self.mailbox, executable, callbacks) if callbacks else None
-        return CudaProgram(self, executable, Lowering(executable, self.gpu, self._modules, self._libraries, sites))
+        lowering = Lowering(staged(executable), self.gpu, self._modules, self._libraries, sites)
+        return CudaProgram(self, executable, lowering)
 
     def upload(self, destination: int, host_source: int, size: int) -> None:
         self._transfers.upload(destination, host_source, size)
@@ -98,7 +111,7 @@ class CudaDevice(Device):
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
             self.context.activate()
-            cuda.cuMemcpyDtoDAsync(destination, source, size, self.context.stream)
+            cuda.cuMemcpyAsync(destination, source, size, self.context.stream)
 
     def copy_from(self, other: Device, destination: int, source: int, size: int) -> None:
         assert isinstance(other, CudaDevice)
@@ -112,11 +125,12 @@ class CudaDevice(Device):
 class CudaProgram(Program):
     def __init__(self, device: CudaDevice, executable: Executable, lowering: Lowering) -> None:
         self.executable = executable
-        self._pool, self._lock = device.pool, threading.RLock()
+        self._pool, self._host_pool, self._lock = device.pool, device.host_pool, threading.RLock()
         self._bar = launcher().bar
         self._sites, self._arena = lowering.sites, executable.arena_allocation
-        self._table = np.array([0] * (self._arena + 1) + [*(self._sites.addresses if self._sites else ())], np.int64)
+        self._table = np.array([0] * (self._arena + 2) + [*(self._sites.addresses if self._sites else ())], np.int64)
         self._table_address = self._table.ctypes.data
+        self._last_host_arena: int | None = None
         self._arena_bytes = lowering.arena_bytes
         arena_class = device.pool.size_class(self._arena_bytes) if self._arena_bytes else None
         self._door = Door(given_bytes=8 * executable.constants_allocation, arena_class=arena_class)
@@ -133,7 +147,7 @@ class CudaProgram(Program):
             return
         replay = replay_for(device.context, self._table, lowering.steps, aliases)
         self._enqueue, self._door.run = replay.enqueue, replay.native_run
-        if replay.native_run and not self._sites:
+        if replay.native_run and not (self._sites or executable.host_arena_bytes):
             self.shortcut = Shortcut(launcher().enter, ctypes.addressof(self._door), replay.fail)
 
     def launch(self, addresses: int, host: Host | None = None, peers: Peers | None = None) -> None:
@@ -143,7 +157,7 @@ class CudaProgram(Program):
         self._sites.mailbox.launch(lambda: self._launch(addresses, peers), self._sites, host)
 
     def _launch(self, addresses: int, peers: Peers | None) -> None:
-        door, arena = self._door, None
+        door, arena, host_arena = self._door, None, None
         with self._lock:
             if door.barred:
                 raise DeviceError(REENTERED)
@@ -154,8 +168,11 @@ class CudaProgram(Program):
                     # Most nodes touch the arena, so the block that it had last time saves the largest patch.
                     arena = self._pool.allocate(self._arena_bytes, door.last_arena)
                     door.last_arena, self._table[self._arena] = arena.value, arena.address
+                if size := self.executable.host_arena_bytes:
+                    host_arena = self._host_pool.allocate(size, self._last_host_arena)
+                    self._last_host_arena, self._table[self._arena + 1] = host_arena.value, host_arena.address
                 with self._segmenter.among(peers) if peers else nullcontext():
                     self._enqueue()
             finally:
                 door.barred = False
-                arena = None  # a traceback would keep it
+                arena = host_arena = None  # a traceback would keep them

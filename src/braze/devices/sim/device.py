@@ -55,6 +55,7 @@ class SimDevice(CpuDevice):
         aliased, first = dict(executable.aliases), len(executable.parameters)
         fresh = [Slice(first + i, 0, type.nbytes) for i, type in enumerate(executable.results) if i not in aliased]
         fresh.append(Slice(executable.arena_allocation, 0, executable.arena_bytes))
+        fresh.append(Slice(executable.host_arena_allocation, 0, executable.host_arena_bytes))
         poison = [NativeStep(self._entries["fill"], (slice, slice.size, abi.POISON)) for slice in fresh]
         return [NativeStep(self._entries["reseed"], (self._state,)), *poison]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from braze.ir import ops
 from braze.ir.graph import Module, Value
+from braze.ir.placement import OnHost
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
 from braze.plan.schedules.schedule import Schedule
@@ -26,6 +27,7 @@ class Buffer:
     last: int = 0
     home: Slice | Buffer | None = None
     """Its place, or the buffer whose place it shares. Packing the arena places the rest."""
+    on_host: bool = False
 
     @property
     def size(self) -> int:
@@ -228,7 +230,7 @@ class _Walk:
 
         if isinstance(step, CallStep) and isinstance(step.node.op, ops.Barrier):
             for operand, result in zip(step.reads, step.writes):
-                self._bind(result, used[operand])
+                self._bind(result, used[operand]).on_host |= isinstance(step.node.op, OnHost)
             return
         for value in outputs(step):
             if value not in self.buffers:  # a concatenation has several writers

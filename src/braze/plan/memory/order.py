@@ -5,7 +5,17 @@ import itertools
 from collections.abc import Sequence, Set
 
 from braze.ir.graph import Value
-from braze.plan.steps import MOST_PAIRS, Step, dependencies_of, inputs, outputs, users_and_writers, without_junctions
+from braze.passes.offloading import is_store
+from braze.plan.steps import (
+    MOST_PAIRS,
+    CallStep,
+    Step,
+    dependencies_of,
+    inputs,
+    outputs,
+    users_and_writers,
+    without_junctions,
+)
 
 
 def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[tuple[Value, Value]]) -> list[Step]:
@@ -24,6 +34,8 @@ def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[t
     uses_left = {value: len(found) for value, found in users.items()}
 
     def frees_memory(step: Step) -> bool:
+        if isinstance(step, CallStep) and is_store(step.node.op):
+            return True
         freed = sum(value.type.nbytes for value in step.reads if uses_left[value] == 1 and value not in lasting)
         return freed > sum(value.type.nbytes for value in outputs(step) if value not in lasting)
 

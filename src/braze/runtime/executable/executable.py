@@ -13,7 +13,7 @@ from braze.runtime.target import Target
 
 @dataclass(frozen=True)
 class Executable:
-    """Its allocations are numbered: each parameter, each result, the constants, then the arena."""
+    """Its allocations are numbered: each parameter, each result, the constants, the arena, then the host's arena."""
 
     name: str
     target: Target
@@ -37,6 +37,10 @@ class Executable:
     scopes: tuple[str, ...] = ()
     """For each of the thunks' `leaves`, if known, the user's names around its work, as in "Encoder/Dense_0"."""
     partitioning: Partitioning | None = None
+    host_arrays: frozenset[int] = frozenset()
+    """The positions, among the parameters and then the results, of those in host memory."""
+    host_arena_bytes: int = 0
+    """Temporary memory on the host, for what the program offloads."""
 
     @property
     def constants_allocation(self) -> int:
@@ -46,9 +50,17 @@ class Executable:
     def arena_allocation(self) -> int:
         return self.constants_allocation + 1
 
+    @property
+    def host_arena_allocation(self) -> int:
+        return self.constants_allocation + 2
+
+    def is_on_host(self, allocation: int) -> bool:
+        return allocation in self.host_arrays or allocation == self.host_arena_allocation
+
     @cached_property
     def allocation_sizes(self) -> list[int]:
-        return [*(type.nbytes for type in self.parameters + self.results), len(self.constants), self.arena_bytes]
+        own = len(self.constants), self.arena_bytes, self.host_arena_bytes
+        return [*(type.nbytes for type in self.parameters + self.results), *own]
 
     def holds(self, part: Slice) -> bool:
         """Whether `part` lies in its allocation, or at most reaches the end of its last word, as atomics do."""

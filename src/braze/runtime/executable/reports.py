@@ -42,8 +42,9 @@ def listing(executable: Executable) -> str:
     types = {f"{role}{index}": type for role, types in arrays.items() for index, type in enumerate(types)}
     lines = [f"{executable.name}, compiled by Braze for {executable.target.device} {executable.target.architecture}"]
     lines += [f"{name}: {type}" for name, type in types.items()]
-    lines += [f"constants: {len(executable.constants)} bytes", f"arena: {executable.arena_bytes} bytes", ""]
-    return "\n".join([*lines, *_lines(executable.thunks, [*types, "constants", "arena"]), ""])
+    lines += [f"constants: {len(executable.constants)} bytes", f"arena: {executable.arena_bytes} bytes"]
+    lines += [f"host_arena: {executable.host_arena_bytes} bytes"] * bool(executable.host_arena_bytes)
+    return "\n".join([*lines, "", *_lines(executable.thunks, [*types, "constants", "arena", "host_arena"]), ""])
 
 
 def _lines(thunks: Sequence[Thunk], names: Sequence[str]) -> Iterator[str]:

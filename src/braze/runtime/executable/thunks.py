@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from braze.ir.callback import Callback
 from braze.ir.collective import Collective
@@ -15,8 +15,11 @@ from braze.runtime.libraries.contraction import Contraction
 from braze.runtime.libraries.convolution import Conv
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.libraries.row_sort import RowSort
+from braze.runtime.libraries.transfer import Transfer
 
-LibraryCall = Callback | Collective | Contraction | Conv | Fft | ForeignCall | Linalg | Matmul | RowSort | Sdpa
+LibraryCall = (
+    Callback | Collective | Contraction | Conv | Fft | ForeignCall | Linalg | Matmul | RowSort | Sdpa | Transfer
+)
 """A descriptor, which a device resolves when it loads the executable."""
 
 
@@ -83,6 +86,18 @@ def sequences(thunk: Thunk) -> tuple[tuple[Thunk, ...], ...]:
         case CaseThunk():
             return thunk.branches
     return ()
+
+
+def with_sequences(thunk: Thunk, change: Callable[[Sequence[Thunk]], tuple[Thunk, ...]]) -> Thunk:
+    """A loop or a branch, with each of its sequences changed in turn."""
+    match thunk:
+        case RepeatThunk():
+            return replace(thunk, body=change(thunk.body))
+        case WhileThunk():
+            return replace(thunk, condition=change(thunk.condition), body=change(thunk.body))
+        case CaseThunk():
+            return replace(thunk, branches=tuple(map(change, thunk.branches)))
+    return thunk
 
 
 def leaves(thunks: Sequence[Thunk]) -> Iterator[KernelThunk | CopyThunk | LibraryThunk]:

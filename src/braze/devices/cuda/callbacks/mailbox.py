@@ -87,8 +87,8 @@ class Sites:
         self._numbers = {callback: number for number, callback in enumerate(self.callbacks)}
         self.staging = mailbox.staging(max(_offsets(callback)[-1] for callback in self.callbacks))
         self.addresses = mailbox.address, self.staging.address
-        self._header = Slice(executable.arena_allocation + 1, 0, ctypes.sizeof(Header))
-        self._staged = Slice(executable.arena_allocation + 2, 0, self.staging.size)
+        self._header = Slice(executable.host_arena_allocation + 1, 0, ctypes.sizeof(Header))
+        self._staged = Slice(executable.host_arena_allocation + 2, 0, self.staging.size)
         self.failed = Slice(self._header.allocation, Header.failed.offset, Header.failed.size)
         """An int32 that is 1 from the failure of a callback to the end of that run, and otherwise 0."""
         self.waiting = Slice(self._header.allocation, Header.state.offset, 1)

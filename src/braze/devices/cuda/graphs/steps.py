@@ -11,6 +11,7 @@ from braze.devices.cuda.callbacks.mailbox import Sites
 from braze.devices.cuda.driver.gpu import Gpu
 from braze.devices.cuda.driver.modules import Function, Modules
 from braze.devices.cuda.graphs import support_kernels
+from braze.devices.cuda.graphs.host_copy import HostCopy
 from braze.devices.cuda.graphs.packed_launch import CooperativePackedLaunch, PackedLaunch
 from braze.devices.cuda.libraries.dispatch import DirectPlan, Libraries, Plan
 from braze.errors import InvalidProgramError
@@ -185,6 +186,8 @@ class Lowering:
             raise InvalidProgramError(f"{self._executable.name} copies {source} to {destination}, of another size")
         if not source.size:
             return []
+        if any(self._executable.is_on_host(part.allocation) for part in (source, destination)):
+            return [LibraryStep({source}, {destination}, 1, HostCopy(source.size), (source, destination), None)]
         return [self._support(support_kernels.copy(source, destination, self._gpu.target.has_dependent_launch))]
 
     def _callback(self, sites: Sites, callback: Callback, thunk: LibraryThunk) -> list[Step]:

@@ -97,8 +97,13 @@ def explain_into(path, function, args, channel):
             steps = explain_source(code, None, values_after_compiling).steps
         except Exception:
             return traceback.print_exc()
+    path.write_text(json.dumps(rows_of(steps)))
+
+
+def rows_of(steps):
+    """The steps of an explanation as plain data, without their code."""
     rows = [dataclasses.asdict(step) | {"stops": [stop.reason for stop in step.stops]} for step in steps]
-    path.write_text(json.dumps([{key: row[key] for key in row if key not in ("ir", "ptx")} for row in rows]))
+    return [{key: row[key] for key in row if key not in ("ir", "ptx")} for row in rows]
 
 
 def measure(task, options, channel):

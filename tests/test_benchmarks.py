@@ -120,6 +120,17 @@ def test_the_sweep_checks_and_saves_the_cases_that_are_named(tmp_path):
     assert [figures["error"] < 1e-9 for figures in json.loads(saved.read_text()).values()] == [True] * 4
 
 
+@pytest.mark.parametrize("flags", [[], ["--time=cpu,braze"]], ids=["planned", "timed"])
+def test_the_cliff_finder_ranks_the_variants_that_apply(flags):
+    names = "cumsum.odd", "cumsum.grad", "cumsum.scan", "adaptive_ode.grad"
+    process = tool("cliffs.py", "--small", "--share=0", *flags, *names)
+    *rows, summary = process.stdout.partition("ms lost")[2].splitlines()[1:]
+    assert summary == "3 variants planned, 0 failed, and 1 do not apply", process.stdout + process.stderr
+    assert sorted(row.split()[0] for row in rows) == sorted(names[:3])
+    assert (lost := [float(row.split()[1]) for row in rows]) == sorted(lost, reverse=True)
+    assert ("3 of 3 ran without a fault" in process.stdout) == bool(flags)
+
+
 def test_an_unknown_name_is_refused():
     process = tool("compare.py", "dropout", "drop_in*")
     assert process.returncode == 2

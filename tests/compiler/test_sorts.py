@@ -150,3 +150,19 @@ def test_host_sorts_in_its_library(function, dtype):
     device, x = open_device("host"), tied((9, 301), dtype)
     assert library_thunks(compiled(function, [x], device.target).thunks, RowSort)
     check(device, function, x)
+
+
+@pytest.mark.parametrize("feeds_carry", [False, True])
+def test_top_k_in_a_loop_keeps_no_whole_row(feeds_carry, device):
+    def step(total, row):
+        values, places = jax.lax.top_k(row, 5)
+        return (2 * total + values * places, None) if feeds_carry else (total, (values, places))
+
+    def function(rows):
+        return jax.lax.scan(step, np.zeros(5, np.float32), rows)
+
+    rows = np.random.default_rng(0).permutation(4 * 50_000).reshape(4, -1).astype(np.float32)
+    executable = compiled(function, [rows], device.target)
+    for found, wanted in zip(run(executable, device, [rows]), jax.tree.leaves(function(rows)), strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-6)
+    assert executable.arena_bytes < rows.nbytes / 2

@@ -1,6 +1,7 @@
 """Builds nodes in the graph that is being traced: constants, elementwise functions and reductions."""
 
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import cache
 from typing import Any
 
@@ -148,7 +149,8 @@ def counted_loop(trips: int, step: Callable[..., Sequence[Value]], *operands: Va
 
 @cache
 def combiner(fn: Fn, dtype: DType) -> Graph:
-    return trace([TensorType((), dtype)] * 2, lambda left, right: [apply(fn, left, right)])
+    """Programs share it, so it must not name the line of the first that asks for it."""
+    return Context().run(trace, [TensorType((), dtype)] * 2, lambda left, right: [apply(fn, left, right)])
 
 
 def combiner_function(graph: Graph | None) -> Fn | None:

@@ -38,7 +38,8 @@ def _candidates(loop: CountedLoop) -> set[Value]:
             for result in node.results:
                 depths[result] = depth
                 is_long_and_tiny = depth >= _LONG_CHAIN and result.type.size <= _TINY
-                if (result in after_work or is_long_and_tiny) and not isinstance(node.op, ops.View):
+                is_free = isinstance(node.op, ops.View) and result.type.size >= node.operands[0].type.size
+                if (result in after_work or is_long_and_tiny) and not is_free:
                     worthwhile.add(result)
     return worthwhile
 

@@ -130,7 +130,10 @@ def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[l
     for index, value in sorted(loop.stacks.items(), key=lambda item: item[1].node.serial):
         if value not in cut.stored:
             nodes, new = cut.needs([value])
-            if _pays(value, nodes, new, index in returned) and cut.fits(nodes, new):
+            # Keeping a value that is made from work below would bring that work back into the loop.
+            sources = {operand.node for node in nodes for operand in node.operands} & cut.below
+            follows = not new and any(map(work, sources - cut.inside))
+            if (follows or _pays(value, nodes, new, index in returned)) and cut.fits(nodes, new):
                 cut.move(nodes, new)
                 stacks.add(index)
             else:

@@ -14,6 +14,7 @@ from braze.compiler import Options
 from braze.compiler.graph_passes import optimise
 from braze.ir import ops
 from braze.passes import simplify
+from braze.runtime.executable.thunks import sequences
 from braze.runtime.target import H100
 
 ROWS, WIDTH = 40, 130
@@ -211,3 +212,16 @@ def test_each_block_bins_one_slice_of_a_batch_of_segments(reduction, channels, s
     executable = replace(compiled(function, arrays, target), target=gpu.target)
     np.testing.assert_array_equal(run(executable, gpu, arrays)[0], function(*arrays))
     assert max(thunk.spec.scratch_bytes for thunk in executable.thunks) >= 4 * segments
+
+
+def test_the_gradient_of_a_long_history_runs_in_loop_kernels():
+    """Its indices are the same for every column, and are computed again instead of being stacked."""
+
+    def loss(first):
+        def step(history, i):
+            return history.at[i].set(jnp.sin(history[i // 3])), None
+
+        return lax.scan(step, jnp.zeros((3000, 2048)).at[0].set(first), jnp.arange(1, 3000))[0].sum()
+
+    executable = compiled(jax.grad(loss), [numbers(2048)], H100)
+    assert not any(sequences(thunk) for thunk in executable.thunks)

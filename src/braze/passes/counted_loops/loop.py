@@ -12,7 +12,7 @@ from braze.ir.expr import Expr, Var, const
 from braze.ir.functions import Fn
 from braze.ir.graph import Node, Op, Value, inline, make, trace
 from braze.ir.indexing import identity_position, start_variables
-from braze.ir.types import I32, TensorType, fits, is_integer
+from braze.ir.types import I32, TensorType, fits, is_float, is_integer
 from braze.passes.memory_budget import ALWAYS_ALLOWED_BYTES, MemoryBudget
 from braze.passes.patterns import function_of, number, rounds_by_context, without_reshape
 from braze.passes.simplification.constants import ON_EXPRESSIONS
@@ -77,7 +77,7 @@ class CountedLoop:
         depths = dict.fromkeys(self.given, 0)
         for node in self.op.body.nodes:
             if isinstance(node.op, (*_COPYING, ops.Elementwise)) and all(o in depths for o in node.operands):
-                depth = chain_cost(node) + max([depths[operand] for operand in node.operands], default=0)
+                depth = repeated_cost(node) + max([depths[operand] for operand in node.operands], default=0)
                 if depth <= _MOST_REPEATED_COST and not rounds_by_context(node.results[0]):
                     depths[node.results[0]] = depth
         return depths
@@ -204,6 +204,13 @@ def _reaches_all(position: Expr, size: int) -> bool:
 
 def chain_cost(node: Node) -> int:
     return node.op.fn.cost if isinstance(node.op, ops.Elementwise) else 0
+
+
+def repeated_cost(node: Node) -> int:
+    """The arithmetic of one index is free. Stacking it would give all members of a batch an array to share."""
+    result = node.results[0]
+    is_index = result.type.size == 1 and not is_float(result.dtype) and function_of(result) is not Fn.THREEFRY
+    return 0 if is_index else chain_cost(node)
 
 
 def bytes_of(values: Iterable[Value]) -> int:

@@ -16,7 +16,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline
 from braze.ir.types import I32
 from braze.passes.counted_loops.all_iterations import Batch, is_movable, scratch_bytes, work
-from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, empty_rows, write_row
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, empty_rows, repeated_cost, write_row
 from braze.passes.counted_loops.sums import Accumulation, Term, WiderTypes, find_accumulations
 from braze.passes.patterns import reachable, without_reshape
 
@@ -104,7 +104,7 @@ def _pays(value: Value, nodes: Sequence[Node], new: Sequence[Value], returned: b
     if total := sum(map(work, nodes)):
         return bytes_of(new) <= max(value.type.nbytes, _SMALL_ROW, total // _WORK_PER_BYTE)
     # Where such a value is read, it can be computed again.
-    return not new and not returned and sum(map(chain_cost, nodes)) <= _CHEAP
+    return not new and not returned and sum(map(repeated_cost, nodes)) <= _CHEAP
 
 
 def _pays_to_sum_below(accumulation: Accumulation, new: Sequence[Value]) -> bool:

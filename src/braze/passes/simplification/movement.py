@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import ZERO, Expr, Var, const, delinearise, minimum
+from braze.ir.functions import Fn
 from braze.ir.graph import Node, Value, make
 from braze.ir.indexing import IndexMap, axes, axis_variables, start_variables
+from braze.ir.types import fits
 from braze.passes.patterns import Replacement, RuleTable, as_expression, as_view, number
 from braze.passes.ranges import Ranges
 
@@ -48,6 +50,21 @@ def gather_from_view(node: Node, ranges: Ranges) -> Replacement:
         if len(position.key) < _LONGEST_POSITION:
             return make(ops.Gather(replace(node.op.map, position=position)), table.operands[0], *starts)
     return None
+
+
+def gather_from_iota(node: Node, ranges: Ranges) -> Replacement:
+    """Evenly spaced numbers are computed, so that a scan over `arange` has a plain counter."""
+    assert isinstance(node.op, ops.Gather)
+    (table, *starts), index_map = node.operands, node.op.map
+    if not isinstance(table.op, ops.Iota) or len(starts) > 1 or starts[0].dtype != table.dtype:
+        return None
+    value, (variable,) = table.op.map.at(index_map.position), start_variables(index_map.starts)
+    step = value.stride(variable)
+    if step is None or not fits((-abs(step) * variable.extent, abs(step) * variable.extent), table.dtype):
+        return None
+    start = build.apply(Fn.MIN, build.apply(Fn.MAX, starts[0], 0), variable.high)
+    first = build.iota(index_map.shape, value.at({variable: 0}), table.dtype)
+    return build.apply(Fn.ADD, build.apply(Fn.MUL, start, step), first)
 
 
 def known_scatter_starts(node: Node, ranges: Ranges) -> Replacement:
@@ -154,6 +171,7 @@ def rotated_halves(node: Node, ranges: Ranges) -> Replacement:
 RULES: RuleTable = [
     (known_gather_starts, [ops.Gather]),
     (gather_from_view, [ops.Gather]),
+    (gather_from_iota, [ops.Gather]),
     (known_scatter_starts, [ops.Scatter]),
     (scatter_of_nothing_or_everything, [ops.Scatter]),
     (view_of_one_piece, [ops.View]),

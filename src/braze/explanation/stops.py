@@ -121,6 +121,6 @@ class Stops:
                 inner.is_control or isinstance(inner.step, TeamStep | RecordStep)
             ):
                 return Stop(f"{apart} it holds {_stranger(inner.step)}", inner.number)
-        if ranked_teams(step.node, self._target, self._tuning):
+        if ranked_teams(step.node, set(), self._target, self._tuning):
             return Stop(f"{apart} no team of work items can hold its state without large copies")
         return Stop(f"{apart} none is both possible and estimated to beat a kernel for each step")

@@ -40,7 +40,7 @@ def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, i
         for stage in staging.stages
     ]
     inner_plan = once_for_each(lambda inner, *aliases: make_plan(inner, scheduler, aliases))
-    steps = _merged(steps + [_call(node, scheduler, inner_plan) for node in staging.calls], scheduler)
+    steps = _merged(steps + [_call(node, graph, scheduler, inner_plan) for node in staging.calls], scheduler)
     results = [storage(result) for result in graph.results]
     is_whole_gpu = isinstance(scheduler, GpuScheduler) and scheduler.tuning.fuse
     if is_whole_gpu:
@@ -58,10 +58,12 @@ def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, i
     return Plan(graph, order_steps(steps, {*results, *graph.parameters}, replacements))
 
 
-def _call(node: Node, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> CallStep:
+def _call(node: Node, graph: Graph, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> CallStep:
     """`inner_plan` takes a graph, and then its aliases."""
     if isinstance(node.op, ops.While):
-        options = ranked_teams(node, scheduler.target, scheduler.tuning) if isinstance(scheduler, GpuScheduler) else []
+        unused = {result.index for result in node.results if not graph.users.get(result)}
+        is_whole_gpu = isinstance(scheduler, GpuScheduler)
+        options = ranked_teams(node, unused, scheduler.target, scheduler.tuning) if is_whole_gpu else []
         for sliced, team in options[:3]:
             if step := plan_team(node, sliced, team, scheduler, make_plan):
                 return step
@@ -75,7 +77,7 @@ def _call(node: Node, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> 
     if isinstance(node.op, ops.Case):
         replaced = _replaced(node)
         aliases = [(result, operand - 1) for operand, result in replaced.items()]
-        return CallStep(node, [inner_plan(graph, *aliases) for graph in node.op.branches], replaced)
+        return CallStep(node, [inner_plan(branch, *aliases) for branch in node.op.branches], replaced)
     return CallStep(node, replaced=_replaced(node))
 
 

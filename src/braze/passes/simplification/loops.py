@@ -10,6 +10,8 @@ from braze.passes.patterns import SMALL, Rewriter, is_broadcast, parameters_read
 from braze.passes.simplification.arguments import is_free, receive, to_pass, with_parameters, with_results
 from braze.passes.simplification.counters import bounds_in_body, find_counters, trip_count
 from braze.passes.simplification.invariants import hoist
+from braze.passes.simplification.liveness import live_operands
+from braze.passes.simplification.masks import asking_mask
 
 _MOST_UNROLLED_NODES = 512
 
@@ -117,10 +119,11 @@ def simplify_while(
         if applied is not None and not unchanged and all(loop.origins[index] in applied for index in bounds):
             break
         applied = {loop.origins[index]: found for index, found in bounds.items()}
-        needed = _operands_needed(loop, set(used) - set(results))
+        wanted = (index for index, origin in enumerate(loop.origins) if origin in used and origin not in results)
+        needed = sorted(live_operands(loop.op, wanted))
         carries = [index for index in needed if index < len(loop.origins) and index not in unchanged]
         loop = _specialised(loop, carries, bounds, rewriter)
 
-    loop.op, loop.operands = hoist(loop.op, loop.operands, rewriter)
+    loop.op, loop.operands = hoist(asking_mask(loop.op, loop.operands, rewriter), loop.operands, rewriter)
     loop = _pruned(loop, _operands_needed(loop, set(used) - set(results)))
     return dict(zip(loop.origins, make(loop.op, *loop.operands))) | results

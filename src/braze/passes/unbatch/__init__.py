@@ -1,6 +1,6 @@
 """Finds the independent axes of a loop, and undoes the batching along them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from braze.ir.ops import While
 from braze.ir.types import TensorType
@@ -15,9 +15,9 @@ __all__ = ["AllReduce", "EachSlice", "Sliced", "slicings"]
 _MOST_SLICES = 2**31 - 1
 
 
-def slicings(op: While, operands: Sequence[TensorType]) -> list[Sliced]:
-    """The legal ways to slice a loop, most slices first."""
-    nest = nest_of(op, operands)
+def slicings(op: While, operands: Sequence[TensorType], unused: Set[int] = frozenset()) -> list[Sliced]:
+    """The legal ways to slice a loop, most slices first. They may leave anything in the `unused` results."""
+    nest = nest_of(op, operands, unused)
     if nest is None:
         return []
     single = sorted((Demand(nest, [axis]) for axis in independent_axes(nest)), key=lambda demand: -demand.count)

@@ -1,6 +1,6 @@
 """Lets each slice loop on its own, where a slice that has finished provably changes nothing more."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -11,48 +11,62 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, trace
 from braze.ir.indexing import start_variables
 from braze.ir.types import BOOL, is_float
-from braze.passes.patterns import as_view, function_of
+from braze.passes.patterns import as_view, function_of, parameters_read, reachable
 from braze.passes.unbatch.types import AllReduce, EachSlice
 
 _DECIDING = {Fn.OR: True, Fn.AND: False}
 """The operand that settles the result."""
 
 
-def on_its_own(loop: ops.While) -> EachSlice | None:
-    """`loop` is one slice's part of a loop that runs in lockstep."""
-    if loop.body.effects or not _asks_whether_any(loop.condition):
+def on_its_own(loop: ops.While, unused: Set[int]) -> EachSlice | None:
+    """`loop` is one slice's part of a loop that runs in lockstep.
+
+    Its `unused` results may go on changing once the slice has finished, as a count of the iterations does.
+    """
+    if loop.body.effects or not (question := _whether_any(loop.condition)):
         return None
     types = [parameter.type for parameter in loop.condition.parameters]
 
     def local(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         return operands[:1] if isinstance(op, AllReduce) else build.remake(op, operands)
 
-    condition = trace(types, lambda *parameters: inline(loop.condition, parameters, local))
-
     def body_given(going: bool) -> tuple[Graph, "_Assumption"]:
         assumption = _Assumption()
 
         def build_graph(*parameters: Value) -> list[Value]:
-            assumption.assume(inline(condition, parameters, local)[0], going)
+            assumption.assume(inline(Graph(loop.condition.parameters, [question]), parameters, local)[0], going)
             return inline(loop.body, parameters, assumption.rule)
 
         return trace(types, build_graph), assumption
 
     idle, assumption = body_given(False)
-    if not all(map(assumption.are_equal, idle.results, idle.parameters)):
+    changing = {index for index, pair in enumerate(zip(idle.results, idle.parameters)) if not assumption.agree(*pair)}
+    if not changing <= unused or not changing.isdisjoint(parameters_read([question.node], set())):
         return None
+    condition = trace(types, lambda *parameters: inline(loop.condition, parameters, local))
     return EachSlice(condition, body_given(True)[0])
 
 
-def _asks_whether_any(condition: Graph) -> bool:
-    """Whether the condition is true just if it would be for some slice alone."""
-    test, wanted = condition.results[0], Fn.OR
+def _whether_any(condition: Graph) -> Value | None:
+    """The factor of the condition that is true just if it would be for some slice alone.
+
+    Any other factor, such as a limit on the iterations, is the same in all slices.
+    """
+    if len(condition.effects) != 1:
+        return None
+    (collective,), factor = condition.effects, condition.results[0]
+    while function_of(factor) is Fn.AND or isinstance(factor.op, ops.View):
+        asking = [operand for operand in factor.operands if collective in reachable([operand.node], set())]
+        if len(asking) != 1:
+            return None
+        factor = asking[0]
+    test, wanted = factor, Fn.OR
     while isinstance(test.op, ops.View) or function_of(test) is Fn.NOT:
         if function_of(test) is Fn.NOT:
             wanted = Fn.AND if wanted is Fn.OR else Fn.OR
         test = test.operands[0]
-    alone = condition.effects == (test.node,)
-    return alone and isinstance(test.op, AllReduce) and build.combiner_function(test.op.combiner) is wanted
+    asks = isinstance(test.op, AllReduce) and build.combiner_function(test.op.combiner) is wanted
+    return factor if asks else None
 
 
 class _Assumption:
@@ -73,7 +87,7 @@ class _Assumption:
                 self.known[value] = truth
                 pending += _implied(value, truth)
 
-    def are_equal(self, left: Value, right: Value) -> bool:
+    def agree(self, left: Value, right: Value) -> bool:
         return left is right or (left in self.known and self.known[left] == self.known.get(right))
 
     def rule(self, node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:

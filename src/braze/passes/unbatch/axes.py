@@ -110,6 +110,9 @@ def independent_axes(nest: Nest) -> Iterator[Axis]:
     search, numbers = _Search(nest), itertools.count()
     candidates = _candidates(nest.graph.results)
     pending = deque(candidates)
+    candidates += _candidates(
+        tuple(value for value in nest.slots if value.op.graphs and value not in nest.graph.results)
+    )
     while pending and search.steps_left > 0:
         carry, stride, extent = pending.popleft()
         digit = Digit(stride, extent, next(numbers))
@@ -121,7 +124,7 @@ def independent_axes(nest: Nest) -> Iterator[Axis]:
             if error.radix:
                 pending += [(carry, stride * error.radix, extent // error.radix), (carry, stride, error.radix)]
             continue
-        # Carries that have nothing to do with these may be sliced alongside them.
+        # Carries that have nothing to do with these, here or in inner loops, may be sliced alongside them.
         for other, other_stride, other_extent in candidates:
             if other_extent == extent and other not in axis and search.is_new(other, digit.at(other_stride)):
                 tried = set(search.tried)

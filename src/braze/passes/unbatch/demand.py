@@ -61,6 +61,8 @@ class Demand:
         self.needed: dict[Value, dict[Cut, Cut]] = defaultdict(dict)
         """For each slice that is needed, the slice that is made: the same, or a larger one to take it from."""
         self.steps: dict[Node, dict[Cut, Step]] = defaultdict(dict)
+        for result in nest.wanted:
+            self._need(result, self.own(result))
         self._visit(nest.graph)
 
     def own(self, value: Value) -> Cut:

@@ -1,7 +1,7 @@
 """A loop and the graphs inside it, seen as one graph in which values flow across the boundaries."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from braze.ir import build, ops
@@ -48,7 +48,7 @@ def _unshared(graph: Graph) -> Graph:
     return rebuild(graph, rule)
 
 
-def nest_of(op: ops.While, operands: Sequence[TensorType]) -> "Nest | None":
+def nest_of(op: ops.While, operands: Sequence[TensorType], unused: Set[int]) -> "Nest | None":
     """None if the loop holds anything that cannot be sliced."""
     graph = trace(operands, lambda *parameters: make(op, *parameters))
     nodes = list(_walk(graph))
@@ -56,13 +56,14 @@ def nest_of(op: ops.While, operands: Sequence[TensorType]) -> "Nest | None":
     if not kinds <= _SUPPORTED or not all(node.results and 0 not in node.results[0].shape for node in nodes):
         return None
     is_shared = len(set(nodes)) < len(nodes)  # a graph that is used twice may be sliced in two ways
-    return Nest(_unshared(graph) if is_shared or ops.Barrier in kinds else graph)
+    return Nest(_unshared(graph) if is_shared or ops.Barrier in kinds else graph, unused)
 
 
 class Nest:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, unused: Set[int]) -> None:
         self.graph = graph
         """Applies the loop to its parameters."""
+        self.wanted = [result for index, result in enumerate(graph.results) if index not in unused]
         self.nodes = list(_walk(graph))
         self.readers: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
         """The operations other than control flow that read a value, and as which operand."""

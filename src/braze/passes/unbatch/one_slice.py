@@ -127,7 +127,8 @@ class _Builder:
         set_source(node.source)
         if isinstance(op, ops.While):
             loop = replace(op, condition=sliced(op.condition, [WHOLE]), body=sliced(op.body, cuts))
-            return make(on_its_own(loop) or loop, *operands)
+            unused = {result.index for result in node.results if not demand.needed[result]}
+            return make(on_its_own(loop, unused) or loop, *operands)
         branches = tuple(sliced(branch, cuts) for branch in op.graphs)
         return make(ops.Case(branches), self.piece(node.operands[0], WHOLE), *operands)
 

@@ -1,7 +1,7 @@
 """Chooses the scope at which a loop runs, from a rough estimate of one iteration's cycles at each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from braze.cost.tuning import Tuning
@@ -165,7 +165,7 @@ def _whole(node: Node) -> Sliced:
     return Sliced(1, trace(types, lambda *operands: make(node.op, *operands[:-1])), (None,) * len(node.results))
 
 
-def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
+def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
     """The ways to run a loop in one kernel that should beat a kernel a step, the best first."""
     assert isinstance(node.op, ops.While)
     if tuning.loop_scope == "graph" or not tuning.fuse or not all(map(_can_run_in_kernel, node.op.graphs)):
@@ -174,7 +174,7 @@ def ranked_teams(node: Node, target: Target, tuning: Tuning) -> list[tuple[Slice
         return []
     options: list[tuple[float, Sliced, Team]] = []
     limit, longest = math.inf, _WATCHDOG_CYCLES if target.has_watchdog else math.inf
-    for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands])[:2]]:
+    for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands], unused)[:2]]:
         profile = _profile(sliced.graph, team_tuning(tuning, WARP), 1, _Profile([]))
         if sliced.count == 1 and not tuning.loop_scope:
             limit = _graph_cycles(profile, target)

@@ -71,12 +71,11 @@ def test_a_long_float_sum_is_accurate_and_repeats(gpu):
     np.testing.assert_allclose(first, np.cumsum(x, dtype=np.float64), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("largest", "kernels"), [(1 << 14, ["loop"]), (0, [])])
-def test_a_small_scan_leaves_its_loop_free_to_be_one_kernel(gpu, largest, kernels):
+@pytest.mark.parametrize("longest", [64, 128])
+def test_a_scan_stands_in_its_loop_as_a_stage_or_decomposed(gpu, longest):
     arrays = [np.arange(70, dtype=np.int32)]
     graph = imported(lambda x: jax.lax.fori_loop(0, 20, lambda _, row: jnp.cumsum(row), x), arrays)
-    found = check_exactly(gpu, graph, arrays, largest_looped_rows=largest)
-    assert [name for name in found if name == "loop"] == kernels
+    assert "loop" in check_exactly(gpu, graph, arrays, longest_looped_row=longest)
 
 
 def test_only_the_results_that_are_used_are_stored(gpu):

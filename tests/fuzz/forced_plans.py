@@ -58,7 +58,7 @@ CHOICES = {
     "longest_merged_row": [1 << 14, 256],
     "largest_merged_rows": [1 << 20, 0],
     "longest_looped_row": [64, 2],
-    "largest_looped_rows": [1 << 14, 0],
+    "most_consumed_cost": [96, 96, 0],
     "task_cost": [16, 4096, 1 << 20],
     "smallest_streamed_value": [0, 0, 1 << 19],
     "prefetched_iterations": [1, 2, 8],

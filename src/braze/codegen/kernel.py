@@ -143,13 +143,13 @@ class _TreeEmitter:
             emitter.emit()
 
     def _tiled(self, step: TiledStep, leaf: Leaf) -> None:
-        """If it is given fewer blocks than it asks for, each of those takes several turns."""
-        last, given = step.launch[0] - 1, leaf.block.high + 1
+        """If it is given fewer blocks than it asks for, each takes several turns. Spare threads repeat others' work."""
+        last, given, thread = step.launch[0] - 1, leaf.block.high + 1, leaf.thread % step.launch[1]
         with self._apart(), self.builder.loop(const(ceil_div(last + 1, given))) as turn:
             block = turn * given + leaf.block
             with self.builder.when(block - last, uniform=True):
                 places, start = self._places(leaf), self.kernel.shared_bytes
-                site = Site(self.builder, self.target, places, minimum(block, const(last)), leaf.thread, start)
+                site = Site(self.builder, self.target, places, minimum(block, const(last)), thread, start)
                 emit_tiled(step, site)
         self.shared_bytes = max(self.shared_bytes, site.shared_bytes)
         self.symbols |= site.symbols

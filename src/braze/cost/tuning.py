@@ -113,8 +113,9 @@ class Tuning:
     largest_merged_rows: int = 1 << 20
     """Past both limits, a sort by one integer key goes by digits."""
     longest_looped_row: int = 64
-    largest_looped_rows: int = 1 << 14
-    """In a loop, a scan or sort within either limit is decomposed, so that the loop may run as one kernel."""
+    """In a loop, a scan or sort up to this length is decomposed, so that a thread or a warp can run it."""
+    most_consumed_cost: int = 96
+    """Of the maps that a scan or a sort applies to its results before it stores them."""
     chain_advantage: float = 1.25
     """How many times as fast passes over a product must seem as storing it. With zero, all that can run are made."""
     chain_warps: tuple[int, ...] = (4, 8)

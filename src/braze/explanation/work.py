@@ -41,7 +41,7 @@ def parts_of(step: KernelStep) -> list[KernelStep]:
 
 def _stages(step: KernelStep | RecordStep | RowStep) -> list[Stage]:
     if isinstance(step, RowStep):
-        return [step.stage]
+        return step.stages
     regions = step.regions if isinstance(step, RecordStep) else [part.region for part in parts_of(step)]
     return [stage for region in regions for stage in region.stages]
 

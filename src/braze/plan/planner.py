@@ -15,7 +15,7 @@ from braze.plan.fusion.region import Region
 from braze.plan.kernels.batches import gather_records
 from braze.plan.kernels.persistent import plan_team
 from braze.plan.kernels.prologues import absorb_prologues
-from braze.plan.kernels.rows import RowStep
+from braze.plan.kernels.rows import RowStep, absorb_consumers
 from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, unroll_by_two
 from braze.plan.memory.order import order_steps
@@ -43,6 +43,8 @@ def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, i
     steps = _merged(steps + [_call(node, graph, scheduler, inner_plan) for node in staging.calls], scheduler)
     results = [storage(result) for result in graph.results]
     is_whole_gpu = isinstance(scheduler, GpuScheduler) and scheduler.tuning.fuse
+    if scheduler.tuning.fuse:
+        steps = absorb_consumers(steps, set(results), scheduler.tuning)
     if is_whole_gpu:
         steps = gather_records(steps, set(results), scheduler.tuning)
     steps = _scheduled(steps, scheduler)

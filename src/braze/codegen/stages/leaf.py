@@ -1,6 +1,6 @@
 """What the kernel of every row operation has: a builder, its operands' elements, and its results' memory."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
 from braze.ir.indexing import identity_position
 from braze.ir.types import DType
-from braze.plan.kernels.rows import RowStep
+from braze.plan.fusion.stage import Access
+from braze.plan.kernels.rows import POSITION_IN_RESULT, RowStep
 
 
 class RowKernel:
@@ -27,20 +28,29 @@ class RowKernel:
         """Only for a stage that is a whole kernel, since inside a tree a value may lie elsewhere in its memory."""
         return self.site.places[value].memory
 
+    def _elemental(self, layout: Layout, known: Mapping[Value, Tile]) -> Elemental:
+        return Elemental(self.builder, layout, {value: self.site.places[value] for value in self.step.reads}, known)
+
     def elements(self, operands: Sequence[Value], layout: Layout) -> list[Tile]:
         """`layout` gives a coordinate for each of the `axis_variables` of the operands' shape."""
-        loaded = {value: self.site.places[value] for value in self.step.reads}
-        elemental = Elemental(self.builder, layout, loaded, {})
+        elemental = self._elemental(layout, {})
         return [elemental.tile(Access(operand, identity_position(operand.shape))) for operand in operands]
 
     def store_results(self, tiles: Sequence[Tile], layout: Layout) -> None:
-        """`layout` is over the results' axes."""
-        results = self.step.writes
-        position = identity_position(results[0].shape).substitute(layout.coordinates)
-        for result, tile in zip(results, tiles, strict=True):
-            place = self.site.places[result]
-            store, mask = ir.Store((place.memory,), place.locate(position)), layout.excesses + place.excesses
-            self.builder.store(store, [self.builder.convert(tile, result.dtype)], self.builder.mask(mask))
+        """`layout` is over the results' axes. The step's consumers are computed here, from the tiles."""
+        step, like = self.step, self.step.node.results[0]
+        position = identity_position(like.shape).substitute(layout.coordinates)
+        known = {v: self.builder.convert(tile, v.dtype) for v, tile in zip(step.node.results, tiles, strict=True)}
+        stores = [(result, position, tile) for result, tile in known.items()]
+        elemental = self._elemental(Layout({Var(POSITION_IN_RESULT, like.type.size): position}), known)
+        for stage in step.consumers:
+            (output,) = stage.outputs
+            stores.append((output, elemental.locate(stage.destination), elemental.tile(Access(output, stage.point))))
+        for value, at, tile in stores:
+            if value not in step.unstored:
+                place = self.site.places[value]
+                mask = self.builder.mask(layout.excesses + place.excesses)
+                self.builder.store(ir.Store((place.memory,), place.locate(at)), [tile], mask)
 
     def unstack(self, tiles: Sequence[Tile], register: Expr) -> list[list[Tile]]:
         """The tiles at each value of a register variable, which is a constant if it has only one."""

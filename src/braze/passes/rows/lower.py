@@ -54,10 +54,10 @@ def _may_be_one_kernel(loop: ops.While) -> bool:
 
 
 def _deserves_kernel(op: ops.Scan | ops.Sort, operand: Value, tuning: Tuning, in_loop: bool) -> bool:
-    """A short scan fuses with its neighbours once decomposed, and a loop can be one kernel only if all of it is."""
+    """A short scan fuses with its neighbours once decomposed. In a loop's kernel a stage needs whole blocks."""
     length, size = operand.shape[op.axis], operand.type.size
     if isinstance(op, ops.Sort) and length >= _LONGEST_SORT:
         return False
     if in_loop:
-        return length > tuning.longest_looped_row and size > tuning.largest_looped_rows
+        return size > 0 and length > tuning.longest_looped_row
     return size > 0 and length > (tuning.longest_fused_scan if isinstance(op, ops.Scan) else 1)

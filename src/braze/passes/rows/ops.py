@@ -1,16 +1,20 @@
 """The operations whose kernels work on a tile of a row at a time. Each computes its operands as it reads them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from braze.ir.expr import Expr
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Op
+from braze.ir.indexing import axis_variables
 from braze.ir.ops import Results, Types
-from braze.ir.sizes import ceil_div
+from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.ir.types import I32, DType, Shape, TensorType
 from braze.plan.schedules.schedule import Schedule
+from braze.runtime.target import WARP
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
@@ -23,6 +27,25 @@ class RowOp(Op):
 
     updated: ClassVar[dict[int, int]] = {}
     """For each operand that it changes in place, the result that this becomes."""
+    takes_consumers: ClassVar[bool] = False
+    """Whether its emitter hands all results to `store_results` together, which can then apply maps to them."""
+    is_nestable: ClassVar[bool] = False
+    """Whether it can stand in a loop's kernel. There spare threads repeat the work of others, and values may lie
+    anywhere. The first axis of its operands must number independent rows.
+    """
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the instructions for each element."""
+        return 8
+
+    def for_slice(self, operands: Sequence[Shape]) -> RowOp:
+        """The same operation for fewer rows."""
+        return self
+
+    def shared_bytes(self, operands: Types) -> int:
+        """What it allocates besides exchanges, if it is nestable."""
+        return 0
 
     def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
         """The blocks that it takes, and the threads of each."""
@@ -35,6 +58,14 @@ class ScanOp(RowOp):
 
     combiner: Graph
     schedule: Schedule
+
+    is_nestable: ClassVar[bool] = True
+
+    def for_slice(self, operands: Sequence[Shape]) -> ScanOp:
+        (before, _, after), (lines,) = axis_variables(operands[0]), self.schedule.outer
+        wanted = min(lines.threads, ceil_power_of_two(before.extent * after.extent // lines.width))
+        lines = replace(lines, axes=(before, after), threads=max(wanted, WARP // self.schedule.inner.threads))
+        return replace(self, schedule=replace(self.schedule, outer=(lines,)))
 
     def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
         return self.schedule.blocks, self.schedule.threads
@@ -55,6 +86,8 @@ class ScanTiles(ScanOp):
 
     returned: tuple[tuple[int, DType], ...]
     """For each result, its operand and its type, which may be narrower than the combiner's."""
+
+    takes_consumers: ClassVar[bool] = True
 
     def result_types(self, operands: Types) -> Results:
         return tuple(TensorType(operands[0].shape, dtype) for _, dtype in self.returned)
@@ -87,6 +120,17 @@ class SortOp(StagedOp):
     less: Graph
     """Takes the leading operands, which are the keys, of one element and then of the other."""
 
+    takes_consumers: ClassVar[bool] = True
+    is_nestable: ClassVar[bool] = True
+
+    @property
+    def cost(self) -> int:
+        return 32
+
+    def shared_bytes(self, operands: Types) -> int:
+        threads = self.launch([type.shape for type in operands])[1]
+        return sum(threads * self.held * type.dtype.itemsize + 16 for type in operands)
+
 
 @dataclass(frozen=True)
 class SortTiles(SortOp):
@@ -96,6 +140,13 @@ class SortTiles(SortOp):
     """For each block."""
     returned: tuple[int, ...]
     """The operands that have a result."""
+
+    @property
+    def cost(self) -> int:
+        return 24 * self.threads.bit_length()
+
+    def for_slice(self, operands: Sequence[Shape]) -> SortTiles:
+        return replace(self, rows=max(min(self.rows, ceil_power_of_two(operands[0][0])), WARP // self.threads))
 
     def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
         return ceil_div(operands[0][0], self.rows) * self.tiles(operands[0][1]), self.threads * self.rows

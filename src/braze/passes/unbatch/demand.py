@@ -9,6 +9,7 @@ from braze.ir import build, ops
 from braze.ir.expr import Expr, Var, delinearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value
+from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch.axes import Axis
 from braze.passes.unbatch.digits import WHOLE, Cut, Digit, slice_shape, slice_size
 from braze.passes.unbatch.in_place import LARGEST_COPY
@@ -18,7 +19,7 @@ from braze.passes.unbatch.rules import operand_cuts
 _LARGEST_UNIFORM = 4096
 _NEGLIGIBLE_WORK = 256
 _IDEMPOTENT = (Fn.OR, Fn.AND, Fn.MAX, Fn.MIN)
-_COMPUTING = (ops.Elementwise, ops.Gather, ops.Scatter, ops.Concatenate, ops.Reduce)
+_COMPUTING = (ops.Elementwise, ops.Gather, ops.Scatter, ops.Concatenate, ops.Reduce, RowOp)
 
 
 class UnsliceableError(Exception):

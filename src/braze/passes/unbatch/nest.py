@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, make, rebuild, trace
 from braze.ir.types import TensorType
+from braze.passes.rows.ops import RowOp
 
 CONTROL = (ops.While, ops.Case)
 _SOURCES = (Parameter, ops.Constant, ops.Undefined, ops.Iota)
@@ -52,7 +53,7 @@ def nest_of(op: ops.While, operands: Sequence[TensorType], unused: Set[int]) -> 
     """None if the loop holds anything that cannot be sliced."""
     graph = trace(operands, lambda *parameters: make(op, *parameters))
     nodes = list(_walk(graph))
-    kinds = {type(node.op) for node in nodes}
+    kinds = {type(node.op) for node in nodes if not (isinstance(node.op, RowOp) and node.op.is_nestable)}
     if not kinds <= _SUPPORTED or not all(node.results and 0 not in node.results[0].shape for node in nodes):
         return None
     is_shared = len(set(nodes)) < len(nodes)  # a graph that is used twice may be sliced in two ways

@@ -9,6 +9,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value, make, set_source, trace
 from braze.ir.indexing import IndexMap, start_variables
 from braze.ir.types import I32, DType, Shape, TensorType
+from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch.alone import on_its_own
 from braze.passes.unbatch.demand import Demand, Step
 from braze.passes.unbatch.digits import WHOLE, Cut, placement, restrict, within
@@ -77,6 +78,8 @@ class _Builder:
                 return [self._read(within(restrict(op.map, cut), step.operands[0]), *operands)]
             case ops.Scatter() if cut:
                 return make(replace(op, map=within(restrict(op.map, step.operands[-1]), cut)), *operands)
+            case RowOp() if cut:
+                return make(op.for_slice([operand.shape for operand in operands]), *operands)
             case ops.Iota() if cut:
                 return [self._iota(restrict(op.map, cut), op.dtype)]
             case ops.Undefined():

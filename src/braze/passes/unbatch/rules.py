@@ -8,6 +8,7 @@ from braze.ir.graph import Node
 from braze.ir.indexing import IndexMap, axes
 from braze.ir.interning import memoised
 from braze.ir.types import Shape
+from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch.digits import WHOLE, Cut, Digit, point_digit, slice_shape, target_cut
 
 _MOST_COMBINED = 4
@@ -30,6 +31,8 @@ def operand_cuts(node: Node, digit: Digit) -> list[Cut] | None:
         case ops.Concatenate():
             pieces = [_resized(digit, shape, operand.shape, op.axis) for operand in operands]
             return [(piece,) for piece in pieces if piece] if all(pieces) else None
+        case RowOp() if rows := [row for operand in operands if (row := _same_rows(digit, shape, operand.shape))]:
+            return [(row,) for row in rows]
     return None
 
 
@@ -52,6 +55,9 @@ def result_cut(node: Node, index: int, digit: Digit) -> Cut | None:
         case ops.Concatenate():
             found = _resized(digit, operand, shape, op.axis)
             cut = (found,) if found else None
+        case RowOp():
+            found = _same_rows(digit, operand, shape)
+            cut = (found,) if found else None
         case _:
             return (digit,)
     cuts = operand_cuts(node, cut[0]) if cut else None
@@ -72,3 +78,8 @@ def _resized(digit: Digit, old: Shape, new: Shape, axis: int) -> Digit | None:
         return digit.at(digit.stride // old_span * new_span)
     fits = old_span % digit.span == new_span % digit.span == 0
     return digit if fits and slice_shape(new, (digit,)) is not None else None
+
+
+def _same_rows(digit: Digit, old: Shape, new: Shape) -> Digit | None:
+    """The same digit in a shape with the same first axis, if it is a digit of that axis."""
+    return _resized(digit, old, new, 1) if digit.stride % math.prod(old[1:]) == 0 else None

@@ -11,6 +11,7 @@ from braze.ir import ops
 from braze.ir.graph import Graph, Module, Node, Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import I32, TensorType
+from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import Sliced
 from braze.plan.fusion.partials import placeholder
 from braze.plan.fusion.partition import MOST_BUFFERS, storage
@@ -61,7 +62,11 @@ def plan_team(node: Node, sliced: Sliced, team: Team, outer: Scheduler, make_pla
     target, graph = outer.target, sliced.graph
     shared = max(target.max_scratch_bytes - EXCHANGE_BYTES, 0) if team.threads > 1 and team.blocks == 1 else 0
     blocks_per_core = min(ceil_div(team.kernel_blocks, target.cores), max(1024 // team.block_threads, 1))
-    shared //= blocks_per_core
+    tiled = ((inner.op, [each.type for each in inner.operands]) for inner in graph.all_nodes())
+    staged = max((op.shared_bytes(types) for op, types in tiled if isinstance(op, RowOp)), default=0)
+    if staged and staged + EXCHANGE_BYTES > target.max_scratch_bytes:
+        return None
+    shared = max(shared // blocks_per_core - staged, 0)
     in_place = _carries_in_memory(sliced, _THREAD_BYTES // 2 if team.threads == 1 else shared // team.per_block // 3)
     if any(graph.parameters[index].type.size * team.slices != node.results[index].type.size for index in in_place):
         return None  # teams would update the same memory

@@ -1,27 +1,102 @@
-"""The step that runs one row operation."""
+"""The step that runs one row operation, such as a scan, and the maps that consume its results where they are made.
 
-from dataclasses import dataclass
+p = scantiles x          =>      one leaf: p stays in registers
+y = map p / total
+"""
 
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from braze.cost.tuning import Tuning
+from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
 from braze.passes.rows.ops import RowOp
+from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
-from braze.plan.steps import TiledStep
+from braze.plan.steps import KernelStep, Step, TiledStep, dependencies_of, users_and_writers, without_junctions
+
+POSITION_IN_RESULT = "result"
+"""The name of the one axis of a consumer: the position in the operation's results."""
 
 
 @dataclass(eq=False, kw_only=True)
 class RowStep(TiledStep):
     stage: Stage
     """Says what the operands are computed from."""
+    consumers: list[Stage] = field(default_factory=list)
+    unstored: list[Value] = field(default_factory=list)
+    """The values that only the consumers use."""
+
+    @property
+    def made(self) -> list[Value]:
+        return [value for stage in self.stages for value in stage.outputs]
 
     @property
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(read.value for read in self.stage.reads))
+        made = self.made
+        return list({read.value: None for stage in self.stages for read in stage.reads if read.value not in made})
+
+    @property
+    def writes(self) -> list[Value]:
+        return [value for value in self.made if value not in self.unstored]
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.stage]
+        return [self.stage, *self.consumers]
+
+    @property
+    def op(self) -> RowOp:
+        assert isinstance(self.node.op, RowOp)
+        return self.node.op
 
     @property
     def launch(self) -> tuple[int, int]:
-        assert isinstance(self.node.op, RowOp)
-        return self.node.op.launch([operand.shape for operand in self.node.operands])
+        return self.op.launch([operand.shape for operand in self.node.operands])
+
+
+def _solved(position: Expr, size: int) -> dict[Var, Expr] | None:
+    """The axes in terms of the position, if it visits each of `size` elements once, forwards or backwards."""
+    at, unit, digits = Var(POSITION_IN_RESULT, size).expr, 1, {}
+    for axis, stride in sorted(position.terms, key=lambda term: abs(term[1])):
+        if not isinstance(axis, Var) or abs(stride) != unit:
+            return None
+        digits[axis] = at // unit % axis.extent if stride > 0 else axis.high - at // unit % axis.extent
+        unit *= axis.extent
+    return digits if unit == size else None
+
+
+def _as_consumers(step: RowStep, region: Region) -> list[Stage] | None:
+    """Only maps whose stores lie as the results do, so that they coalesce as well as those would."""
+    positions = {position for value, position in region.loads if value in step.made}
+    if len(positions) != 1 or (position := positions.pop()).variables != region.axes:
+        return None
+    if any(load.value in step.made and load.value not in step.node.results for load in region.loads):
+        return None
+    strides = {(axis, abs(stride)) for axis, stride in position.terms}
+    for stage in region.stages:
+        if stage.kind != "map" or {(axis, abs(stride)) for axis, stride in stage.destination.terms} != strides:
+            return None
+    digits = _solved(position, step.node.results[0].type.size)
+    return region.substitute(digits).stages if digits else None
+
+
+def absorb_consumers(steps: list[Step], results: set[Value], tuning: Tuning) -> list[Step]:
+    takers = [step for step in steps if isinstance(step, RowStep) and step.op.takes_consumers]
+    if not takers:
+        return steps
+    dependencies, (users, _) = dependencies_of(steps), users_and_writers(steps)
+    for step in takers:
+        absorbed: set[Step] = set()
+        for user in dict.fromkeys(user for result in step.node.results for user in users[result]):
+            if not isinstance(user, KernelStep) or user not in dependencies.before:
+                continue
+            cost = sum(stage.cost + len(stage.reads) for stage in step.consumers + user.stages)
+            consumers = _as_consumers(step, user.region) if cost <= tuning.most_consumed_cost else None
+            if consumers and dependencies.can_merge(step, user):
+                dependencies.merge(step, user, step)
+                step.consumers += consumers
+                absorbed.add(user)
+        if absorbed:
+            step.unstored = [value for value in step.made if value not in results and absorbed >= set(users[value])]
+    return without_junctions(dependencies.before)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.graph import Graph, Node, make, trace
-from braze.ir.sizes import ceil_div, ceil_power_of_two
+from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.ir.types import I32, TensorType
 from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import AllReduce, EachSlice, Sliced, slicings
@@ -43,6 +43,8 @@ class _Work:
     bytes: int
     private: bool
     serial: int
+    threads: float
+    """The most that it can use of each block."""
 
 
 @dataclass
@@ -51,6 +53,8 @@ class _Profile:
     conditionals: float = 0
     collectives: float = 0
     diverges: bool = False
+    fewest_threads: float = 0
+    """What its tiled stages need of each block. If there are any, a block holds one team."""
 
 
 def _profile(graph: Graph, tuning: Tuning, runs: float, profile: _Profile) -> _Profile:
@@ -59,9 +63,11 @@ def _profile(graph: Graph, tuning: Tuning, runs: float, profile: _Profile) -> _P
         touched = sum(map(traffic, stage.reads + stage.writes))
         reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
         private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
-        profile.work.append(
-            _Work(runs, size_of(stage.axes), reduced, stage.cost + len(stage.reads), touched, private, serial)
-        )
+        cost, threads = stage.cost + len(stage.reads), math.inf
+        if isinstance(op := stage.node.op, RowOp):
+            cost, threads = cost + op.cost, op.launch([operand.shape for operand in stage.node.operands])[1]
+            profile.fewest_threads = max(profile.fewest_threads, math.inf if private else threads)
+        profile.work.append(_Work(runs, size_of(stage.axes), reduced, cost, touched, private, serial, threads))
     for node in staging.calls:
         _profile_call(node.op, tuning, runs, profile)
     return profile
@@ -89,8 +95,8 @@ def _graph_cycles(profile: _Profile, target: Target) -> float:
 
 def _team_cycles(profile: _Profile, team: Team, target: Target) -> float:
     latency = issued = streamed = 0.0
-    workers = team.threads * team.blocks
     for work in profile.work:
+        workers = int(min(team.threads, work.threads)) * team.blocks
         if team.threads == 1 or (work.private and (work.reduced == 1 or work.domain <= 2 * PRIVATE_ELEMENTS)):
             own, busy = work.domain * work.cost * (1 if work.domain <= 64 else 2), team.threads
             latency += work.runs * 2 * own
@@ -120,7 +126,7 @@ def _teams(slices: int, profile: _Profile, target: Target) -> Iterator[Team]:
         if 1 < threads < WARP and (profile.diverges or slices < target.cores):
             continue
         all_threads = slices * threads
-        spread = min(128, ceil_power_of_two(ceil_div(all_threads, target.cores)))
+        spread = 0 if profile.fewest_threads else min(128, ceil_power_of_two(ceil_div(all_threads, target.cores)))
         if not profile.collectives:
             yield Team(slices, threads, max(threads, WARP, spread) if threads <= WARP else threads)
             continue
@@ -130,11 +136,12 @@ def _teams(slices: int, profile: _Profile, target: Target) -> Iterator[Team]:
                 team = Team(slices, threads, block_threads, 1, meeting)
                 if (team.kernel_blocks == 1) == (meeting == Scope.BLOCK):
                     yield team
-    if slices == 1 and target.cores > 1:
-        for threads in (256, 512, 1024):
+    cluster = min(target.cluster_blocks, target.cores if slices == 1 else floor_power_of_two(target.cores // slices))
+    for threads in (256, 512, 1024):
+        if slices == 1 and target.cores > 1:
             yield Team(1, threads, threads, target.cores, Scope.GRID)
-            if target.cluster_blocks > 1:
-                yield Team(1, threads, threads, min(target.cluster_blocks, target.cores), Scope.CLUSTER)
+        if cluster > 1 and not profile.collectives:
+            yield Team(slices, threads, threads, cluster, Scope.CLUSTER)
 
 
 def _pays_to_spread(profile: _Profile) -> bool:
@@ -149,7 +156,7 @@ def _can_run_in_kernel(graph: Graph) -> bool:
         if is_call(node):
             if not isinstance(op, ops.While | ops.Case | ops.Barrier) or not all(map(_can_run_in_kernel, op.graphs)):
                 return False
-        elif isinstance(op, RowOp) or (isinstance(op, ops.Scatter) and len(node.results) > 1):
+        elif (isinstance(op, RowOp) and not op.is_nestable) or (isinstance(op, ops.Scatter) and len(node.results) > 1):
             return False
     return True
 
@@ -180,11 +187,10 @@ def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -
             limit = _graph_cycles(profile, target)
         for team in _teams(sliced.count, profile, target):
             code = sum(work.cost * min(work.domain, 16 if team.threads == 1 else 2) for work in profile.work)
-            wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (
-                None,
-                team.threads,
-            )
-            wanted &= code <= _MOST_CODE and (team.blocks == 1 or bool(tuning.loop_scope) or _pays_to_spread(profile))
+            wanted = tuning.loop_scope in (None, team.scope.name.lower()) and code <= _MOST_CODE
+            wanted &= tuning.team_threads in (None, team.threads)
+            wanted &= not profile.fewest_threads or team.block_threads == team.threads >= profile.fewest_threads
+            wanted &= team.blocks == 1 or team.slices > 1 or bool(tuning.loop_scope) or _pays_to_spread(profile)
             if wanted and (cycles := _team_cycles(profile, team, target)) < min(limit, longest):
                 options.append((cycles, sliced, team))
     options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))

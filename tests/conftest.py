@@ -7,6 +7,7 @@ import pytest
 
 # Tests compare against the CPU backend of JAX. Those that go through the plugin choose their own platforms.
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("BRAZE_VERIFY", "1")
 # From 0.12 JAX makes large constants into arguments, which tests that call executables themselves would have to pass.
 os.environ["JAX_EMBEDDED_CONSTANTS_MAX_BYTES"] = str(1 << 30)
 

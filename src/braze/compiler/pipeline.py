@@ -8,8 +8,9 @@ from braze.codegen.assembly import KernelCache, assemble_kernels
 from braze.codegen.scopes import leaf_scopes
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
+from braze.codegen.tile.verify import kernel_faults
 from braze.compiler.graph_passes import optimise
-from braze.compiler.options import Options
+from braze.compiler.options import Options, verifies
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.spills import Spills, spills_much
 from braze.devices.cuda.toolchain import RegisterSpillError, prepare_to_assemble
@@ -23,6 +24,7 @@ from braze.plan.memory.buffers import Assignment
 from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.schedules.spills import SpillScheduler
+from braze.plan.verify import plan_faults
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import LoaderSpec
 from braze.runtime.executable.thunks import Thunk
@@ -90,8 +92,14 @@ class _Planned:
         return interface + len(shell.constants) + shell.arena_bytes
 
 
+def _check(faults: Iterator[str], subject: str) -> None:
+    if fault := next(faults, None):
+        raise AssertionError(f"Braze has made a mistake in {subject}: {fault}")
+
+
 def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
-    target, assignment = model.target, Assignment(module, make_plan(graph, model, module.aliases))
+    target, plan = model.target, make_plan(graph, model, module.aliases)
+    assignment = Assignment(module, plan)
     shell = Executable(module.name, target, module.parameters, module.results, (), (), partitioning=module.partitioning)
     constants = pack_constants(assignment.constants, shell.constants_allocation)
     offloaded = [buffer.root for buffer in assignment.temporaries if buffer.on_host]
@@ -100,6 +108,8 @@ def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and model.tuning.fuse:
         assignment.actions = fuse_horizontally(assignment.actions, model)
+    if verifies():
+        _check(plan_faults(plan, assignment), "the plan")
     shell = replace(shell, constants=constants, arena_bytes=arena_bytes, aliases=module.aliases, donated=module.donated)
     return _Planned(graph, assignment, shell)
 
@@ -112,7 +122,10 @@ def _generate(
     thunks: list[Thunk] = []
 
     def emitted_kernels() -> Iterator[tuple[str, TileKernel | LoaderSpec]]:
-        yield from emitter.prepare(assignment.actions)
+        for name, kernel in emitter.prepare(assignment.actions):
+            if isinstance(kernel, TileKernel) and verifies():
+                _check(kernel_faults(kernel), name)
+            yield name, kernel
         known = len(emitter.kernels)
         thunks.extend(emitter.emit(assignment.actions))
         yield from emitter.kernels[known:]  # those of users

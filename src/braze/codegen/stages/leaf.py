@@ -14,7 +14,6 @@ from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
 from braze.ir.indexing import identity_position
 from braze.ir.types import DType
-from braze.plan.fusion.stage import Access
 from braze.plan.kernels.rows import POSITION_IN_RESULT, RowStep
 
 

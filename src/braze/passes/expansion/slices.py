@@ -12,7 +12,7 @@ from braze.ir.expr import Expr, const, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, rebuild
 from braze.ir.indexing import axes
-from braze.ir.types import Shape
+from braze.ir.types import BOOL, Shape, TensorType
 from braze.passes.patterns import as_view, function_of, is_broadcast, number
 from braze.passes.simplification.reductions import combine_in_turn
 from braze.passes.simplification.simplify import Simplifier
@@ -70,6 +70,8 @@ def _padding(value: Value) -> list[Value]:
 def _is_short_reduction(node: Node, graph: Graph) -> bool:
     if not isinstance(node.op, ops.Reduce):
         return False
+    if [value.type for value in graph.results] == [node.results[0].type] == [TensorType((), BOOL)]:
+        return False  # a loop's test whether any member of a small batch goes on: unrolled, it would hide the batch
     length = math.prod(node.operands[0].shape[axis] for axis in node.op.axes)
     return length <= _MOST_UNROLLED or (length <= _MOST_PAIRED and _is_pairwise(node, graph))
 

@@ -190,7 +190,10 @@ def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -
             wanted = tuning.loop_scope in (None, team.scope.name.lower()) and code <= _MOST_CODE
             wanted &= tuning.team_threads in (None, team.threads)
             wanted &= not profile.fewest_threads or team.block_threads == team.threads >= profile.fewest_threads
-            wanted &= team.blocks == 1 or team.slices > 1 or bool(tuning.loop_scope) or _pays_to_spread(profile)
+            if team.blocks > 1 and not tuning.loop_scope:  # several slices take clusters only in place of blocks
+                wanted &= (
+                    _pays_to_spread(profile) if team.slices == 1 else any(each is sliced for _, each, _ in options)
+                )
             if wanted and (cycles := _team_cycles(profile, team, target)) < min(limit, longest):
                 options.append((cycles, sliced, team))
     options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))

@@ -22,8 +22,12 @@ def _source(function, arguments):
     return jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("braze",)).as_text()
 
 
+def module_of(function, arguments):
+    return read_module(_source(function, arguments))
+
+
 def imported(function, arguments):
-    return read_module(_source(function, arguments)).graph
+    return module_of(function, arguments).graph
 
 
 def compiled(function, arguments, target, **options):

@@ -6,11 +6,12 @@ Without them it is compared with XLA:CPU, so that a fault common to both compila
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from unittest import mock
 
 import jax
 import numpy as np
-from compiled_functions import compiled
+from compiled_functions import module_of
 
 from braze import passes
 from braze.compiler import Options, pipeline
@@ -43,11 +44,22 @@ class RealCase:
     arguments: list[Argument]
     function: Callable = field(repr=False)
 
-    def compiled(self, target, rewrites):
+    @cached_property
+    def module(self):
+        return module_of(self.function, [each.type for each in self.arguments])
+
+    def _setting(self, target, rewrites):
         tuning = replace(Options().tuning, **{"chain_advantage": 0.0} if self.forces_chains else {})
-        types, planned_for = [each.type for each in self.arguments], replace(target, cores=self.cores or target.cores)
-        executable = compiled(self.function, types, planned_for, algorithm_rewrites=rewrites, tuning=tuning)
-        return replace(executable, target=target)
+        return replace(target, cores=self.cores or target.cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
+
+    def compiled(self, target, rewrites):
+        return replace(pipeline.compile_module(self.module, *self._setting(target, rewrites)), target=target)
+
+    def is_rewritten(self, target):
+        with_rewrites, without = (
+            pipeline.optimise(self.module.graph, *self._setting(target, on)) for on in (True, False)
+        )
+        return with_rewrites != without
 
 
 def draw_real_case(seed, family=None):
@@ -82,7 +94,9 @@ def _check_memory(case, target):
 
 
 def _check_error(case, device):
-    programs = [device.load(case.compiled(device.target, rewrites)) for rewrites in (True, False)]
+    programs = [device.load(case.compiled(device.target, rewrites=True))] * 2
+    if case.is_rewritten(device.target):
+        programs[1] = device.load(case.compiled(device.target, rewrites=False))
     stock, rng = jax.jit(case.function, compiler_options=_XLA_OPTIONS), np.random.default_rng(case.seed)
     squares, reached = 0.0, set()
     for _ in range(_MOST_SAMPLES):
@@ -90,9 +104,10 @@ def _check_error(case, device):
         with jax.enable_x64():
             exact = jax.tree.leaves(stock(*(a.astype(F64) if is_float(a.dtype) else a for a in arrays)))
             exact = [np.asarray(result) for result in exact]
-        found = [*(call(program, device, arrays) for program in programs), jax.tree.leaves(stock(*arrays))]
+        results = {program: call(program, device, arrays) for program in dict.fromkeys(programs)}
+        found = [*map(results.get, programs), jax.tree.leaves(stock(*arrays))]
         with np.errstate(all="ignore"):
-            squares += np.array([_squared_errors(case, *results) for results in zip(exact, *found, strict=True)])
+            squares += np.array([_squared_errors(case, *each) for each in zip(exact, *found, strict=True)])
         if any(a.tobytes() != b.tobytes() for a, b in zip(*found[:2])):
             reached.add("rewrites that round differently")
         rewritten, plain, xla, rounding = np.sqrt(squares.T)

@@ -213,6 +213,30 @@ def shuffled(rng, dtype, size):
     return function, [floats(rng, (length,), dtype, sizes=[3, 30])]
 
 
+def filtered(rng, dtype, size):
+    """A signal under a wide filter, taken directly or by Fourier transforms."""
+    rows, length, taps = size([1, 6], [2000]), size([64, 500, 2048], [65_536]), size([5, 31], [255])
+
+    def by_transforms(x, kernel):
+        return jnp.fft.irfft(jnp.fft.rfft(_wide(x)) * jnp.fft.rfft(_wide(kernel), length), length)
+
+    function = rng.choice([by_transforms, jax.vmap(partial(jnp.convolve, mode="same"), (0, None))])
+    arguments = [floats(rng, (rows, length), dtype, sizes=[3, 30]), floats(rng, (taps,), dtype, sizes=[3], scale=0.1)]
+    return _perhaps_with_gradient(rng, function, arguments, 2, dtype)
+
+
+def segments(rng, dtype, size):
+    """Sums by segment in several channels, with sorted indices or not. One segment may be far the fullest."""
+    channels, count, bins = size([1, 5], [100]), size([700, 20_000], [2_000_000]), size([3, 200], [20_000])
+    order, skew = rng.choice([np.sort, np.asarray]), rng.choice([1, 6])
+    ids = Argument("indices", (count,), np.int32, lambda rng: order(bins * rng.random(count) ** skew))
+
+    def function(x, ids):
+        return jax.vmap(lambda channel: jax.ops.segment_sum(channel, ids, bins))(_wide(x))
+
+    return function, [with_special(rng, floats(rng, (channels, count), dtype, sizes=[3, 30])), ids]
+
+
 FAMILIES = {
     statistics: 18,
     cumulative: 14,
@@ -224,5 +248,7 @@ FAMILIES = {
     float8: 5,
     pairwise: 8,
     shuffled: 2,
+    filtered: 5,
+    segments: 4,
 }
 TYPES = {F32: 5, BF16: 4, F16: 1}

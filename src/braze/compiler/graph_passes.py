@@ -17,6 +17,7 @@ from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.expansion.fills import separate_fills
 from braze.passes.linear_algebra.routines import lower_routines
+from braze.passes.linear_algebra.triangular_products import cut_triangular_products
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.offloading import lower_moves
 from braze.passes.products import lower_products
@@ -91,6 +92,7 @@ PASSES = (
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("chains", _lower_chains),
+    Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),
     Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),
     Pass("rows", lambda g, s: lower_rows(g, s.target, s.tuning)),

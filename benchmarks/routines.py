@@ -45,7 +45,8 @@ ROUTINES = {
     "triangular": (
         dominant(partial(jax.scipy.linalg.solve_triangular, lower=True)),
         "f32",
-        "1024x64x64,1024x64x256 1024x64x64,1024x64x1 1024x32x32,1024x32x32 32x64x64,32x64x64 256x48x48,256x48x100",
+        "1024x64x64,1024x64x256 1024x64x64,1024x64x1 1024x32x32,1024x32x32 32x64x64,32x64x64 256x48x48,256x48x100 "
+        "64x64,64x64 256x256,256x256 256x256,256x100000 64x256x256,64x256x256 2048x128x128,2048x128x128",
     ),
     "solve": (
         dominant(jnp.linalg.solve),

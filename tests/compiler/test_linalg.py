@@ -20,7 +20,7 @@ from braze.ir.types import C64, C128, F32, F64
 from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import tridiagonal
+from braze.passes.linear_algebra import substitution, tridiagonal
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
 from braze.runtime.target import SIMULATED_H100
@@ -112,13 +112,21 @@ def test_small_square_matrices(n, dtype):
     check_generated(lambda a, b: (jnp.linalg.cholesky(a), all_solves(a, b)), a, b)
 
 
-@pytest.mark.parametrize(("batch", "n", "sides", "dtype"), [(2, 6, 4099, C64), (32, 19, 256, F32), (32, 24, 256, C64)])
-def test_many_right_hand_sides(batch, n, sides, dtype):
+@pytest.mark.parametrize("dtype", [F32, C64], ids=str)
+def test_many_right_hand_sides(dtype):
+    check_generated(all_solves, definite((2, 6, 6), dtype), sample((2, 6, 4099), dtype))
+
+
+@pytest.mark.parametrize(("n", "sides", "dtype"), [(19, 300, F32), (48, 17, F64)], ids=str)
+def test_solves_of_medium_order_take_a_kernel_each(gpu, n, sides, dtype, monkeypatch):
     """The reference is the evaluator, since XLA:CPU deadlocks on two cores when it runs large solves side by side."""
-    arguments = definite((batch, n, n), dtype), sample((batch, n, sides), dtype)
-    expected = run(lowered(all_solves, *arguments), *arguments)
-    for got, wanted in zip(generated(all_solves, *arguments), expected, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-4)
+    monkeypatch.setattr(substitution, "_PLENTY", 600)
+    arguments = definite((2, n, n), dtype), sample((2, n, sides), dtype)
+    arguments[0][1, 3, 18] = np.nan
+    source = lowered(all_solves, *arguments)
+    assert not library_calls(lower_routines(read_module(source).graph, gpu.target))
+    for got, wanted in zip(run(source, *arguments, device=gpu), run(source, *arguments), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=100 * np.finfo(dtype).eps)
 
 
 def test_many_right_hand_sides_take_one_kernel(device):

@@ -12,6 +12,7 @@ from braze.ir.callback import Callback
 from braze.ir.graph import Node, Value
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
@@ -26,6 +27,7 @@ _KINDS = {
     ScanOp: "a scan",
     StagedOp: "a sort",
     CombineRuns: "a scatter of sorted updates",
+    Substitute: "a triangular solve",
     TransformLines: "a Fourier transform",
     Tridiagonalise: "a reduction to tridiagonal form",
     ChainPass: "a product fused with its consumers",

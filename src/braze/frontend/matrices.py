@@ -144,19 +144,11 @@ class Matrices:
 
         return Matrices(*(movement.gather(part, shape, starts, extents, coordinates) for part in self.parts))
 
-    def window(self, row: Matrices | None, column: Matrices | None, rows: int, columns: int) -> Matrices:
-        """The block that starts at these scalars. None is zero."""
-        starts, shape = self._starts(row, column), (*self.shape[:-2], rows, columns)
-        return Matrices(*(movement.dynamic_slice(part, starts, shape) for part in self.parts))
-
-    def with_window(self, row: Matrices | None, column: Matrices | None, block: Matrices) -> Matrices:
-        starts = self._starts(row, column)
-        return Matrices(*(movement.dynamic_update_slice(*pair, starts) for pair in zip(self.parts, block.parts)))
-
-    def _starts(self, *corner: Matrices | None) -> list[Value]:
-        return [
-            start.parts[0] if start else build.constant(0, I32) for start in (*[None] * len(self.shape[2:]), *corner)
-        ]
+    def with_row(self, index: Matrices, row: Matrices) -> Matrices:
+        """`index` is a scalar."""
+        zero = build.constant(0, I32)
+        starts = [*[zero] * len(self.shape[2:]), *index.parts, zero]
+        return Matrices(*(movement.dynamic_update_slice(*pair, starts) for pair in zip(self.parts, row.parts)))
 
     def each_part(self, fn: Fn) -> Matrices:
         return Matrices(*(movement.combine(fn, part) for part in self.parts))

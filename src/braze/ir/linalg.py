@@ -97,6 +97,11 @@ class Linalg(Routine):
         """For trsm and ormqr, that of the square matrix which is applied from the left or the right."""
         return self.rows if self.modes[0] == "L" else self.columns
 
+    @property
+    def sides(self) -> int:
+        """For trsm, the vectors that it solves for."""
+        return self.rows * self.columns // self.order
+
     def signature(self) -> tuple[Buffers, Buffers]:
         operands, results = _SIGNATURES[self.routine](self)
         return operands, results | {"info": self.matrices(1, dtype=I32)}

@@ -10,8 +10,10 @@ from braze.codegen.stages.scans import ScanKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
 from braze.codegen.stages.sorts import MergeKernel, SortKernel
+from braze.codegen.stages.substitution import SubstitutionKernel
 from braze.codegen.stages.tridiagonal import TridiagonalKernel
 from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
@@ -27,6 +29,7 @@ _EMITTERS: dict[type, Callable[..., object]] = {
     Distribute: DistributeKernel,
     CombineRuns: RunKernel,
     ChainPass: ChainKernel,
+    Substitute: SubstitutionKernel,
     TransformLines: FourierKernel,
     Tridiagonalise: TridiagonalKernel,
 }

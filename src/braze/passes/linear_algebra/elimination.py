@@ -4,6 +4,7 @@ Each takes one step a column, on the whole matrix, with masks for the part that 
 only what the last one left, and nothing joins the members of a batch. Each returns its results by name.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from math import inf, nan
 
@@ -12,21 +13,17 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make, trace
 from braze.ir.linalg import Linalg
-from braze.ir.sizes import ceil_div
 from braze.ir.types import I32, TensorType
 from braze.passes.linear_algebra.loops import Results, repeat
 
 _MOST_UNROLLED = 4
 """Up to this size, what needs no reduction is written out element by element. The rest is one kernel as a loop."""
-_MOST_WRITTEN_OUT, _BLOCK = 16, 8
-"""For a solve with many right-hand sides: the order that is written out whole, and the rows of a step beyond that."""
 _MANY_SIDES, _MANY_IN_ALL = 64, 1 << 13
 
 
 def has_many_sides(op: Linalg) -> bool:
     """Whether a solve has so many right-hand sides that steps over all of them are slow."""
-    sides = op.rows * op.columns // op.order
-    return sides >= _MANY_SIDES and op.count * sides >= _MANY_IN_ALL
+    return op.sides >= _MANY_SIDES and op.count * op.sides >= _MANY_IN_ALL
 
 
 def _assemble(position: Matrices, pieces: dict[int, Matrices], elsewhere: Matrices) -> Matrices:
@@ -87,34 +84,17 @@ def _substitute_by_columns(a: Matrices, b: Matrices, unit: bool) -> Matrices:
     return b if unit else b / a.diagonal
 
 
-def _substitute_by_blocks(a: Matrices, b: Matrices, unit: bool) -> Matrices:
-    """Each step takes what is known from a few rows, in one product, and solves for those.
-
-    The last block steps back to end at the last row, and so may solve for some rows again.
-    """
-    order, sides = b.shape[-2:]
-
-    def step(k: Matrices, x: Matrices, a: Matrices, b: Matrices) -> list[Matrices]:
-        first = where(k * _BLOCK < order - _BLOCK, k * _BLOCK, order - _BLOCK)
-        rows = a.window(first, None, _BLOCK, order)
-        known = where(x.row_index < first, x, 0) if order % _BLOCK else x
-        rest = b.window(first, None, _BLOCK, sides) - where(rows.column_index < first, rows, 0) @ known
-        return [x.with_window(first, None, _substitute_by_elements(a.window(first, first, _BLOCK, _BLOCK), rest, unit))]
-
-    return repeat(ceil_div(order, _BLOCK), step, [b.filled(0)], a, b)[0]
-
-
-def trsm(op: Linalg, a: Matrices, b: Matrices) -> Results:
+def trsm(op: Linalg, a: Matrices, b: Matrices, substitute: Callable[..., Matrices] | None = None) -> Results:
+    """`substitute` solves for a lower triangle on the left."""
     side, triangle, operation, diagonal = tuple(op.modes)
     transposes = (operation != "N") != (side == "R")
     a = a.conjugate if operation == "C" else a
     # Read backwards, an upper triangle is a lower one.
     order = slice(None, None, 1 if (triangle == "L") != transposes else -1)
     a, b = a.transposed if transposes else a, b if side == "L" else b.transposed
-    if op.order <= (_MOST_WRITTEN_OUT if has_many_sides(op) else _MOST_UNROLLED):
-        substitute = _substitute_by_elements
-    else:
-        substitute = _substitute_by_blocks if has_many_sides(op) else _substitute_by_columns
+    if not substitute:
+        is_written_out = op.order <= _MOST_UNROLLED or has_many_sides(op)
+        substitute = _substitute_by_elements if is_written_out else _substitute_by_columns
     x = substitute(a[order, order], b[order, :], diagonal == "U")[order, :]
     return {"b": x if side == "L" else x.transposed}
 

@@ -8,14 +8,17 @@ from braze.frontend.matrices import load_all
 from braze.ir import build
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.linalg import Fft, Linalg, Routine
+from braze.ir.types import F32, F64
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra import elimination, fourier, householder, jacobi, tridiagonal
 from braze.passes.linear_algebra.loops import Results
+from braze.passes.linear_algebra.substitution import substitute_in_kernel
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
 
 _SMALL, _SMALL_IN_BATCH = 16, 64
 _LARGE_BATCH = 32
+_SOME_SIDES, _LARGEST_SUBSTITUTED = 16, 256
 _STEPS_PER_MEMBER = 16
 _MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": 32}
 """cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
@@ -38,10 +41,8 @@ def lower_routines(graph: Graph, target: Target) -> Graph:
     """What this builds is meant to be simplified."""
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if isinstance(op, Linalg) and tridiagonal.applies(op, target):
-            return _generate(partial(tridiagonal.syevd, target=target), op, operands)
-        if isinstance(op, Linalg) and _is_generated(op, target):
-            return _generate(_GENERATED[op.routine], op, operands)
+        if isinstance(op, Linalg) and (method := _method(op, target)):
+            return _generate(method, op, operands)
         if isinstance(op, Fft) and target.is_gpu and (found := fourier.transform_by_lines(op, operands[0], target)):
             return [found]
         if isinstance(op, Fft) and op.kind == "IRFFT" and target.is_gpu:
@@ -55,6 +56,20 @@ def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value
     return make(LibraryOp(op, op.result_types([operand.type for operand in operands])), *operands)
 
 
+def _method(op: Linalg, target: Target) -> Callable[..., Results] | None:
+    """None leaves it to the library."""
+    if tridiagonal.applies(op, target):
+        return partial(tridiagonal.syevd, target=target)
+    if _is_generated(op, target):
+        return _GENERATED[op.routine]
+    return partial(elimination.trsm, substitute=substitute_in_kernel) if _suits_substitution(op, target) else None
+
+
+def _suits_substitution(op: Linalg, target: Target) -> bool:
+    is_real_solve = op.routine == "trsm" and op.dtype in (F32, F64)
+    return is_real_solve and target.is_gpu and op.sides >= _SOME_SIDES and op.order <= _LARGEST_SUBSTITUTED
+
+
 def _is_generated(op: Linalg, target: Target) -> bool:
     if op.routine == "permutation":
         return True
@@ -66,7 +81,9 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     steps = op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
     if op.routine in _MOST_STEPS:
         return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
-    return steps <= (_SMALL_IN_BATCH if op.count >= _LARGE_BATCH else _SMALL)
+    if op.count < _LARGE_BATCH or (op.routine == "trsm" and elimination.has_many_sides(op)):
+        return steps <= _SMALL
+    return steps <= (_SMALL_IN_BATCH // 2 if _suits_substitution(op, target) else _SMALL_IN_BATCH)
 
 
 def _generate(method: Callable[..., Results], op: Linalg, operands: Sequence[Value]) -> list[Value]:

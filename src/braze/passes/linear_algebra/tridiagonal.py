@@ -174,7 +174,7 @@ def _eigenvectors(diagonal: Matrices, beside: Matrices, values: Matrices) -> Mat
         for at, pivot, pivots, squares in (k, *carries[:2], above), (n - 1 - k, *carries[2:], below):
             pivot = diagonal.at(at) - values - squares.at(at) / pivot
             pivot = where(pivot.largest_part < 1e-100, 1e-100, pivot)
-            found += [pivot, pivots.with_window(at, None, pivot)]
+            found += [pivot, pivots.with_row(at, pivot)]
         return found
 
     shifted = diagonal - values

@@ -248,6 +248,8 @@ def _is_starved(report: toolchain.KernelReport, threads: int) -> bool:
 def _initialise_targets() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # These two take most of the back end's time on a long kernel, and `ptxas` makes code as short without them.
+    llvm.set_option("braze", "-opt-disable=slsr,nary-reassociate")
 
 
 def _target_machine(capability: int) -> llvm.TargetMachine:

@@ -1,9 +1,11 @@
 """Train GPT-2 on the bytes of a text, in plain JAX.
 
     JAX_PLATFORMS=braze python examples/train_gpt2.py
+    JAX_PLATFORMS=braze python examples/train_gpt2.py --mesh 4x2
 
 On a GPU the model has its full 124 million parameters, and the batch is sized to the card. Elsewhere a small model is
-the default.
+the default. A mesh of DxM devices shards the batch and the weights D ways (FSDP), and each layer M ways (tensor
+parallelism). For several hosts, run one process on each, with --coordinator, --processes and --process.
 """
 
 import argparse
@@ -16,6 +18,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 REPORT_EVERY = 10
 WARMUP_STEPS = 20
@@ -40,10 +44,26 @@ STATE_BYTES, SEQUENCE_BYTES = 3e9, 2.6e9
 """What FULL needs on a GPU that cannot fuse its attention: for the optimiser, and for each sequence of a batch."""
 
 
-def fitted(config, memory_bytes):
-    """With as large a batch as surely fits."""
+def fitted(config, memory_bytes, shards=1):
+    """With as large a batch for each shard as surely fits."""
     room = int((memory_bytes - STATE_BYTES) // SEQUENCE_BYTES)
-    return replace(config, batch=max(1, min(config.batch, room)))
+    return replace(config, batch=shards * max(1, min(config.batch, room)))
+
+
+def sharded(x, *axes):
+    return x if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(x, P(*axes))
+
+
+def sharded_weights(weights):
+    """A layer's first matrix is split by its columns and its second by its rows, so the pair needs one all-reduce."""
+
+    def one(path, weight):
+        is_second = path[-1].key == "tokens" or (
+            len(path) > 1 and path[-2] in map(jax.tree_util.DictKey, ("out", "down"))
+        )
+        return sharded(weight, *(() if weight.ndim < 2 else ("model", "data") if is_second else ("data", "model")))
+
+    return jax.tree.map_with_path(one, weights)
 
 
 @jax.jit(static_argnames="shape")
@@ -103,9 +123,10 @@ def cross_entropy(parameters, tokens, heads):
     """Parameters are float32; activations and matrix products are bfloat16."""
     x = (parameters["tokens"][tokens[:, :-1]] + parameters["positions"]).astype(jnp.bfloat16)
     for block in parameters["blocks"]:
-        x += attention(layer_norm(x, block["norm1"]), block, heads)
+        x = sharded(x, "data")
+        x = sharded(x + attention(layer_norm(x, block["norm1"]), block, heads), "data")
         x += linear(jax.nn.gelu(linear(layer_norm(x, block["norm2"]), block["up"])), block["down"])
-    logits = layer_norm(x, parameters["norm"]) @ parameters["tokens"].astype(x.dtype).T
+    logits = layer_norm(sharded(x, "data"), parameters["norm"]) @ parameters["tokens"].astype(x.dtype).T
     log_probabilities = jax.nn.log_softmax(logits.astype(jnp.float32))
     return -jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], axis=-1).mean()
 
@@ -124,16 +145,16 @@ def train_step(state, tokens, step, rate, heads):
         decay = WEIGHT_DECAY * p if p.ndim > 1 else 0
         return p - rate * (mean_scale * m / (jnp.sqrt(square_scale * v) + 1e-8) + decay)
 
-    return (jax.tree.map(update, parameters, means, squares), means, squares), loss
+    return tuple(map(sharded_weights, (jax.tree.map(update, parameters, means, squares), means, squares))), loss
 
 
 def train(config, text, steps):
-    parameters = initial_parameters(config)
+    parameters = sharded_weights(initial_parameters(config))
     count = sum(p.size for p in jax.tree.leaves(parameters))
     print(
         f"{count / 1e6:.1f}M parameters, {config.batch} x {config.context} tokens a step, {text.size:,} bytes of text"
     )
-    state = parameters, jax.tree.map(jnp.zeros_like, parameters), jax.tree.map(jnp.zeros_like, parameters)
+    state = parameters, *(sharded_weights(jax.tree.map(jnp.zeros_like, parameters)) for _ in range(2))
     excerpts = np.lib.stride_tricks.sliding_window_view(text, config.context + 1)
     rng = np.random.default_rng(0)
     reported, clock = 0, time.perf_counter()
@@ -154,6 +175,10 @@ def main():
     parser.add_argument("--steps", type=int, default=150, help="default: %(default)s")
     parser.add_argument("--small", action=argparse.BooleanOptionalAction, help="default: small unless on a GPU")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
+    parser.add_argument("--mesh", metavar="DxM", help="default: one device")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
+    parser.add_argument("--processes", type=int, default=1, help="how many there are")
+    parser.add_argument("--process", type=int, default=0, help="which this is")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
@@ -163,11 +188,26 @@ def main():
     except OSError as error:
         parser.error(f"cannot read {error.filename}: {error.strerror}")
 
-    device = jax.devices()[0]
+    if address := options.coordinator:
+        jax.distributed.initialize(
+            address,
+            options.processes,
+            options.process,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    shape = (1, 1)
+    if options.mesh:
+        shape = tuple(int(size) if size.isdecimal() else 0 for size in options.mesh.split("x"))
+        if len(shape) != 2 or shape[0] * shape[1] != jax.device_count():
+            parser.error(f"--mesh must be DxM, where D times M is the number of devices, {jax.device_count()}")
+        jax.set_mesh(jax.make_mesh(shape, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto)))
+
+    device = jax.local_devices()[0]
     on_gpu = device.platform == "gpu"
     config = SMALL if options.small or (options.small is None and not on_gpu) else FULL
     if on_gpu and config is FULL:
-        config = fitted(config, device.memory_stats()["bytes_limit"])
+        config = fitted(config, device.memory_stats()["bytes_limit"], shape[0])
     if text.size <= config.context:
         parser.error(f"the text has {text.size} bytes, and must have more than {config.context}")
     print(f"Training GPT-2 on {device!r}: {device.device_kind}")

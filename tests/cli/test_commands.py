@@ -103,9 +103,12 @@ def test_doctor_gives_the_versions_of_the_libraries(tmp_path):
 
 
 def test_doctor_passes_a_gpu_without_the_libraries_that_only_some_programs_need(tmp_path):
-    process = doctor_on_a_mock_gpu(tmp_path, without("cudnn", "nvmath.bindings.cufft", "nvmath.bindings.cusolver"))
-    assert [name for name, (status, _) in rows(process).items() if status != "ok"] == ["cuDNN", "cuFFT", "cuSOLVER"]
-    assert process.stdout.count('pip install ".[cuda]"') == 3
+    process = doctor_on_a_mock_gpu(
+        tmp_path, without("cudnn", "nvmath.bindings.cufft", "nvmath.bindings.cusolver", "nccl")
+    )
+    lacking = [name for name, (status, _) in rows(process).items() if status != "ok"]
+    assert lacking == ["cuDNN", "cuFFT", "cuSOLVER", "NCCL"]
+    assert process.stdout.count('pip install ".[cuda]"') == 4
     assert "Only Fourier transforms need it." in process.stdout
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -138,6 +138,26 @@ def run_passes(module: Operation, pipeline: str) -> bool:
     except ir.MLIRError:
         return False
     return True
+
+
+def operations_in(root: Operation, names: Container[str]) -> list[Operation]:
+    found: list[Operation] = []
+
+    def note(operation: Operation) -> Any:
+        if operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(note)
+    return found
+
+
+def inline_call(call: Operation, callee: Operation) -> None:
+    with ir.InsertionPoint(call):
+        results = _jax_mlir_ext.inlined_func_call(callee, list(call.operands), call.location)
+    for old, new in zip(call.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    call.erase()
 
 
 def module_of(operation: Operation) -> Any:

@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 from braze.errors import DeviceError
 from braze.native.records import record
@@ -38,6 +39,16 @@ class LocalDevice:
         return memory == self.memories[True]
 
 
+def _suits_nccl(places: Sequence[Place]) -> bool:
+    """Within one process, copies serve devices that share a GPU, and an installation that lacks NCCL."""
+    share_a_gpu = len({(place.process, place.gpu) for place in places}) < len(places)
+    if places[-1].process == places[0].process:
+        return not share_a_gpu and find_spec("nccl") is not None
+    if share_a_gpu:
+        raise DeviceError("With several processes, a process can have only one device a GPU. Unset BRAZE_DEVICE_COUNT.")
+    return True
+
+
 class Devices:
     def __init__(self, storage: Storage, devices: Sequence[Device], network: Network | None = None) -> None:
         if len(devices) > MOST_DEVICES:
@@ -45,6 +56,8 @@ class Devices:
         self.network, self.process = network, network.process if network else 0
         self.target, self.description = devices[0].target, devices[0].description
         self.places = network.places if network else [Place(id, 0, each.uuid) for id, each in enumerate(devices)]
+        if self.target.device == "cuda" and len(self.places) > 1:
+            self.target = replace(self.target, has_nccl=_suits_nccl(self.places))
         first_ids = {place.process: place.id for place in reversed(self.places)}
         records = [self._describe(storage, place, place.id - first_ids[place.process]) for place in self.places]
         self.handles = list(map(storage.keep, records))

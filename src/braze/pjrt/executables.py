@@ -184,7 +184,7 @@ class Executables:
             if count == 1 and (shortcut := program.shortcut):
                 loaded.shortcut, loaded.shortcut_argument = shortcut.function, shortcut.argument
                 loaded.shortcut_failure = storage.reference(shortcut.fail)
-            parts.append(Part(local, rank, launch))
+            parts.append(Part(local, rank, launch, self._events.timelines[local.index].fail_unfinished))
         loaded.has_effects = has_effects or any(call.has_side_effect for call in foreign_calls(executable.thunks))
         if executable.partitioning or not parts:
             launch = GroupLaunch(parts, places, devices.network, 8 * loaded.call_words, 8 * loaded.parameter_count)

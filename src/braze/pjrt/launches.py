@@ -14,7 +14,7 @@ from braze.errors import DeviceError
 from braze.pjrt.devices import LocalDevice
 from braze.runtime.arrays import DeviceArray
 from braze.runtime.distributed.network import Network
-from braze.runtime.distributed.peers import Peers, Place, start_run
+from braze.runtime.distributed.peers import ECHO, Peers, Place, start_run
 from braze.runtime.process.service_threads import start_service
 
 _one_order = threading.RLock()
@@ -28,6 +28,7 @@ class Part(NamedTuple):
     rank: int
     launch: Callable[..., None]
     """Takes the address of its addresses, and `peers`."""
+    blame: Callable[[DeviceError], object]
 
 
 @cache
@@ -48,7 +49,8 @@ def _rank_on(local: LocalDevice, rank: int) -> DeviceArray:
 
 class _Launch:
     def __init__(self, part: Part, addresses: int, peers: Peers) -> None:
-        self._launch, self._peers = partial(part.launch, addresses, peers=peers), peers
+        self._launch, self.peers = partial(part.launch, addresses, peers=peers), peers
+        peers.blame = part.blame
         self.error: str | None = None
         self.ended = threading.Lock()
         self.ended.acquire()
@@ -58,7 +60,7 @@ class _Launch:
             self._launch()
         except BaseException as error:
             self.error = str(error) or type(error).__name__
-            self._peers.leave(self.error)
+            self.peers.leave(self.error)
         finally:
             self.ended.release()
 
@@ -84,7 +86,7 @@ class GroupLaunch:
             _hand_over_and_outlast(self._queues, launches)
         if errors := [launch.error for launch in launches if launch.error]:
             # The others only echo the first. Not an OutOfMemoryError, which would say that no argument was touched.
-            raise DeviceError(min(errors, key=len))
+            raise DeviceError(min(errors, key=lambda error: (error.startswith(ECHO), len(error))))
 
 
 def _hand_over_and_outlast(queues: Sequence[SimpleQueue], launches: Sequence[_Launch]) -> None:
@@ -98,5 +100,7 @@ def _hand_over_and_outlast(queues: Sequence[SimpleQueue], launches: Sequence[_La
                     waiting.popleft()
         except BaseException as error:
             interruption = error
+            for launch in waiting:
+                launch.peers.is_interrupted = True
     if interruption:
         raise interruption

@@ -53,6 +53,7 @@ class Plugin:
         self._free_lists = free_lists()
         self._table = table = Table()
         devices = Devices(table.storage, local, network)
+        self.target = devices.target
         self._events = Events(table, devices)
         executables = Executables(table, devices, self._events, compiler)
         Execution(table, devices, Buffers(table), Transfers(table, devices, self._events), executables, self._events)
@@ -107,7 +108,7 @@ def installed_plugin() -> Plugin:
     register_capabilities()
     register_dispatch()
     register_reports(BY_FINGERPRINT.__getitem__, _costs_as_written)
-    register_cache_key(lambda text: context_of(text() if anything_registered() else "", local[0].target))
+    register_cache_key(lambda text: context_of(text() if anything_registered() else "", plugin.target))
     load_plugin(PLATFORM, plugin.api)
     plugin.profiler.register()
     return plugin

@@ -101,6 +101,10 @@ class Timeline:
             self.drain()
         self.failures.check(event)
 
+    def fail_unfinished(self, error: DeviceError) -> None:
+        """That includes an operation which is being enqueued."""
+        self.failures.add(self._progress.completed + EVENT_STEP, self.latest + EVENT_STEP, error)
+
     def drain(self) -> None:
         self.wait(lambda: self.device.fence().wait())
 

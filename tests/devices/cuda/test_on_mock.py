@@ -36,7 +36,8 @@ def test_missing_bindings_are_explained():
         CudaDevice()
     """
     done = run_python("-c", script)
-    assert done.stdout.strip() == "['cuda-bindings', 'driver', 'GPU', 'cuBLASLt', 'cuDNN', 'cuFFT', 'cuSOLVER'] False"
+    lacking = ["cuda-bindings", "driver", "GPU", "cuBLASLt", "cuDNN", "cuFFT", "cuSOLVER", "NCCL", "peer access"]
+    assert done.stdout.strip() == f"{lacking} False"
     assert "DeviceError: The package cuda-bindings" in done.stderr and 'pip install ".[cuda]"' in done.stderr
 
 

@@ -8,7 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from braze.devices.cuda.callbacks.mailbox import Mailbox, Sites
-from braze.devices.cuda.collectives import GpuMover
+from braze.devices.cuda.collectives.copies import GpuMover
+from braze.devices.cuda.collectives.lane import Lane
+from braze.devices.cuda.collectives.session import Session
 from braze.devices.cuda.driver.api import cuda, entry_point
 from braze.devices.cuda.driver.context import REENTERED, Context, EventFence
 from braze.devices.cuda.driver.foreign_streams import CudaSharing
@@ -27,6 +29,7 @@ from braze.runtime.device import Device, Fence, Program, Shortcut
 from braze.runtime.distributed.peers import Peers
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.staging import staged
+from braze.runtime.executable.thunks import collectives_in
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.memory.pool import MemoryPool
 
@@ -48,6 +51,10 @@ class CudaDevice(Device):
     @cached_property
     def mailbox(self) -> Mailbox:
         return Mailbox(self.context)
+
+    @cached_property
+    def lane(self) -> Lane:
+        return Lane(self.context)
 
     def _acquire(self, size: int) -> int | None:
         self.context.activate()
@@ -141,9 +148,15 @@ class CudaProgram(Program):
             constants = np.frombuffer(executable.constants, np.uint8)
             device.upload(private, constants.ctypes.data, constants.size)
         aliases = {len(executable.parameters) + result: parameter for result, parameter in executable.aliases}
-        self._segmenter = Segmenter(device, device.context, self._table, aliases)
+        collectives, has_nccl = (
+            collectives_in(executable.thunks) if executable.partitioning else (),
+            executable.target.has_nccl,
+        )
+        self._session = Session(device.context, device.lane, collectives, has_nccl) if collectives else None
         if not all(map(is_capturable, lowering.steps)):
-            self._enqueue = self._segmenter.replay(lowering.steps)
+            self._enqueue = Segmenter(device, device.context, self._table, aliases, self._session).replay(
+                lowering.steps
+            )
             return
         replay = replay_for(device.context, self._table, lowering.steps, aliases)
         self._enqueue, self._door.run = replay.enqueue, replay.native_run
@@ -171,7 +184,7 @@ class CudaProgram(Program):
                 if size := self.executable.host_arena_bytes:
                     host_arena = self._host_pool.allocate(size, self._last_host_arena)
                     self._last_host_arena, self._table[self._arena + 1] = host_arena.value, host_arena.address
-                with self._segmenter.among(peers) if peers else nullcontext():
+                with self._session.among(peers) if self._session else nullcontext():
                     self._enqueue()
             finally:
                 door.barred = False

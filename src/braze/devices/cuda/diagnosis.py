@@ -3,10 +3,12 @@
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from braze.devices.cuda import toolchain
-from braze.devices.cuda.driver.api import bindings, driver_version
+from braze.devices.cuda.collectives.nccl import call_nccl
+from braze.devices.cuda.driver.api import bindings, cuda, driver_version
 from braze.devices.cuda.driver.context import Context
 from braze.devices.cuda.driver.gpu import Gpu
 from braze.devices.cuda.libraries.cublaslt import library as cublaslt
@@ -14,7 +16,7 @@ from braze.devices.cuda.libraries.cudnn import plans as cudnn
 from braze.devices.cuda.libraries.cudnn.convolution import describe_convolution
 from braze.devices.cuda.libraries.math_libraries import MathLibrary
 from braze.devices.cuda.toolchain import dotted
-from braze.errors import BrazeError
+from braze.errors import BrazeError, DeviceError
 from braze.ir.types import F16
 from braze.runtime.libraries.convolution import Conv
 
@@ -22,6 +24,8 @@ _NEEDED_FOR = {
     "cuDNN": "large convolutions and attention",
     "cuFFT": "Fourier transforms",
     "cuSOLVER": "factorisations and solves",
+    "NCCL": "quick collectives between GPUs, and any between processes",
+    "peer access": "quick collectives between GPUs",
 }
 """The device works without these libraries, until a program calls one."""
 _SAMPLE = Conv("output", F16, (1, 8, 8, 8), (8, 3, 3, 8), strides=(1, 1), dilations=(1, 1), low=(1, 1), high=(1, 1))
@@ -86,6 +90,19 @@ def _math_library(title: str, module: str) -> str:
     return f"{dotted(version)}{_loaded_from(f'lib{module}')}"
 
 
+def _nccl() -> str:
+    version = call_nccl("get_version")
+    return f"{dotted((version // 10000, version // 100 % 100, version % 100))}{_loaded_from('libnccl')}"
+
+
+def _peer_access() -> str:
+    handles = [cuda.cuDeviceGet(ordinal) for ordinal in range(cuda.cuDeviceGetCount())]
+    pairs = list(combinations(range(len(handles)), 2))
+    if apart := [f"{a} and {b}" for a, b in pairs if not cuda.cuDeviceCanAccessPeer(handles[a], handles[b])]:
+        raise DeviceError(f"None between GPUs {', '.join(apart)}, so their data goes through the host's memory.")
+    return f"among all {len(handles)} GPUs" if pairs else "not needed by one GPU"
+
+
 _CHECKS: tuple[tuple[str, Callable[[], str], str | None], ...] = (
     ("cuda-bindings", _bindings, None),
     ("driver", _driver, "cuda-bindings"),
@@ -96,6 +113,8 @@ _CHECKS: tuple[tuple[str, Callable[[], str], str | None], ...] = (
     ("cuDNN", _cudnn, "GPU"),
     ("cuFFT", lambda: _math_library("cuFFT", "cufft"), "driver"),
     ("cuSOLVER", lambda: _math_library("cuSOLVER", "cusolver"), "driver"),
+    ("NCCL", _nccl, "driver"),
+    ("peer access", _peer_access, "GPU"),
 )
 """Each part, how to describe it, and the part without which it cannot be checked."""
 

@@ -1,7 +1,6 @@
 """Walks a module whose shardings have been propagated, and builds each operation on shards."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from braze.frontend.importer import Importer, Instruction, Rule, Scope, entry_block, values_used
@@ -17,7 +16,6 @@ from braze.frontend.sharding.sharders import NEVER_SHARDED, SHARDERS
 from braze.frontend.sharding.site import Sharder, Site
 from braze.ir import build
 from braze.ir.communication import no_term
-from braze.ir.source import NOWHERE, Source
 from braze.ir.types import TensorType
 from braze.jax_compat import mlir
 
@@ -66,17 +64,6 @@ class ShardImporter(Importer):
         self.layouts: dict[Any, Layout] = {}
         self._copies: dict[tuple[Item, ItemType, Layout], dict[Layout, Item]] = {}
         self._rules: dict[Any, Factors] = {}
-        self._caller = NOWHERE
-
-    def source(self, location: Any) -> Source:
-        return super().source(location).called_from(self._caller)
-
-    @contextmanager
-    def called_from(self, op: Instruction) -> Iterator[None]:
-        """A function is read anew for each call, since its arguments may have other layouts."""
-        outer, self._caller = self._caller, self.source(op.operation.location)
-        yield
-        self._caller = outer
 
     def types_of(self, values: Any) -> list[ItemType]:
         values = list(values)
@@ -119,8 +106,7 @@ class ShardImporter(Importer):
     def _build(self, operation: mlir.Operation, scope: Scope) -> None:
         key, results = key_of(operation), list(operation.results)
         op = Instruction(self.whole, operation, scope, self.whole.types_of(results))
-        structure = self.structures.get(key) or (key not in SHARDERS and self.structures.get(operation.name))
-        wanted = self.wanted(operation)
+        structure, wanted = self.structures.get(key), self.wanted(operation)
         placed = structure(self, op) if structure else self._sharded(op, key, wanted) or self.unsharded(op)
         for result, type, (item, layout), goal in zip(results, op.types, placed, wanted, strict=True):
             scope[result], self.layouts[result] = self.moved(item, type, layout, goal), goal

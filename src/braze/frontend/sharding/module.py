@@ -18,26 +18,34 @@ from braze.frontend.sharding.structures import STRUCTURES, WITHOUT_SHARDY
 from braze.ir.graph import Module
 from braze.ir.partitioning import Partitioning
 from braze.jax_compat import mlir
+from braze.runtime.registry import EMITTERS
 
 
-def _propagated(module: mlir.Operation) -> mlir.Operation:
-    """A copy. Shardy is first told the factors of the operations that are Braze's own."""
-    module = module.clone().operation
-    importer, foreign = Importer(module, rule_for), []
+def _inline_calls(importer: Importer, main: mlir.Operation) -> None:
+    """Each call may have other layouts, and Shardy keeps padded ones from crossing one."""
+    for _ in importer.functions:
+        calls = [
+            operation
+            for operation in mlir.operations_in(main, {"func.call", "stablehlo.composite"})
+            if (key := key_of(operation)) not in SHARDERS and key not in EMITTERS.entries
+        ]
+        if not calls:
+            return
+        for call in calls:
+            name = call.attributes["callee" if call.name == "func.call" else "decomposition"].value
+            entry_block(importer.functions[name].regions[0])  # which refuses a function that has none
+            mlir.inline_call(call, importer.functions[name].operation)
+    raise Refusal("a recursive function")
 
-    def note(operation: mlir.Operation) -> Any:
-        if (key := key_of(operation)) in SHARDERS and not key.startswith("stablehlo."):
-            foreign.append(operation)
-        return mlir.ir.WalkResult.ADVANCE
 
-    module.walk(note)
-    for operation in foreign:
-        if shapes := shapes_of(importer, operation):
+def _propagate(importer: Importer, module: mlir.Operation, main: mlir.Operation) -> None:
+    """Shardy is first told the factors of the operations that only Braze knows."""
+    for operation in mlir.operations_in(main, {"chlo.square", "stablehlo.composite", "stablehlo.custom_call"}):
+        if (sharder := SHARDERS.get(key_of(operation))) and (shapes := shapes_of(importer, operation)):
             op = Instruction(importer, operation, {}, importer.types_of(operation.results))
-            operation.attributes[RULE] = for_shardy(SHARDERS[key_of(operation)].factors(op, shapes))
-    if not mlir.run_passes(module, "sdy-propagation-pipeline,func.func(sdy-populate-op-sharding-rules)"):
+            operation.attributes[RULE] = for_shardy(sharder.factors(op, shapes))
+    if not mlir.run_passes(module, "symbol-dce,sdy-propagation-pipeline,func.func(sdy-populate-op-sharding-rules)"):
         raise Refusal("shardings that Shardy cannot propagate")
-    return module
 
 
 class Part:
@@ -46,7 +54,11 @@ class Part:
     def __init__(self, module: mlir.Operation, entry: str, replicas: int, partitions: int) -> None:
         if min(replicas, partitions) > 1:
             raise Refusal("a program that has both several replicas and several partitions")
-        self._module = _propagated(module) if partitions > 1 else module
+        self._module = module.clone().operation
+        whole = Importer(self._module, rule_for)
+        _inline_calls(whole, whole.functions[entry])
+        if partitions > 1:
+            _propagate(whole, self._module, whole.functions[entry])
         self._importer = ShardImporter(self._module, rule_for, (replicas, partitions), STRUCTURES)
         main = self._importer.functions[entry]
         if "arg_attrs" in main.attributes and any("mhlo.sharding" in each for each in main.attributes["arg_attrs"]):

@@ -17,25 +17,16 @@ from braze.ir import build, ops
 from braze.ir.communication import by_rank, communicate
 from braze.ir.graph import Value, make, trace
 from braze.jax_compat import mlir
-from braze.runtime.registry import EMITTERS
 
 
 def _operands(importer: ShardImporter, op: Instruction) -> list[Placed]:
     return [(op.scope[value], importer.layouts[value]) for value in op.operation.operands]
 
 
-def _inline(importer: ShardImporter, op: Instruction, block: mlir.Block) -> list[Placed]:
+def _named_computation(importer: ShardImporter, op: Instruction) -> list[Placed]:
     scope: dict[Any, Item] = {}
-    with importer.called_from(op):
-        returned = importer.enter(block, _operands(importer, op), scope)
+    returned = importer.enter(op.blocks[0], _operands(importer, op), scope)
     return [(scope[value], importer.layouts[value]) for value in returned]
-
-
-def _call(importer: ShardImporter, op: Instruction) -> list[Placed]:
-    if op.value("name") in EMITTERS.entries:
-        return importer.unsharded(op)
-    name = op.value("callee") or op.value("decomposition")
-    return _inline(importer, op, entry_block(importer.functions[name].regions[0]))
 
 
 def _in_layouts(
@@ -130,11 +121,10 @@ _OF_GSPMD = ("@Sharding", "@SPMDFullToShardShape", "@SPMDShardToFullShape")
 STRUCTURES: dict[str, Structure] = {
     **{name: _operands for name in one_device.IDENTITIES if name.startswith("sdy.")},
     **{name: _refuse_gspmd for name in one_device.IDENTITIES if name.startswith("@xla.sdy.") or name in _OF_GSPMD},
-    **dict.fromkeys(("func.call", "stablehlo.composite"), _call),
     **dict.fromkeys(("stablehlo.case", "stablehlo.if"), _branch),
     **dict.fromkeys(("stablehlo.optimization_barrier", "@dce_sink"), _as_they_are),
     "sdy.manual_computation": _manual,
-    "sdy.named_computation": lambda importer, op: _inline(importer, op, op.blocks[0]),
+    "sdy.named_computation": _named_computation,
     "stablehlo.while": _while,
     "@CustomSPMDPartitioning": _custom_partitioning,
     "@xla_ffi_python_cpu_callback": _callback,

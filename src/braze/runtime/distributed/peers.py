@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -15,6 +15,8 @@ from braze.ir.collective import Collective
 if TYPE_CHECKING:
     from braze.runtime.distributed.network import Network
 
+ECHO = "A collective needs"
+"""How the message starts of an error that only follows from another device's."""
 _GLANCE_SECONDS = 0.2
 """How often a device that waits for a message checks whether there is still any point."""
 _runs: defaultdict[tuple[int, ...], itertools.count[int]] = defaultdict(itertools.count)
@@ -46,6 +48,10 @@ class Peers:
         self._arrived: defaultdict[int, deque[Any]] = defaultdict(deque)
         self._failure = ""
         self._cancelled: object = False
+        self.is_interrupted = False
+        """Set by Ctrl-C, to stop waiting."""
+        self.blame: Callable[[DeviceError], object] = bool
+        """Fails the work that the device has enqueued and not yet finished, at any later time."""
 
     @contextmanager
     def taking_part(self, cancelled: object = False) -> Iterator[None]:
@@ -78,17 +84,30 @@ class Peers:
                 sender, message = self._inboxes[self.rank].get(not is_lost, _GLANCE_SECONDS)
                 self._arrived[sender].append(message)
             except Empty:
-                if is_lost or self._cancelled:
+                if is_lost or self._cancelled or self.is_interrupted:
                     arrived.append(Departure("is in a process that has ended" if is_lost else "was given up on"))
         if not isinstance(arrived[0], Departure):
             return arrived.popleft()
         where = f" of process {place.process}" if self.network else ""
-        self._failure = self._failure or f"A collective needs device {place.id}{where}, which {arrived[0].reason}"
+        self._failure = self._failure or f"{ECHO} device {place.id}{where}, which {arrived[0].reason}"
         return None
 
     def check(self) -> None:
         if self._failure:
             raise DeviceError(self._failure)
+
+    def meet(self, group: Sequence[int], message: bytes = b"") -> bytes:
+        """Wait until all of the group are here, and give each the message of the first."""
+        first, *others = group
+        if self.rank != first:
+            self.send(first, b"")
+            message = self.receive(first)
+        for other in others if self.rank == first else ():
+            self.receive(other)
+        self.check()
+        for other in others if self.rank == first else ():
+            self.send(other, message)
+        return message
 
     def leave(self, failure: str = "") -> None:
         """End this device's part, so that nobody waits for it in vain. Other processes hear only of failures."""

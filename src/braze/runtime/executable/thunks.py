@@ -114,6 +114,12 @@ def foreign_calls(thunks: Sequence[Thunk]) -> Iterator[ForeignCall]:
     return (call for call in calls if isinstance(call, ForeignCall))
 
 
+def collectives_in(thunks: Sequence[Thunk]) -> list[Collective]:
+    return [
+        each.call for each in leaves(thunks) if isinstance(each, LibraryThunk) and isinstance(each.call, Collective)
+    ]
+
+
 def accesses(thunk: Thunk) -> tuple[set[Slice], set[Slice]]:
     """The slices that `thunk` reads, and those that it writes (and may read too)."""
     reads: set[Slice] = set()

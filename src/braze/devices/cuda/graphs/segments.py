@@ -1,19 +1,18 @@
 """Replays a program with calls that no graph can hold: as graphs for the stretches between those calls."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
-from braze.devices.cuda.collectives import GpuMover
+from braze.devices.cuda.collectives.session import Session
 from braze.devices.cuda.driver.context import Context
+from braze.devices.cuda.graphs.dependencies import predecessors
 from braze.devices.cuda.graphs.replay import DirectReplay, replay_for
 from braze.devices.cuda.graphs.steps import CollectiveStep, DrivenStep, Step, is_capturable
 from braze.errors import DeviceError, OutOfMemoryError
 from braze.runtime.device import Device
-from braze.runtime.distributed.peers import Peers, exchange, require_peers
 from braze.runtime.executable.kernel import Slice
 
 Action = Callable[[], None]
@@ -31,17 +30,28 @@ def _run_program(actions: Sequence[Action]) -> None:
         raise DeviceError(str(error)) from None
 
 
-class Segmenter:
-    def __init__(self, device: Device, context: Context, table: np.ndarray, aliases: Mapping[int, int]) -> None:
-        self._device, self._context, self._table, self._aliases = device, context, table, aliases
-        self._peers: Peers | None = None
+def _stretches(steps: list[Step], aliases: Mapping[int, int]) -> list[tuple[Step | None, list[Step]]]:
+    """Cuts the steps wherever they must wait for a collective, which runs beside them until they touch its memory."""
+    stretches: list[tuple[Step | None, list[Step]]] = [(None, [])]
+    before = predecessors(((step.reads, step.writes) for step in steps), aliases)
+    started = awaited = -1
+    last_needed: list[int] = []
+    for position, step in enumerate(steps):
+        last_needed.append(max((last_needed[earlier] for earlier in before[position]), default=-1))
+        if isinstance(step, CollectiveStep):
+            started = last_needed[position] = position
+        elif (needed := started if isinstance(step, DrivenStep) else last_needed[position]) > awaited:
+            stretches.append((steps[awaited := needed], []))
+        stretches[-1][1].append(step)
+    return stretches + [(steps[started], [])] * (started > awaited)
 
-    @contextmanager
-    def among(self, peers: Peers) -> Iterator[None]:
-        """While one run of a sharded program is enqueued."""
-        self._peers = peers
-        with peers.taking_part():
-            yield
+
+class Segmenter:
+    def __init__(
+        self, device: Device, context: Context, table: np.ndarray, aliases: Mapping[int, int], session: Session | None
+    ) -> None:
+        self._device, self._context, self._table, self._aliases = device, context, table, aliases
+        self._session = session
 
     def replay(self, steps: list[Step]) -> Action:
         """What enqueues the steps, at the addresses that are then in the table."""
@@ -49,11 +59,14 @@ class Segmenter:
 
     def _actions(self, steps: list[Step]) -> list[Action]:
         actions: list[Action] = []
-        for capturable, stretch in groupby(steps, is_capturable):
-            if capturable:
-                actions.append(replay_for(self._context, self._table, list(stretch), self._aliases).enqueue)
-            else:
-                actions += map(self._direct, stretch)
+        for awaited, stretch in _stretches(steps, self._aliases) if self._session else [(None, steps)]:
+            if awaited and self._session:
+                actions.append(partial(self._session.wait_for, awaited))
+            for capturable, part in groupby(stretch, is_capturable):
+                if capturable:
+                    actions.append(replay_for(self._context, self._table, list(part), self._aliases).enqueue)
+                else:
+                    actions += map(self._direct, part)
         return actions
 
     def _direct(self, step: Step) -> Action:
@@ -67,8 +80,8 @@ class Segmenter:
         return int(self._table[part.allocation]) + part.offset
 
     def _communicate(self, step: CollectiveStep) -> None:
-        addresses = list(map(self._address, step.buffers))
-        exchange(step.collective, addresses, require_peers(self._peers), GpuMover(self._context))
+        assert self._session
+        self._session.start(step, step.collective, list(map(self._address, step.buffers)))
 
     def _drive(self, step: DrivenStep, bodies: list[list[Action]]) -> None:
         if isinstance(step.control, int):

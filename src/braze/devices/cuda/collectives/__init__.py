@@ -1,0 +1,1 @@
+"""Collectives on GPUs: through NCCL, or by copies among the devices of one process."""

@@ -194,7 +194,8 @@ def test_a_step_names_the_user_s_own_line_and_module_and_not_a_library_s():
         @jax.jit
         @jax.named_scope("Dense")
         def dense(x):
-            return jax.lax.scan(jax.named_scope("Cell")(lambda x, _: (x @ x, None)), x, length=40)[0]
+            cell = jax.named_scope("Cell")(lambda x, _: (jax.numpy.einsum("ij,jk->ik", x, x), None))
+            return jax.lax.scan(cell, x, length=40)[0]
     """
     exec(compile(code, "/usr/lib/python3/site-packages/layers/linear.py", "exec"), library)
 

@@ -13,8 +13,8 @@ TEXT_FILE = "<program>"
 """The file that the lines of a program's own text are said to be in."""
 _JAX_FOLDER = os.path.dirname(getattr(find_spec("jax"), "origin", "")) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3[\d.]+/")
-_PLUMBING = re.compile(r"\b(while/(body|cond)|cond/branch_\d+_fun|closed_call|eval_jaxpr)/")
-"""The scopes that JAX adds for its own control flow."""
+_PLUMBING = re.compile(r"\b(while/(body|cond)|cond/branch_\d+_fun|closed_call|eval_jaxpr)/|(?<=/)[^/(]*->[^/]*/")
+"""The scopes that JAX adds for its own control flow, and for the subscripts of an `einsum`."""
 
 
 def _frames(location: Any) -> Iterator[Any]:

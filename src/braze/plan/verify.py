@@ -36,9 +36,10 @@ def _order_faults(plan: Plan) -> Iterator[str]:
 
 
 def _overlaps(temporaries: Sequence[Buffer]) -> Iterator[str]:
-    live: list[tuple[int, int, int]] = []
+    lives: dict[int, list[tuple[int, int, int]]] = {}  # for the arena, and for the host's
     placed = (buffer for buffer in temporaries if isinstance(buffer.home, Slice) and buffer.size)
     for buffer in sorted(placed, key=lambda buffer: buffer.first):
+        live = lives.setdefault(buffer.slice.allocation, [])
         while live and live[0][0] < buffer.first:
             heapq.heappop(live)
         start, end = buffer.slice.offset, buffer.slice.offset + buffer.size

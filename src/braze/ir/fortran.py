@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from braze.errors import DeviceError
+from braze.ir.capsules import address_in
 from braze.ir.types import I32, DType
 
 LARGEST_INTEGER = 2**31 - 1
@@ -30,10 +31,7 @@ Argument = str | int | np.generic | np.ndarray | Work
 @cache
 def routine_address(library: str, name: str) -> int:
     """In "blas" or "lapack". SciPy is slow to import, and many programs need neither."""
-    capsule = importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name]
-    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, get_name(capsule))
+    return address_in(importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name])
 
 
 @cache

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from braze.errors import HandlerError
+from braze.ir.capsules import address_in
 from braze.ir.foreign import ForeignCall
 from braze.native.records import record
 from braze.runtime.foreign.api import Context, Memory, State, Task, api, errors, futures
@@ -26,24 +27,15 @@ _Enter = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _type_ids = itertools.count(1 << 40)
 """Far from those that XLA gives."""
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _address_in(capsule: object) -> int:
-    return _capsule_pointer(capsule, _capsule_name(capsule))
-
 
 def _numbered_types() -> dict[int, int | None]:
     """The deleter of each type, by its number. A type that no backend of XLA's has numbered gets one here."""
     deleters = {}
     for capsules in TYPES:
-        number = ctypes.c_int64.from_address(_address_in(capsules["type_id"]))
+        number = ctypes.c_int64.from_address(address_in(capsules["type_id"]))
         number.value = number.value or next(_type_ids)
         info = capsules.get("type_info")
-        deleters[number.value] = _TypeInfo.from_address(_address_in(info)).deleter if info else None
+        deleters[number.value] = _TypeInfo.from_address(address_in(info)).deleter if info else None
     return deleters
 
 
@@ -62,7 +54,7 @@ class Handler:
             registration.make_ready()
         _numbered_types()
         self._target, self._memory, self._enter = call.target, FrameMemory(call), _Enter(entry().address)
-        self._functions = {stage: _address_in(capsule) for stage, capsule in registration.stages.items()}
+        self._functions = {stage: address_in(capsule) for stage, capsule in registration.stages.items()}
         self.context, frame = Context(allocate, ordinal), self._memory.frame
         frame.api, frame.context = api().address, self.context.number
         buffers = self._memory.buffers

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from braze.ir.capsules import address_in, capsule_name
 from braze.ir.types import Shape, TensorType, dtype_named, row_major_strides
 
 _KINDS = ("int", "uint", "float", None, "bfloat", "complex", "bool")
@@ -28,11 +29,6 @@ _CODES = {dtype: code for (code, _), dtype in _DTYPES.items()}
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 """By the name of the capsule."""
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
@@ -49,10 +45,10 @@ class _Tensor(ctypes.Structure):
 
 
 def _tensor_in(capsule: object) -> _Tensor:
-    name = _capsule_name(capsule)
+    name = capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         raise BufferError(f"A capsule named {name!r} is not a DLPack tensor, or has been used already")
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+    return _Tensor.from_address(address_in(capsule) + _TENSOR_OFFSETS[name])
 
 
 class _Loan:

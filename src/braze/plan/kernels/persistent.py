@@ -112,8 +112,10 @@ def _is_bound_by_copies(actions: Sequence[Action], team: Team, cores: int) -> bo
     inner = (action for placed in steps for body in placed.bodies for action in body)
     copied = sum(action.source.size for action in inner if isinstance(action, Copy))
     regions = (placed.step.region for placed in steps if isinstance(placed.step, KernelStep))
+    if copied <= 4 * sum(map(bytes_read, regions)):
+        return False
     is_small = team.kernel_blocks * team.block_threads < cores * _STREAMING_THREADS
-    return is_small and copied > max(4 * sum(map(bytes_read, regions)), _COPIED_BYTES * team.threads * team.blocks)
+    return (team.slices > 1 and team.blocks > 1) or (is_small and copied > _COPIED_BYTES * team.threads * team.blocks)
 
 
 def _carries_in_memory(sliced: Sliced, room: int) -> list[int]:

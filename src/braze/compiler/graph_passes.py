@@ -20,6 +20,7 @@ from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.linear_algebra.triangular_products import cut_triangular_products
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.offloading import lower_moves
+from braze.passes.online_sums import sum_pairs_online
 from braze.passes.products import lower_products
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
@@ -97,6 +98,7 @@ PASSES = (
     Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),
     Pass("rows", lambda g, s: lower_rows(g, s.target, s.tuning)),
     Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
+    Pass("online-sums", lambda g, s: sum_pairs_online(g, s.budget), on_plain_graphs=True, rounds_differently=True),
     Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
     Pass("offloading", lambda g, s: lower_moves(g)),
     Pass("fills", lambda g, s: separate_fills(g)),

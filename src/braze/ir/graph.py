@@ -136,6 +136,10 @@ class Graph:
             for inner in node.op.graphs:
                 yield from inner.all_nodes()
 
+    def all_graphs(self) -> list[Graph]:
+        """Itself, and every graph inside it."""
+        return [self, *(inner for node in self.all_nodes() for inner in node.op.graphs)]
+
     @cached_property
     def users(self) -> dict[Value, list[Node | None]]:
         """A node for each use of a value, and None for each time that the graph returns it."""

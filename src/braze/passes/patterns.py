@@ -126,6 +126,18 @@ def used_range(node: Node, axis: int, graph: Graph) -> range:
     return range(min(place.low for place in places), max(place.high for place in places) + 1)
 
 
+def unguarded(shift: Value) -> Value:
+    """Libraries keep an infinite maximum from being subtracted."""
+    while True:
+        fn, operands = function_of(shift), shift.operands
+        if isinstance(shift.op, ops.View) or (fn is Fn.MAX and number(operands[1]) is not None):
+            shift = operands[0]
+        elif fn is Fn.SELECT and number(operands[2]) is not None:
+            shift = operands[1]
+        else:
+            return shift
+
+
 def reachable(roots: Iterable[Node], seen: set[Node]) -> list[Node]:
     """The nodes that `roots` depend on and that are not in `seen`, which then gains them."""
     found = [root for root in dict.fromkeys(roots) if root not in seen]

@@ -178,7 +178,7 @@ def cut_triangular_products(graph: Graph, budget: MemoryBudget) -> Graph:
         return best if pays and budget.take(result.type.nbytes) else None
 
     found: dict[Node, tuple[list[_Panel], bool]] = {}
-    for each in [graph, *(inner for node in graph.all_nodes() for inner in node.op.graphs)]:
+    for each in graph.all_graphs():
         found |= {node: cut for node in each.nodes if _is_large(node) and (cut := cutting(node, each))}
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:

@@ -13,7 +13,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.types import BF16, F16, F32
-from braze.passes.patterns import as_view, function_of, number, varying_axes
+from braze.passes.patterns import as_view, function_of, unguarded, varying_axes
 from braze.plan.chains.finding import Chain, End, Side
 from braze.plan.chains.ops import PIVOT_SLACK
 
@@ -59,7 +59,7 @@ def find_softmax(chain: Chain) -> Softmax | None:
     for member in chain.members if peaks else ():
         if function_of(member) is Fn.EXP and function_of(difference := member.operands[0]) is Fn.SUB:
             logits, shift = difference.operands
-            peak = peaks.get(_unguarded(shift))
+            peak = peaks.get(unguarded(shift))
             if not (peak and as_view(peak.member)[0] is as_view(logits)[0] and member.dtype in _TYPES):
                 continue
             if _is_row_factor(shift, member, chain, peak):
@@ -82,18 +82,6 @@ def _may_overflow(end: End, weight: Weight) -> bool:
 
 def _headroom(columns: int) -> float:
     return 2.0 ** math.ceil(math.log2(columns * math.exp(PIVOT_SLACK)))
-
-
-def _unguarded(shift: Value) -> Value:
-    """Libraries keep an infinite maximum from being subtracted."""
-    while True:
-        fn, operands = function_of(shift), shift.operands
-        if isinstance(shift.op, ops.View) or (fn is Fn.MAX and number(operands[1]) is not None):
-            shift = operands[0]
-        elif fn is Fn.SELECT and number(operands[2]) is not None:
-            shift = operands[1]
-        else:
-            return shift
 
 
 def _is_row_factor(side: Value, user: Value, chain: Chain, peak: End) -> bool:

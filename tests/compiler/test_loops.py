@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, run
+from compiled_functions import compiled, run, shaped
 
 from braze.cost.tuning import Tuning
+from braze.runtime.executable.thunks import leaves
+from braze.runtime.target import H100
 
 BATCH, WIDTH = 37, 11
 RNG = np.random.default_rng(0)
@@ -62,3 +64,20 @@ def test_a_loop_at_each_scope(gpu, function, scope):
     got = run(replace(executable, target=gpu.target), gpu, (STATE, trips))
     for found, wanted in zip(got, jax.tree.leaves(jax.jit(function)(STATE, trips)), strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_short_loop_leaves_the_device_to_the_batched_loops_inside_it():
+    """One block could hold the whole nest, and would beat a kernel for every inner step. It would run far longer."""
+
+    def fit(weights, sequences):
+        def epoch(_, weights):
+            def step(state, x):
+                return (state := jnp.tanh(state @ weights + x)), state
+
+            states = jax.lax.scan(step, sequences[0], sequences)[1]
+            return weights + jnp.einsum("tbi,tbj->ij", states[::100], sequences[::100])
+
+        return jax.lax.fori_loop(0, 5, epoch, weights)
+
+    executable = compiled(fit, [shaped(16, 16), shaped(1000, 32, 16)], H100)
+    assert max(thunk.spec.work.group_count for thunk in leaves(executable.thunks) if "loop" in repr(thunk)) > 1

@@ -23,6 +23,9 @@ from braze.runtime.target import WARP, Target
 _USUAL_ITERATIONS = 8
 _MOST_CODE = 60_000
 _MOST_SPREAD_COST = 300
+_SMALL_TEAMS = 8
+"""A team is small if this many of it would fit the multiprocessors."""
+_CLEAR_LOSS = 2
 # Cycles, from measurements on Hopper.
 _LAUNCH = 2600
 _CONDITIONAL = 9000
@@ -174,11 +177,28 @@ def _whole(node: Node) -> Sliced:
 
 def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
     """The ways to run a loop in one kernel that should beat a kernel a step, the best first."""
+    return [(sliced, team) for _, sliced, team in _estimates(node, unused, target, tuning)[1]]
+
+
+def _saved_by_inner_kernels(loop: ops.While, target: Target, tuning: Tuning) -> float:
+    """The cycles that a loop between kernels saves if the loops inside it are kernels of their own."""
+    saved = 0.0
+    for node in (node for node in loop.body.nodes if isinstance(node.op, ops.While)):
+        unused = {result.index for result in node.results if not loop.body.users[result]}
+        between_kernels, options = _estimates(node, unused, target, tuning)
+        saved += max(between_kernels - options[0][0] - _LAUNCH, 0) if options else 0
+    return saved * (loop.trip_count or _USUAL_ITERATIONS)
+
+
+def _estimates(
+    node: Node, unused: Set[int], target: Target, tuning: Tuning
+) -> tuple[float, list[tuple[float, Sliced, Team]]]:
+    """The cycles of a loop with a kernel for each stage, and the better teams with their cycles."""
     assert isinstance(node.op, ops.While)
     if tuning.loop_scope == "graph" or not tuning.fuse or not all(map(_can_run_in_kernel, node.op.graphs)):
-        return []
+        return math.inf, []
     if target.has_watchdog and is_unbounded(node.op):
-        return []
+        return math.inf, []
     options: list[tuple[float, Sliced, Team]] = []
     limit, longest = math.inf, _WATCHDOG_CYCLES if target.has_watchdog else math.inf
     for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands], unused)[:2]]:
@@ -197,4 +217,8 @@ def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -
             if wanted and (cycles := _team_cycles(profile, team, target)) < min(limit, longest):
                 options.append((cycles, sliced, team))
     options.sort(key=lambda option: (bool(tuning.loop_scope) and option[1].count == 1, option[0]))
-    return [(sliced, team) for _, sliced, team in options]
+    # Inner loops can do much better alone only if the team leaves most of the device idle.
+    if options and not tuning.loop_scope and _SMALL_TEAMS * options[0][2].kernel_blocks <= target.cores:
+        nested = limit - _saved_by_inner_kernels(node.op, target, tuning)
+        options = [option for option in options if option[0] < _CLEAR_LOSS * nested]
+    return limit, options

@@ -16,6 +16,7 @@ from braze.devices.cpu import numpy_convolution
 from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.convolution import lower as convolutions
+from braze.passes.expansion import piecewise
 from braze.runtime.executable.kernel import Slice
 from braze.runtime.executable.thunks import LibraryThunk
 from braze.runtime.libraries.contraction import Contraction
@@ -90,6 +91,20 @@ def test_a_depthwise_convolution_in_strips(gpu, name, layout, monkeypatch):
     function = with_gradients(strides, padding, **settings)
     arguments = sample([image["NHWC".index(axis)] for axis in layout], dtype), sample((*taps, 1, image[-1]), dtype)
     assert not check(gpu, function, arguments, None, TOLERANCES[dtype])
+
+
+def test_strips_take_their_bias_and_activation_along(gpu, monkeypatch):
+    monkeypatch.setattr(convolutions, "_LARGE", 0)
+    monkeypatch.setattr(piecewise, "_FEWEST_ELEMENTS", 0)
+
+    def layer(image, kernel, bias):
+        result = lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, NHWC, 16)
+        return jax.nn.silu(result + bias) + image
+
+    arguments = sample((2, 3, 28, 16)), sample((5, 5, 1, 16)), sample((16,))
+    executable = compiled(layer, arguments, gpu.target)
+    assert len(executable.thunks) == 1
+    assert error(run(executable, gpu, arguments)[0], in_float64(layer, arguments)[0]) < TOLERANCES[F32]
 
 
 def test_a_wide_filter_in_strips_that_overhang(gpu, monkeypatch):

@@ -8,6 +8,7 @@ from braze.ir.graph import Graph, Node, Op, Value, make, once_for_each, rebuild
 from braze.passes.expansion.bitonic import expand_sort
 from braze.passes.expansion.concatenations import as_padding, is_cheap_to_select, padding_index, select_piece
 from braze.passes.expansion.interiors import spread_interiors
+from braze.passes.expansion.piecewise import apply_to_pieces
 from braze.passes.expansion.scans import expand_scan
 from braze.passes.expansion.slices import is_only_reduced, push_slices
 from braze.passes.expansion.windows import along_a_diagonal, as_select, placements, select_diagonal, slice_size
@@ -23,7 +24,7 @@ Expansion = Callable[[Node], Sequence[Value]]
 
 def expand(graph: Graph, carries: Iterable[int] = ()) -> Graph:
     """The parameters with the indices `carries` are carried by a loop around `graph`."""
-    graph = push_slices(spread_interiors(graph))
+    graph = push_slices(apply_to_pieces(spread_interiors(graph)))
     carried = _carried_values(graph, carries)
     edges = _edge_updates(graph)
     plans = {node: plan for node in graph.nodes if (plan := _expansion(node, graph, carried, edges))}

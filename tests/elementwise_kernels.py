@@ -40,7 +40,7 @@ ULPS = {
 
 
 def functions_of(dtype):
-    fns = [fn for fn in Fn if kind(dtype) in fn.kinds and fn not in (*CASTS, Fn.SELECT, Fn.THREEFRY)]
+    fns = [fn for fn in Fn if kind(dtype) in fn.kinds and fn not in (*CASTS, Fn.SELECT, Fn.THREEFRY, Fn.EXP2)]
     return [Elementwise(fn, fn.result_type(dtype)) for fn in fns]
 
 

@@ -17,7 +17,7 @@ from braze.plan.chains.ops import ChainPass
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.target import H100
 
-FORCED = Tuning(chain_advantage=0.0)
+FORCED = Tuning(chain_advantage=0.0, tiled_products=False)
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def normal(dtype, *shapes):
 
 
 def passes(function, arguments, target=H100, tuning=None):
-    graph = optimise(imported(function, arguments), target, Options(tuning=tuning or Tuning()))
+    graph = optimise(imported(function, arguments), target, Options(tuning=tuning or Tuning(tiled_products=False)))
     return [node.op for node in graph.all_nodes() if isinstance(node.op, ChainPass)]
 
 

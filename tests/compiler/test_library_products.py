@@ -9,6 +9,7 @@ import pytest
 from compiled_functions import compiled, library_thunks, normal, run
 from rewritten_programs import check_error
 
+from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32, I8
 from braze.passes import epilogues, padded_products, polynomials
 from braze.runtime.libraries.matmul import E4M3, E5M2, FLOAT8, Matmul
@@ -183,6 +184,11 @@ def test_odd_products_are_padded_to_whole_vectors(gpu, formula, monkeypatch):
 def test_a_long_product_with_few_results_is_cut_into_a_batch(gpu, dtype, length, widths):
     rng = np.random.default_rng(0)
     x, y = (rng.integers(-2, 3, (length, width)).astype(dtype) for width in widths)
-    executable = compiled(lambda x, y: jnp.matmul(x.T, y, preferred_element_type=F32), (x, y), gpu.target)
+    executable = compiled(
+        lambda x, y: jnp.matmul(x.T, y, preferred_element_type=F32),
+        (x, y),
+        gpu.target,
+        tuning=Tuning(tiled_products=False),
+    )
     assert [call.batch > 32 for call in calls(executable)] == [True]
     np.testing.assert_array_equal(run(executable, gpu, (x, y))[0], exact(x).T @ exact(y))

@@ -38,6 +38,7 @@ CHOICES = {
     "smallest_blocked_domain": [0, 1 << 19],
     "reuse_unroll": [1, 4],
     "chain_advantage": [0.0, 1.25],
+    "tiled_products": [None, True, False],
     "chain_warps": [(1,), (4, 8)],
     "chain_blocks": [(1,), (3,), (4, 2, 1)],
     "chain_thread_bytes": [(1,), (128, 64)],

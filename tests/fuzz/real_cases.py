@@ -15,6 +15,7 @@ from compiled_functions import module_of
 
 from braze import passes
 from braze.compiler import Options, pipeline
+from braze.cost.tuning import Tuning
 from braze.ir.types import F32, F64, is_float
 from braze.runtime.call import call
 from fuzz.decisions import Decisions
@@ -49,7 +50,7 @@ class RealCase:
         return module_of(self.function, [each.type for each in self.arguments])
 
     def _setting(self, target, rewrites):
-        tuning = replace(Options().tuning, **{"chain_advantage": 0.0} if self.forces_chains else {})
+        tuning = Tuning(chain_advantage=0.0, tiled_products=self.seed % 3 > 0) if self.forces_chains else Tuning()
         return replace(target, cores=self.cores or target.cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
 
     def compiled(self, target, rewrites):

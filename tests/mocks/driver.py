@@ -430,6 +430,17 @@ def cuOccupancyMaxActiveClusters(out, function, address):
     put(out, groups * settings["MULTIPROCESSOR_COUNT"] // math.prod(cluster.value[:3]), c_int)
 
 
+@contextless
+def cuTensorMapEncodeTiled(out, kind: c_int, rank: c_uint, address, extents, strides, box, steps):
+    """With the limits that `cuda.h` states."""
+    sides = list((c_uint * rank).from_address(box))
+    assert address % 16 == 0 and all(0 < extent <= 1 << 32 for extent in words(extents, rank))
+    assert all(stride % 16 == 0 and stride < 1 << 40 for stride in words(strides, rank - 1))
+    assert all(0 < side <= 256 for side in sides)
+    encoded = [address, kind, *words(extents, rank), *words(strides, rank - 1), *sides]
+    (c_uint64 * 16).from_address(out)[:] = encoded + [0] * (16 - len(encoded))
+
+
 @export
 def cuGraphCreate(out, flags: c_uint):
     put(out, register(Graph()))

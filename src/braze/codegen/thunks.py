@@ -134,6 +134,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
             frozenset(index for index, written in enumerate(kernel.written * copies) if not written),
             self._scalars,
             kernel.shared_bytes,
+            tensor_maps=kernel.tensor_maps,
             cooperative=kernel.barrier_buffer is not None,
             unbounded=isinstance(step, TeamStep) and is_unbounded(step.node.op),
         )

@@ -13,6 +13,8 @@ from braze.ir.verify import verify
 from braze.passes.attention.lowering import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
+from braze.passes.contractions.direct import tile_products
+from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.expansion.fills import separate_fills
@@ -92,6 +94,10 @@ PASSES = (
     Pass("counted-loops", lambda g, s: passes.lighten_loops(g, s.budget, wider_types(s.target) if s.rewrites else {})),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
+    Pass(
+        "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
+    ),
+    Pass("tiled-products", lambda g, s: tile_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("chains", _lower_chains),
     Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),

@@ -116,6 +116,10 @@ class Tuning:
     """In a loop, a scan or sort up to this length is decomposed, so that a thread or a warp can run it."""
     most_consumed_cost: int = 96
     """Of the maps that a scan or a sort applies to its results before it stores them."""
+    tiled_products: bool | None = None
+    """Whether products and sweeps run on Hopper's tensor cores wherever they can, or nowhere. None: where that pays."""
+    finisher_cost: int = 160
+    """The most work for each element that follows a product in its kernel."""
     chain_advantage: float = 1.25
     """How many times as fast passes over a product must seem as storing it. With zero, all that can run are made."""
     chain_warps: tuple[int, ...] = (4, 8)

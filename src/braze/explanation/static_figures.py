@@ -15,6 +15,7 @@ from braze.ir.foreign import ForeignCall
 from braze.ir.linalg import Linalg
 from braze.ir.source import Source
 from braze.ir.types import F32, F64
+from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.recompute import is_literal
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
@@ -97,6 +98,8 @@ class Describer:
         instructions = list(ir.walk(kernel.body))
         scopes = [planned.team.scope] if isinstance(planned, TeamStep) else map(_scope, instructions)
         step.scope, step.ir = _SCOPE_NAMES[max(scopes, default=Scope.THREAD)], kernel.text
+        if isinstance(planned, ContractionStep):
+            step.bytes, step.operations, step.unit = work.contraction_work(planned)
         joined = [cast(KernelStep, member.step) for member in members]
         if isinstance(planned, KernelStep):
             step.bytes = sum(map(work.kernel_bytes, joined))

@@ -10,6 +10,7 @@ from braze.explanation.work import parts_of
 from braze.ir import ops
 from braze.ir.callback import Callback
 from braze.ir.graph import Node, Value
+from braze.passes.contractions.ops import Contraction
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.substitution import Substitute
@@ -31,6 +32,7 @@ _KINDS = {
     TransformLines: "a Fourier transform",
     Tridiagonalise: "a reduction to tridiagonal form",
     ChainPass: "a product fused with its consumers",
+    Contraction: "a product on tensor cores",
     LibraryOp: "a library call",
     Callback: "a callback",
     ops.While: "a loop",

@@ -9,12 +9,12 @@ from braze.ir import ops
 from braze.ir.graph import Node
 from braze.ir.linalg import Fft
 from braze.ir.types import C128, F32, F64, DType
+from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.recompute import INLINABLE
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import traffic
 from braze.plan.kernels.batches import RecordStep
-from braze.plan.kernels.rows import RowStep
-from braze.plan.steps import KernelStep, Step
+from braze.plan.steps import KernelStep, Step, TiledStep
 from braze.runtime.executable.thunks import LibraryThunk, Thunk, accesses
 from braze.runtime.libraries.attention import Sdpa
 from braze.runtime.libraries.contraction import Contraction
@@ -39,15 +39,12 @@ def parts_of(step: KernelStep) -> list[KernelStep]:
     return [*parts_of(step.prologue), step] if step.prologue else [step]
 
 
-def _stages(step: KernelStep | RecordStep | RowStep) -> list[Stage]:
-    if isinstance(step, RowStep):
-        return step.stages
-    regions = step.regions if isinstance(step, RecordStep) else [part.region for part in parts_of(step)]
-    return [stage for region in regions for stage in region.stages]
+def _stages(step: KernelStep | TiledStep) -> list[Stage]:
+    return step.stages if isinstance(step, TiledStep) else [stage for part in parts_of(step) for stage in part.stages]
 
 
 def nodes_of(step: Step) -> list[Node]:
-    if isinstance(step, KernelStep | RecordStep | RowStep):
+    if isinstance(step, KernelStep | TiledStep):
         return [node for stage in _stages(step) for node in _stage_nodes(stage)]
     return [step.node, *(node for graph in step.node.op.graphs for node in graph.all_nodes())]
 
@@ -69,6 +66,19 @@ def kernel_operations(step: KernelStep | RecordStep) -> int:
         return domain * stage.is_reduction + sum(min(node.results[0].type.size, domain) for node in elementwise)
 
     return sum(map(count, _stages(step)))
+
+
+def contraction_work(step: ContractionStep) -> tuple[int, int, Unit]:
+    """Its bytes, and its arithmetic with the unit for that. Terms outside any bounds count too."""
+    assert step.schedule
+    work, touched = step.schedule.work, dict.fromkeys(step.reads, 0)
+    for load in step.loads:
+        touched[load.value] = min(touched[load.value] + traffic(load), load.value.type.nbytes)
+    writes = {write for stage in step.stages for write in stage.writes if write.value in step.writes}
+    parts = {write.value for stage in step.stages if stage.is_partial_writer for write in stage.writes}
+    written = sum(traffic(write) if write.value in parts else write.value.type.nbytes for write in writes)
+    operations = 2 * work.batch * work.rows * work.depth * sum(work.widths + work.transients)
+    return sum(touched.values()) + written, operations, unit_for(step.node.operands[0].dtype, True)
 
 
 def thunk_bytes(thunk: Thunk) -> int:

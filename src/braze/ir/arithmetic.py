@@ -115,6 +115,7 @@ _ON_VALUES: dict[Fn, Callable[..., Array]] = {
     Fn.RSQRT: lambda x: 1 / np.sqrt(x),
     Fn.CBRT: np.cbrt,
     Fn.EXP: np.exp,
+    Fn.EXP2: np.exp2,
     Fn.EXPM1: np.expm1,
     Fn.LOG: np.log,
     Fn.LOG1P: np.log1p,

@@ -57,6 +57,8 @@ class Fn(Enum):
     RSQRT = "rsqrt", 1, _FLOAT, 4
     CBRT = "cbrt", 1, _FLOAT, 16
     EXP = "exp", 1, _FLOAT, 6
+    EXP2 = "flushing_exp2", 1, _FLOAT, 2
+    """One instruction of a GPU, for float32 alone: a power of two, or zero if that is denormal. No program names it."""
     EXPM1 = "expm1", 1, _FLOAT, 16
     LOG = "log", 1, _FLOAT, 16
     LOG1P = "log1p", 1, _FLOAT, 24

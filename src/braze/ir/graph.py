@@ -129,6 +129,12 @@ class Graph:
                     pending.append(operand.node)
         return sorted(seen, key=attrgetter("serial"))
 
+    def in_order(self, nodes: list[Node]) -> Graph:
+        """The same function, to be rebuilt in another order in which each node still follows its operands."""
+        reordered = Graph(self.parameters, self.results, self.effects)
+        reordered.nodes = nodes
+        return reordered
+
     def all_nodes(self) -> Iterator[Node]:
         """Its own, and those of every graph inside it."""
         for node in self.nodes:

@@ -75,6 +75,7 @@ def register_capabilities() -> None:
     from braze.jax_compat.linalg import register_linalg
     from braze.jax_compat.originals import register_originals
     from braze.jax_compat.platforms import register_platform_choices
+    from braze.jax_compat.ragged import register_ragged_dot
     from braze.jax_compat.threefry import register_threefry
     from braze.runtime.process.forks import FORKED
 
@@ -93,6 +94,7 @@ def register_capabilities() -> None:
     register_layouts()
     register_linalg(PLATFORM)
     register_originals()
+    register_ragged_dot(PLATFORM)
     register_threefry(PLATFORM)
     register_platform_choices()
     os.register_at_fork(after_in_child=lambda: divert(mlir, "lower_jaxpr_to_module", _is_for_braze, refuse))

@@ -42,7 +42,7 @@ def lower_products(graph: Graph, target: Target, *, epilogues: bool = True, gene
         by_rows: set[Node] = set()
         for node in old.nodes:
             if isinstance(node.op, ops.Dot) and goes_to_library(node, target, generate, id(old) in in_loops):
-                if generate is None and _has_ragged_short_rows(node, target):
+                if generate is None and has_ragged_short_rows(node, target):
                     by_rows.add(node)
                     continue
                 claim = claim_product(node, old, target, rewrites=epilogues and target.is_gpu, taken=claims)
@@ -92,14 +92,13 @@ def goes_to_library(node: Node, target: Target, generate: bool | None = None, in
     return generate is False or not (skinny or batch * m * n * k <= (_SMALL if dtype == F32 else _SMALL_NARROW))
 
 
-def _has_ragged_short_rows(node: Node, target: Target) -> bool:
+def has_ragged_short_rows(node: Node, target: Target) -> bool:
     """Whether it takes many rows that are not whole vectors, which the library loads slowly, through a small matrix."""
     (batch, m, n, k), left = dimensions(node), node.operands[0]
     is_tall = batch == 1 and m >= _TALL and max(n, k) < _SHORT_ROW and n * k <= _SMALL_MATRIX
     is_dense = as_view(left)[1] == identity_position(left.shape)
-    return (
-        target.is_gpu and left.dtype == node.results[0].dtype == F32 and is_tall and is_dense and bool(n % 4 or k % 4)
-    )
+    vector = target.vector_bytes // left.dtype.itemsize
+    return target.is_gpu and left.dtype in (F32, BF16, F16) and is_tall and is_dense and bool(n % vector or k % vector)
 
 
 def _generated_product(op: ops.Dot, left: Value, right: Value) -> Value:

@@ -6,12 +6,16 @@ from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.custom import Emitted
 from braze.ir.graph import Graph, Node, once_for_each
+from braze.passes.contractions.ops import Contraction
 from braze.passes.library import LibraryOp
 from braze.passes.rows.ops import RowOp
+from braze.plan.contractions.finishers import plan_contractions
+from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.merge import merge_regions
 from braze.plan.fusion.partials import split_off_partials
 from braze.plan.fusion.partition import find_stages, storage
 from braze.plan.fusion.region import Region
+from braze.plan.fusion.stage import Stage
 from braze.plan.kernels.batches import gather_records
 from braze.plan.kernels.persistent import plan_team
 from braze.plan.kernels.prologues import absorb_prologues
@@ -33,15 +37,10 @@ def scheduler_for(target: Target, tuning: Tuning) -> Scheduler:
 def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, int]] = ()) -> Plan:
     """`aliases` pairs each result that is to replace a parameter in memory with that parameter."""
     staging = find_stages(graph, scheduler.tuning)
-    steps: list[Step] = [
-        RowStep(stage.node, replaced=op.updated, stage=stage)
-        if isinstance(op := stage.node.op, RowOp)
-        else KernelStep(Region([stage]))
-        for stage in staging.stages
-    ]
     inner_plan = once_for_each(lambda inner, *aliases: make_plan(inner, scheduler, aliases))
-    steps = _merged(steps + [_call(node, graph, scheduler, inner_plan) for node in staging.calls], scheduler)
+    steps = [*map(_step_for, staging.stages), *(_call(node, graph, scheduler, inner_plan) for node in staging.calls)]
     results = [storage(result) for result in graph.results]
+    steps = _merged(plan_contractions(steps, set(results), scheduler.target, scheduler.tuning), scheduler)
     is_whole_gpu = isinstance(scheduler, GpuScheduler) and scheduler.tuning.fuse
     if scheduler.tuning.fuse:
         steps = absorb_consumers(steps, set(results), scheduler.tuning)
@@ -51,13 +50,21 @@ def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, i
 
     needed = {*results, *(value for step in steps for value in inputs(step))}
     for step in steps:
-        if isinstance(step, KernelStep):
+        if isinstance(step, KernelStep | ContractionStep):
             updated = {new for _, new in step.updates}
             step.stored = [value for value in step.writes if value in needed or value in updated]
     if is_whole_gpu:
         steps = absorb_prologues(steps, set(results), scheduler)
     replacements = [(graph.parameters[parameter], results[result]) for result, parameter in aliases]
     return Plan(graph, order_steps(steps, {*results, *graph.parameters}, replacements))
+
+
+def _step_for(stage: Stage) -> Step:
+    if isinstance(op := stage.node.op, Contraction):
+        return ContractionStep(stage.node, roots=[stage])
+    return (
+        RowStep(stage.node, replaced=op.updated, stage=stage) if isinstance(op, RowOp) else KernelStep(Region([stage]))
+    )
 
 
 def _call(node: Node, graph: Graph, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> CallStep:

@@ -99,6 +99,9 @@ class CallStep:
     def writes(self) -> list[Value]:
         return list(self.node.results)
 
+    def may_overwrite(self, written: Value, read: Value) -> bool:
+        return False
+
     @property
     def workspace_bytes(self) -> int:
         return self.node.op.workspace_bytes if isinstance(self.node.op, LibraryOp | Emitted) else 0

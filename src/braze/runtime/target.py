@@ -51,6 +51,11 @@ class Target:
         return self.capability >= 80
 
     @property
+    def has_warpgroup_products(self) -> bool:
+        """Hopper's `wgmma`, which later GPUs lack."""
+        return self.capability == 90
+
+    @property
     def has_fast_float64(self) -> bool:
         """Whether float64 runs at about half the rate of float32. On other GPUs it is 32 or 64 times slower."""
         return self.capability in (0, 80, 90, 100)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from braze.codegen.contractions.loaders import as_terms
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.leaf import RowKernel
 from braze.codegen.tile import ir
@@ -20,13 +21,12 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div
-from braze.ir.types import F32, I32, DType
+from braze.ir.types import DType
 from braze.plan.chains.ops import QUAD
 from braze.plan.fusion.recompute import INLINABLE
 from braze.runtime.target import WARP
 
 _PADDING = 2  # vectors after each line in shared memory, which put the four that a quad reads in different banks
-_HALF_OF_TF32, _NAN = 1 << 12, 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,6 @@ def apply(builder: TileBuilder, fn: Fn, *operands: Tile | float, dtype: DType | 
     common = [operand for operand in operands if isinstance(operand, Tile)][-1].dtype
     tiles = [each if isinstance(each, Tile) else builder.literal(np.asarray(each, common)) for each in operands]
     return builder.apply(ops.Elementwise(fn, dtype or fn.result_type(common)), *tiles)
-
-
-def as_terms(builder: TileBuilder, tile: Tile, excess: Expr) -> Tile:
-    """With zeros where `excess` is positive. Tensor cores ignore the low 13 bits of a float32, so it is rounded."""
-    if tile.dtype == F32:
-        rounded = apply(builder, Fn.ADD, apply(builder, Fn.BITCAST, tile, dtype=I32), _HALF_OF_TF32)
-        bits = apply(builder, Fn.SELECT, apply(builder, Fn.EQ, tile, tile), rounded, _NAN)
-        tile = apply(builder, Fn.BITCAST, bits, dtype=F32)
-    return apply(builder, Fn.SELECT, builder.mask([excess]), tile, 0) if excess.high > 0 else tile
 
 
 def load_operand(kernel: RowKernel, operand: Value, batch: Expr, free: Run, depth: Run) -> Tile:

@@ -18,7 +18,7 @@ _ON_CODES = {Fn.NEG: formats.negate, Fn.ABS: formats.absolute}
 
 Rules = dict[Fn, Callable[..., Value]]
 _HOST: Rules = elementary.RULES | trigonometry.RULES
-_GPU: Rules = _HOST | {Fn.DIV: elementary.divide}
+_GPU: Rules = _HOST | {Fn.DIV: elementary.divide, Fn.EXP2: lambda p, x: p.exp2(x)}
 _GPU_NARROW: Rules = _GPU | coarse.RULES
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from braze.codegen.chains.kernel import ChainKernel
+from braze.codegen.contractions.kernel import emit_contraction
 from braze.codegen.stages.batches import emit_records
 from braze.codegen.stages.fourier import FourierKernel
 from braze.codegen.stages.radix import CountKernel, DistributeKernel
@@ -17,6 +18,7 @@ from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
+from braze.plan.contractions.step import ContractionStep
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.steps import TiledStep
 
@@ -38,4 +40,6 @@ _EMITTERS: dict[type, Callable[..., object]] = {
 def emit_tiled(step: TiledStep, site: Site) -> None:
     if isinstance(step, RecordStep):
         return emit_records(step, site)
+    if isinstance(step, ContractionStep):
+        return emit_contraction(step, site)
     _EMITTERS[type(step.node.op)](step, site, step.node.op)

@@ -1,5 +1,6 @@
 """Reductions that span several blocks: each block stores a partial result, and a new stage combines them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import ops
@@ -29,8 +30,8 @@ def split_off_partials(region: Region, schedule: Schedule) -> tuple[Region, list
     for stage in region.stages:
         parts = part_count(stage, region, schedule) if stage.is_reduction else 1
         if parts > 1:
-            partials = tuple(placeholder(TensorType((parts, *out.shape), out.dtype), _PARTIAL) for out in stage.outputs)
-            finishers.append(Region([_finisher(stage, partials)]))
+            partials = partial_results([TensorType((parts, *output.shape), output.dtype) for output in stage.outputs])
+            finishers.append(Region([finishing_stage(stage, partials)]))
             stage = replace(stage, outputs=partials)
         stages.append(stage)
     return Region(stages) if finishers else region, finishers
@@ -41,11 +42,15 @@ def placeholder(type: TensorType, tag: int = -1) -> Value:
     return Node(Parameter(tag, type), ()).results[0]
 
 
+def partial_results(types: Sequence[TensorType]) -> tuple[Value, ...]:
+    return tuple(placeholder(type, _PARTIAL) for type in types)
+
+
 def is_partial(value: Value) -> bool:
     return isinstance(value.op, Parameter) and value.op.index == _PARTIAL
 
 
-def _finisher(stage: Stage, partials: tuple[Value, ...]) -> Stage:
+def finishing_stage(stage: Stage, partials: tuple[Value, ...]) -> Stage:
     assert isinstance(stage.node.op, ops.Reduce)
     identities = stage.node.operands[len(partials) :]
     node = Node(ops.Reduce((0,), stage.node.op.combiner), partials + identities, stage.node.source)

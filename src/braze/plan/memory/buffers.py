@@ -12,7 +12,7 @@ from braze.ir.placement import OnHost
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
 from braze.plan.schedules.schedule import Schedule
-from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs, outputs
+from braze.plan.steps import CallStep, KernelStep, Plan, Step, TiledStep, inputs, outputs
 from braze.runtime.executable.kernel import Slice
 
 _SLIGHT_COPY = 1024  # bytes
@@ -144,7 +144,9 @@ def alternating_carries(body: Plan, in_kernel: bool) -> set[int]:
         if new in writers and old in last_reader:
             step, gap = body.steps[writers[new]], last_reader[old] - writers[new]
             read = [value for value in inputs(step) if origins.get(value, value) is old]
-            overwrites = isinstance(step, KernelStep) and all(step.may_overwrite(new, value) for value in read)
+            overwrites = isinstance(step, KernelStep | TiledStep) and all(
+                step.may_overwrite(new, value) for value in read
+            )
             copies = gap > 0 or (gap == 0 and not overwrites)
             if (copies and new.type.nbytes > _SLIGHT_COPY) if in_kernel else (copies or new.type.size == 1):
                 found.add(index)
@@ -301,7 +303,7 @@ class _Walk:
         step, written = birth
         occupants = [value for value in step.reads if self.buffers[value] is destination]
         return (
-            isinstance(step, KernelStep)
+            isinstance(step, KernelStep | TiledStep)
             and not any(self.buffers[new] is destination for _, new in step.updates)
             and all(step.may_overwrite(written, value) for value in occupants)
         )

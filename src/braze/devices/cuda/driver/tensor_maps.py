@@ -3,7 +3,7 @@
 import ctypes
 from functools import lru_cache
 
-from braze.devices.cuda.driver.api import cuda
+from braze.devices.cuda.driver.api import bindings, cuda
 from braze.errors import DeviceError
 from braze.runtime.executable.kernel import LINE_BYTES, TensorMap
 
@@ -14,13 +14,13 @@ _STAND_INS = 1 << 32, (1 << 46) + 48
 def _encoded_at(view: TensorMap, address: int) -> tuple[int, ...]:
     kind = "TFLOAT32" if view.rounds_to_tf32 else f"UINT{8 * view.itemsize}"
     encoded = cuda.cuTensorMapEncodeTiled(
-        cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{kind}"],
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(view.extents),
         address,
-        list(map(cuda.cuuint64_t, view.extents)),
-        list(map(cuda.cuuint64_t, view.strides)),
-        list(map(cuda.cuuint32_t, (LINE_BYTES // view.itemsize, view.lines, 1))),
-        list(map(cuda.cuuint32_t, (1, 1, 1))),
+        list(map(bindings().cuuint64_t, view.extents)),
+        list(map(bindings().cuuint64_t, view.strides)),
+        list(map(bindings().cuuint32_t, (LINE_BYTES // view.itemsize, view.lines, 1))),
+        list(map(bindings().cuuint32_t, (1, 1, 1))),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -1,0 +1,1 @@
+"""Emits the kernels that run on Hopper's tensor cores."""

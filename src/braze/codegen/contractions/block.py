@@ -1,0 +1,227 @@
+"""What every role in a contraction's block knows: its tiles, its shared memory, and how to compute an element."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from braze.codegen.contractions.rings import PlacedRing
+from braze.codegen.stages.elemental import Elemental
+from braze.codegen.stages.layout import Layout
+from braze.codegen.stages.site import Site
+from braze.codegen.tile import ir
+from braze.codegen.tile.asynchronous import Fragment, Panels, Uniform
+from braze.codegen.tile.ir import Memory, Tile
+from braze.cost.tensor_cores import BARRIER_BYTES, GRANULE, SLAB_BYTES, WARP_ROWS
+from braze.ir import ops
+from braze.ir.accesses import Access, operand_accesses
+from braze.ir.expr import ZERO, Expr, Lookup, const, delinearise, minimum
+from braze.ir.functions import Fn
+from braze.ir.graph import Value
+from braze.ir.indexing import axis_variables, identity_position
+from braze.ir.sizes import ceil_div, round_up
+from braze.ir.types import I32, DType
+from braze.passes.contractions.ops import Contraction
+from braze.plan.contractions.loads import Operand, operands_of
+from braze.plan.contractions.step import ContractionStep
+from braze.runtime.target import WARP
+
+_EARLY_BYTES = 192
+"""What a thread may hold of the loads for its next iteration."""
+
+
+class ResultTile(NamedTuple):
+    batch: Expr
+    row: Expr
+    column: Expr
+    """These two number tiles, not elements."""
+    first: Expr
+    steps: Expr
+    """The first step along the depth, and how many follow from there."""
+
+
+def clamped(coordinate: Expr, extent: int) -> Expr:
+    return minimum(coordinate, const(extent - 1))
+
+
+def vector_in(start: Expr, element: Expr, extent: int) -> tuple[Expr, Expr]:
+    """The coordinates of a vector that starts at a multiple of its width, kept in bounds, and their excess."""
+    width = element.high + 1
+    if extent % width:
+        return clamped(start + element, extent), start + element - (extent - 1)
+    return clamped(start // width, extent // width) * width + element, start // width - (extent // width - 1)
+
+
+class Block:
+    def __init__(self, step: ContractionStep, site: Site) -> None:
+        assert step.schedule and isinstance(step.node.op, Contraction)
+        self.step, self.site, self.builder, self.op = step, site, site.builder, step.node.op
+        self.work, self.tiling, self.blocks, rings = step.schedule
+        self.loaded = {value: site.places[value] for value in step.reads}
+        stored = {read.value for root in step.roots for read in root.reads}
+        self.staying, self.changing = operands_of([root.node for root in step.roots], stored)
+        self.dtype = step.node.operands[0].dtype
+
+        start = round_up(site.shared_bytes, 1024)
+        self.slabs = start + sum(ring.slots * ring.slot_bytes for ring in rings)
+        barriers = self.slabs + self.tiling.warps * SLAB_BYTES
+        site.shared_bytes, self.rings = barriers + BARRIER_BYTES, list[PlacedRing]()
+        for ring in rings:
+            self.rings.append(PlacedRing(ring, start, barriers))
+            start, barriers = start + ring.slots * ring.slot_bytes, barriers + self.rings[-1].barrier_bytes
+        self.lane = site.thread % WARP
+        self.warp = self._uniform(self.builder.index(site.thread // WARP, I32), self.tiling.threads // WARP)
+
+    def _uniform(self, word: Tile, extent: int) -> Expr:
+        return self.builder.bind(self.builder.obtain(Uniform(), I32, word), extent)
+
+    @property
+    def consumer(self) -> Expr:
+        """The number of a consumer's warp."""
+        return self.warp % self.tiling.warps
+
+    def shared(self, dtype: DType, *, swizzled: bool = False) -> Memory:
+        """All of shared memory. The kernel orders its own accesses, so no barrier is derived for these."""
+        return Memory(dtype, "shared", swizzled=swizzled)
+
+    def elemental(
+        self,
+        layout: Layout,
+        held: Mapping[Value, Tile] | None = None,
+        early: Callable[[Access], Tile | None] = lambda access: None,
+    ) -> Elemental:
+        return Elemental(self.builder, layout, self.loaded, held or {}, early)
+
+    def element(self, value: Value, *coordinates: Expr) -> Tile:
+        layout = Layout(dict(zip(axis_variables(value.shape), coordinates, strict=True)))
+        return self.elemental(layout).tile(Access(value, identity_position(value.shape)))
+
+    def evaluate(self, wanted: Value, known: dict[Value, Tile], other: Callable[[Value], Tile]) -> Tile:
+        """A value of a scalar function. `other` gives those that are neither constants nor elementwise."""
+        pending = [wanted]
+        while pending:
+            value = pending[-1]
+            if value in known:
+                pending.pop()
+            elif missing := [operand for operand in value.operands if operand not in known]:
+                pending += missing
+            elif isinstance(value.op, ops.Elementwise):
+                known[value] = self.builder.apply(value.op, *map(known.__getitem__, value.operands))
+            else:
+                known[value] = (
+                    self.builder.literal(op.array) if isinstance(op := value.op, ops.Constant) else other(value)
+                )
+        return known[wanted]
+
+    def _coordinates(self, number: Expr) -> list[Expr]:
+        """Tiles that run together lie in a band of rows, so that they share operands in the second-level cache."""
+        batch, rows, columns = self.tiling.tiles(self.work)
+
+        def footprint(band: int) -> int:
+            across = min(ceil_div(self.blocks, band), columns)
+            return ceil_div(self.blocks, across) * self.tiling.rows + across * self.tiling.columns
+
+        band = min((band for band in range(1, min(rows, self.blocks) + 1) if rows % band == 0), key=footprint)
+        member, major, column, minor = delinearise(number, [batch, rows // band, columns, band])
+        return [member, major * band + minor, column]
+
+    @contextmanager
+    def each_tile(self) -> Iterator[ResultTile]:
+        """The loop over this block's tiles. Under a causal mask a tile's work grows with its row, so each block of a
+        bounded sweep takes them in pairs, from both ends.
+        """
+        builder, blocks, (batch, rows, columns) = self.builder, self.blocks, self.tiling.tiles(self.work)
+        is_paired = self.work.bounded and self.work.transients and rows % 2 == 0 and batch * rows >= 2 * blocks
+        count = batch * rows * columns // (2 if is_paired else 1)
+        turns = const(count // blocks) if count % blocks == 0 else (count + blocks - 1 - self.site.block) // blocks
+        with builder.loop(turns * (2 if is_paired else 1)) as turn:
+            if is_paired:
+                member, near = delinearise(clamped(turn // 2 * blocks + self.site.block, count), [batch, rows // 2])
+                ends = [builder.index(each, I32) for each in (rows - 1 - near, near)]
+                row, column = builder.bind(builder.call(Fn.SELECT, builder.mask([turn % 2]), *ends), rows), ZERO
+            else:
+                member, row, column = self._coordinates(clamped(turn * blocks + self.site.block, count))
+            yield ResultTile(member, row, column, *self._steps(member, row))
+
+    def _steps(self, member: Expr, row: Expr) -> tuple[Expr, Expr]:
+        builder, depth, steps = self.builder, self.tiling.depth, ceil_div(self.work.depth, self.tiling.depth)
+        if not self.op.bounded:
+            return ZERO, const(steps)
+        granule = row * self.tiling.rows // GRANULE
+        first, stop = (
+            builder.call(Fn.MIN, builder.call(Fn.MAX, self.element(bound, member, granule), 0), self.work.depth)
+            for bound in self.op.bounds(self.step.node.operands)
+        )
+        first, stop = (builder.call(Fn.DIV, each, depth) for each in (first, builder.call(Fn.ADD, stop, depth - 1)))
+        # One more than is possible keeps the loop from being taken for one that always runs once.
+        count = builder.call(Fn.MAX, builder.call(Fn.SUB, stop, first), 0)
+        return self._uniform(first, steps + 1), self._uniform(count, steps + 2)
+
+    def depth_start(self, tile: ResultTile, step: Expr) -> Expr:
+        return clamped(tile.first + step, ceil_div(self.work.depth, self.tiling.depth)) * self.tiling.depth
+
+    def warp_row(self, tile: ResultTile) -> Expr:
+        """The first of a consumer warp's rows."""
+        return tile.row * self.tiling.rows + self.consumer * WARP_ROWS
+
+    def fragment(self, half: Fragment | None, columns: int) -> Fragment:
+        """The variables for so many columns of accumulators. Fragments of the same rows must share their `half`."""
+        own = half.half if half else self.builder.variable(ir.UNROLLED, 2)
+        return Fragment(own, self.builder.variable(ir.UNROLLED, columns // 8), self.builder.variable(ir.VECTOR, 2))
+
+    def fragment_point(self, fragment: Fragment) -> tuple[Expr, Expr]:
+        """The row within the warp's, and the first column of the pair, that a register holds."""
+        return self.lane // 4 + fragment.half.expr * 8, fragment.block.expr * 8 + self.lane % 4 * 2
+
+    def matrix(self, placed: PlacedRing, slot: Expr, operand: Operand, *, is_left: bool = False) -> tuple[Expr, Panels]:
+        """Where a warpgroup finds an operand. Of a left one it takes its own 64 rows."""
+        _, panel_bytes = operand.load.panels(self.tiling)
+        own = self.consumer // 4 * (64 * 128 if operand.depth_is_minor else panel_bytes) if is_left else ZERO
+        return placed.offset(slot) + placed.ring.offsets[operand.load] + own, Panels(
+            operand.depth_is_minor, panel_bytes
+        )
+
+    def multiplied_depth(self, depth: int) -> int:
+        """In whole instructions."""
+        return round_up(depth, 32 // self.dtype.itemsize)
+
+    def zero(self, dtype: DType) -> Tile:
+        return self.builder.literal(np.zeros((), dtype))
+
+
+class EarlyLoads:
+    """Loads what an iteration needs one iteration ahead, so that the loop does not wait for memory."""
+
+    def __init__(self, block: Block, wanted: Sequence[Access], held: Sequence[Value], layout: Layout) -> None:
+        """`layout` is that of the first iteration."""
+        self.block, self._declared = block, dict[Access, Tile]()
+        found = list(dict.fromkeys(wanted))
+        for access in found:
+            if access.value not in block.loaded and access.value not in held:
+                found += [operand for operand in operand_accesses(*access) if operand not in found]
+
+        def dims(access: Access) -> set:
+            coordinates = (layout.coordinates[variable] for variable in access.position.variables)
+            return {dim for coordinate in coordinates for dim in coordinate.variables if ir.is_register(dim)}
+
+        def size(access: Access) -> int:
+            return access.value.dtype.itemsize * math.prod(dim.extent for dim in dims(access))
+
+        direct = [each for each in found if not any(isinstance(atom, Lookup) for atom in each.position.atoms())]
+        room, elemental = _EARLY_BYTES, block.elemental(layout)
+        for access in sorted((each for each in direct if each.value in block.loaded), key=size, reverse=True):
+            if size(access) <= room:
+                room -= size(access)
+                self._declared[access] = block.builder.declare(elemental.tile(access), dims(access))
+
+    def advance(self, following: Layout | None) -> Callable[[Access], Tile | None]:
+        """Gives this iteration's loads, and starts those of the following one."""
+        builder = self.block.builder
+        current = {access: builder.read(declared) for access, declared in self._declared.items()}
+        if following:
+            elemental = self.block.elemental(following)
+            for access, declared in self._declared.items():
+                builder.assign(declared, elemental.tile(access))
+        return current.get

@@ -1,0 +1,70 @@
+"""The kernel of a contraction. Its blocks are persistent, and their warps have roles.
+
+Consumer warpgroups multiply and finish. One warp starts TMA's copies, and workers compute what TMA cannot copy. The
+loaders run ahead, into the next tile while the consumers finish this one.
+"""
+
+from braze.codegen.contractions.block import Block
+from braze.codegen.contractions.finishing import Finishing
+from braze.codegen.contractions.loaders import Copier, Workers, computed_parts, copied_loads
+from braze.codegen.contractions.rings import Cursor
+from braze.codegen.contractions.sweeps import consume_sweep
+from braze.codegen.stages.site import Site
+from braze.codegen.tile import ir
+from braze.codegen.tile.asynchronous import AwaitProducts, Fence, Multiply, SetRegisters, WriteAccumulators
+from braze.cost.tensor_cores import CONSUMER_REGISTERS, LOADER_REGISTERS
+from braze.ir.types import F32
+from braze.passes.contractions.ops import Sweep
+from braze.plan.contractions.step import ContractionStep
+from braze.plan.schedules.schedule import Scope
+from braze.runtime.target import WARP
+
+
+def emit_contraction(step: ContractionStep, site: Site) -> None:
+    block, builder = Block(step, site), site.builder
+    tiling, warp = block.tiling, block.warp
+    worker_warps = tiling.workers // WARP
+    with builder.when(site.thread):
+        for placed in block.rings:
+            placed.initialise(
+                builder, bool(copied_loads(placed)) + worker_warps * bool(computed_parts(placed)), tiling.warps
+            )
+        builder.issue(Fence())
+    builder.issue(ir.Barrier(Scope.BLOCK))
+    with builder.when(tiling.warps - warp, uniform=True):
+        if tiling.reallocates:
+            builder.issue(SetRegisters(LOADER_REGISTERS, grows=False))
+        copier = tiling.warps + worker_warps
+        with builder.branch(builder.mask([warp - copier, copier - warp]), uniform=True):
+            maps = Copier(block).maps
+        if tiling.workers:
+            with builder.when(warp + 1 - copier, uniform=True):
+                Workers(block, (site.thread + -tiling.warps * WARP % tiling.workers) % tiling.workers)
+    with builder.when(warp + 1 - tiling.warps, uniform=True):
+        if tiling.reallocates:
+            builder.issue(SetRegisters(CONSUMER_REGISTERS, grows=True))
+        consume_sweep(block, block.op) if isinstance(block.op, Sweep) else _consume_products(block)
+    accumulators = tiling.accumulators(block.work)
+    site.settings |= {"tensor_maps": tuple(maps), "accumulators": accumulators, "min_blocks": tiling.resident}
+
+
+def _consume_products(block: Block) -> None:
+    """A step's products run on while the next step's are started, so each slot is released one step late."""
+    builder, tiling, results, (placed,) = block.builder, block.tiling, block.step.results, block.rings
+    cursor, (left, *rights) = Cursor(builder, placed, fills=False), block.changing
+    columns, depth = tiling.width(results[0].shape[2]), block.multiplied_depth(min(tiling.depth, block.work.depth))
+    firsts = {result: index * columns // 2 for index, result in enumerate(results)}
+    with block.each_tile() as tile:
+        finishing = Finishing(block, tile, results)
+        for first in firsts.values():
+            builder.issue(WriteAccumulators(first, block.fragment(None, columns)), block.zero(F32))
+        with builder.loop(tile.steps) as step:
+            slot = cursor.acquire()
+            for first, right in zip(firsts.values(), rights):
+                operands = *block.matrix(placed, slot, right), *block.matrix(placed, slot, left, is_left=True)
+                builder.issue(Multiply(first, columns, depth, block.dtype, True, *operands))
+            builder.issue(AwaitProducts(len(rights)))
+            cursor.release(cursor.latest(1), builder.mask([block.lane, 1 - step]))
+        builder.issue(AwaitProducts())
+        cursor.release(cursor.latest(), builder.mask([block.lane, 1 - tile.steps]))
+        finishing.run(firsts, {})

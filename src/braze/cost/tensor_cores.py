@@ -1,0 +1,182 @@
+"""Chooses the tiling of a kernel on Hopper's tensor cores: which tilings fit, and how many clocks each would take."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from braze.ir.interning import memoised
+from braze.ir.sizes import ceil_div, round_up
+from braze.runtime.executable.kernel import LINE_BYTES
+from braze.runtime.target import CORE_REGISTERS, WARP, Target
+
+WARPGROUP_ROWS, WARP_ROWS = 64, 16
+WIDEST = 256
+"""The most columns of one `wgmma`."""
+GRANULE = 128
+"""A bounded contraction has one pair of bounds for each so many rows, and those are rounded to so many terms."""
+SLAB_BYTES = WARP_ROWS * (LINE_BYTES + 32)
+"""The shared memory through which a warp turns its accumulators into vectors along rows."""
+BARRIER_BYTES = 512
+LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+CLOCKS_PER_US = 1700
+
+_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1650, 52
+_LATENCY, _START = 800, 3500
+_SPARE_REGISTERS = 36
+_RESERVED_BYTES = 1024
+"""Of shared memory, for each block."""
+
+
+class Work(NamedTuple):
+    """What a kernel computes. For each of `batch * rows` rows it sums along `depth`."""
+
+    batch: int
+    rows: int
+    depth: int
+    itemsize: int
+    widths: tuple[int, ...]
+    """The columns of each product that it accumulates."""
+    transients: tuple[int, ...] = ()
+    """For a sweep, the depth of each product that it makes anew in every step."""
+    cost: int = 0
+    """For a sweep, the instructions for each element of a transient."""
+    staged_bytes: int = 0
+    """For a sweep, what threads compute for each column ahead of the consumers."""
+    side_bytes: int = 0
+    """For a sweep, what it loads for each element."""
+    computes_operands: bool = False
+    bounded: bool = False
+
+
+class Tiling(NamedTuple):
+    consumers: int
+    """The warpgroups that multiply."""
+    columns: int
+    """The most for each product in one tile of the result."""
+    depth: int
+    """For each step."""
+    workers: int
+    """The threads that compute what TMA cannot copy."""
+    resident: int
+    """The blocks on each multiprocessor."""
+
+    @property
+    def rows(self) -> int:
+        return WARPGROUP_ROWS * self.consumers
+
+    @property
+    def warps(self) -> int:
+        """Of the consumers."""
+        return self.rows // WARP_ROWS
+
+    @property
+    def reallocates(self) -> bool:
+        """Whether one warpgroup holds all the other roles, and gives its registers to the consumers."""
+        return self.consumers == 2 and self.workers <= 2 * WARP
+
+    @property
+    def threads(self) -> int:
+        return WARP * (self.warps + 4) if self.reallocates else WARP * (self.warps + 1) + self.workers
+
+    @property
+    def registers(self) -> int:
+        """For each consumer thread. A multiprocessor deals warps out to four quarters, which share no registers."""
+        warps_in_quarter = ceil_div(self.resident * self.threads, 4 * WARP)
+        given = CORE_REGISTERS // (4 * WARP * warps_in_quarter) // 8 * 8
+        return CONSUMER_REGISTERS if self.reallocates else min(given, 255)
+
+    def width(self, extent: int) -> int:
+        """The columns of a tile of a product that has so many."""
+        return min(self.columns, round_up(extent, 32) if extent > 16 else round_up(extent, 8))
+
+    def tiles(self, work: Work) -> tuple[int, int, int]:
+        """Along the batch, the rows and the columns."""
+        return work.batch, ceil_div(work.rows, self.rows), ceil_div(max(work.widths, default=1), self.columns)
+
+    def blocks(self, work: Work, target: Target) -> int:
+        return min(math.prod(self.tiles(work)), self.resident * target.cores)
+
+    def accumulators(self, work: Work) -> int:
+        return (sum(map(self.width, work.widths)) + len(work.transients) * self.depth) // 2
+
+    def ring_bytes(self, target: Target) -> int:
+        """The shared memory that is left for operands."""
+        each = (target.max_scratch_bytes + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+        return each - self.warps * SLAB_BYTES - BARRIER_BYTES
+
+
+def _spare_registers(work: Work, tiling: Tiling) -> int:
+    """What is left beside the accumulators and the left operands that a sweep computes."""
+    computed = tiling.depth * max(work.itemsize * bool(work.transients and work.widths), work.side_bytes) // 8
+    return tiling.registers - tiling.accumulators(work) - computed - _SPARE_REGISTERS
+
+
+def _slots(work: Work, tiling: Tiling, target: Target) -> int:
+    """How many steps' operands fit in shared memory, at least."""
+
+    def lines(*extents: int) -> int:
+        return sum(round_up(extent * work.itemsize, LINE_BYTES) for extent in extents)
+
+    for_each_term = lines(*map(tiling.width, work.widths), *(work.transients or [tiling.rows]))
+    slot = for_each_term * tiling.depth + round_up(work.staged_bytes * tiling.depth, 1024)
+    return (tiling.ring_bytes(target) - tiling.rows * lines(*work.transients)) // slot
+
+
+def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
+    line = LINE_BYTES // work.itemsize
+    depths = {128, 64, line} if work.transients else {line, 2 * line, 4 * line} if work.computes_operands else {line}
+    crews = (8 * WARP, 2 * WARP) if work.computes_operands else (2 * WARP * bool(work.staged_bytes),)
+    columns = [WIDEST] if work.transients else range(WIDEST, 0, -64)
+    for consumers, most, depth, workers, resident in itertools.product((2, 1), columns, sorted(depths), crews, (1, 2)):
+        tiling = Tiling(consumers, most, depth, workers, resident)
+        fits = _spare_registers(work, tiling) >= -_SPARE_REGISTERS // 2 and _slots(work, tiling, target) >= 2
+        if fits and (resident == 1 or tiling.threads <= 8 * WARP) and not (work.bounded and depth > GRANULE):
+            yield tiling
+
+
+def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
+    """For one step of all the blocks on a multiprocessor."""
+    widths, groups = [tiling.width(width) for width in work.widths], tiling.consumers * tiling.resident
+
+    def multiplying(columns: int, depth: int) -> float:
+        """A narrow product waits for its left operand's bytes."""
+        return max(columns / 2, 16 + columns / 4) * ceil_div(depth * work.itemsize, 32)
+
+    tensor = sum(multiplying(width, min(tiling.depth, work.depth)) for width in widths)
+    tensor += sum(multiplying(tiling.depth, depth) for depth in work.transients)
+    loaded = sum(map(min, widths, work.widths)) + (sum(work.transients) or min(tiling.rows, work.rows))
+    feeding = tiling.resident * loaded * min(tiling.depth, work.depth) * work.itemsize / _CORE_BYTES_PER_CLOCK
+    waiting = _LATENCY / min(_slots(work, tiling, target) - 1, 8)
+    if work.computes_operands:  # Each worker has about eight vectors under way, and several instructions an element.
+        vectors = loaded * tiling.depth * work.itemsize / 16
+        waiting = max(_LATENCY * math.ceil(vectors / (8 * tiling.workers)), tiling.resident * vectors / 3)
+    if not work.transients:
+        return max(groups * tensor, feeding, waiting) + 30
+    # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
+    computing = tiling.depth / 2 * (work.cost + 2) + sum(widths) / 2
+    spilling = 8 * max(-_spare_registers(work, tiling), 0)
+    return max(groups * max(tensor, computing), tensor + computing + 300, feeding, waiting) + spilling
+
+
+def clocks(work: Work, tiling: Tiling, target: Target) -> float:
+    tiles, size = math.prod(tiling.tiles(work)), work.itemsize
+    steps = ceil_div(work.depth, tiling.depth) * _step_clocks(work, tiling, target)
+    finishing = _LATENCY + 6 * tiling.consumers * sum(map(tiling.width, work.widths))
+    busy = ceil_div(tiles, tiling.resident * target.cores) * (steps + finishing / tiling.resident)
+    streamed = sum(work.widths + work.transients)
+    moved = work.depth * (streamed + work.rows * (not work.transients)) + work.rows * streamed
+    memory = work.batch * moved * size / _MEMORY_BYTES_PER_CLOCK
+    return _START + max(busy, memory) + min(busy, memory) / 16
+
+
+@memoised
+def best_tiling(work: Work, target: Target) -> tuple[float, Tiling] | None:
+    """The fastest that fits, with its clocks."""
+    options = ((clocks(work, tiling, target), tiling) for tiling in _candidates(work, target))
+    return min(options, key=lambda option: option[0], default=None)
+
+
+def pass_clocks(moved_bytes: float) -> float:
+    """For a kernel that only streams memory."""
+    return _START + moved_bytes / _MEMORY_BYTES_PER_CLOCK

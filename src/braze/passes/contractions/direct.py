@@ -1,0 +1,171 @@
+"""Gives a matrix product to a generated kernel on Hopper's tensor cores, which the planner fuses with its consumers.
+
+    %2 = dot %0: bf16[1,512,65536], %1: bf16[1,65536,256]
+
+has too few tiles to fill the GPU, so it is also cut along its depth (split-K):
+
+    %3 = tileddot bounded (broadcast %0), (broadcast %1), (iota 2048*d0), (iota 2048*d0 + 2048) : f32[32,512,256]
+    %2 = convert (reduce add %3)
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
+from braze.cost.tuning import Tuning
+from braze.ir import build, movement, ops
+from braze.ir.expr import delinearise
+from braze.ir.factors import factorise
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
+from braze.ir.indexing import axes, axis_variables
+from braze.ir.sizes import ceil_div, round_up
+from braze.ir.types import BF16, F16, F32, I32, DType
+from braze.passes.contractions.boxes import contiguous_axis
+from braze.passes.contractions.groups import grouped_product, summed_product
+from braze.passes.contractions.operands import for_tma, is_in_place, is_light_conversion
+from braze.passes.contractions.ops import TiledDot
+from braze.passes.epilogues import reordered
+from braze.passes.library_products import allows_tf32, dimensions
+from braze.passes.patterns import as_view
+from braze.passes.products import goes_to_library, has_ragged_short_rows, loop_bodies
+from braze.passes.replacement import contains
+from braze.runtime.target import Target
+
+_TF32_PRODUCTS_PER_CLOCK = 1024
+_LIBRARY_SLOWING = (0.0, 0.45, 1.0)
+"""The share by which cuBLASLt's TF32 misses the limit, by how many operands are contiguous across the sum."""
+_LARGEST_EXTENT = 2**31 - 1024
+"""TMA's coordinates have 32 bits."""
+
+
+def suits_tensor_cores(node: Node, target: Target) -> bool:
+    if not isinstance(node.op, ops.Dot) or not target.has_warpgroup_products:
+        return False
+    typed = node.op.dtype in (BF16, F16, F32) and (node.operands[0].dtype in (BF16, F16) or allows_tf32(node, target))
+    return (
+        typed
+        and all(0 < operand.type.size < 8 * _LARGEST_EXTENT for operand in node.operands)
+        and (max(dimensions(node)) < _LARGEST_EXTENT)
+    )
+
+
+class _Choice(NamedTuple):
+    swapped: bool
+    """Whether it computes the transposed result."""
+    computed: tuple[bool, bool]
+    """For each operand, whether the kernel computes it as it loads it."""
+    parts: int
+    beats_library: bool
+
+
+def direct_clocks(work: Work, target: Target) -> tuple[float, int]:
+    """The clocks that a product takes at best, and the parts into which its depth is then cut."""
+
+    def clocks(parts: int) -> float:
+        depth = min(round_up(ceil_div(work.depth, parts), GRANULE), work.depth)
+        best = best_tiling(work._replace(batch=work.batch * parts, depth=depth, bounded=parts > 1), target)
+        assert best
+        partials = 4 * parts * work.batch * work.rows * sum(work.widths)
+        return best[0] + (parts > 1) * pass_clocks(1.5 * partials)
+
+    tiles = work.batch * ceil_div(work.rows, GRANULE) * ceil_div(work.widths[0], 256)
+    most = min(work.depth // (2 * GRANULE), 2 * target.cores // tiles)
+    counts = {1, *(count for count in (2, 3, 4, 6, 8, 16, 33, 66, 132, most, most // 2) if 1 < count <= most)}
+    return min((clocks(parts), parts) for parts in counts)
+
+
+def _terms_in_memory_order(left: Value, right: Value) -> tuple[Value, Value]:
+    """A sum over several axes may take them in any order. This is that of the larger operand's memory."""
+    larger, axis = max((left, 2), (right, 1), key=lambda pair: pair[0].type.size)
+    position, depth = as_view(larger)[1], axis_variables(larger.shape)[axis]
+    if depth not in (split := factorise([position])):
+        return left, right
+    position = position.substitute(split)
+    digits = sorted(split[depth].variables, key=lambda digit: (-abs(position.coefficient(digit)), digit.key))
+
+    def reordered_terms(operand: Value, axis: int) -> Value:
+        point = axes(operand.shape)
+        point[axis] = split[depth].substitute(dict(zip(digits, delinearise(point[axis], [d.extent for d in digits]))))
+        return movement.view(operand, operand.shape, point)
+
+    return (reordered_terms(left, 2), reordered_terms(right, 1)) if position.is_affine else (left, right)
+
+
+def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
+    (batch, m, n, k), (left, right) = dimensions(node), _terms_in_memory_order(*node.operands)
+    swapped = reordered(node.results[0], graph).layout.order == "column"
+    # An operand is worth computing in the kernel if that happens once, for one tile of the other.
+    computed = (n <= GRANULE < m and is_light_conversion(left), m <= GRANULE < n and is_light_conversion(right))
+    copied = [each for each, axis, own in zip((left, right), (2, 1), computed) if not (own or is_in_place(each, axis))]
+    rows, columns = (n, m) if swapped else (m, n)
+    work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computes_operands=any(computed))
+    _, parts = direct_clocks(work, target)
+    # The library takes aligned float32 in any order, though at a lower rate. Here it would have to be copied.
+    transposed = [each for each in copied if each.dtype == F32 and is_in_place(each, contiguous_axis(each))]
+    slowing = _LIBRARY_SLOWING[len(transposed)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
+    beats_library = (
+        len(transposed) < len(copied) or sum(pass_clocks(2 * each.type.nbytes) for each in copied) <= slowing
+    )
+    return _Choice(swapped, computed, parts, beats_library)
+
+
+def _transposed(matrices: Value) -> Value:
+    return movement.transpose(matrices, (0, 2, 1))
+
+
+def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
+    (batch, rows, depth), length = left.shape, round_up(ceil_div(left.shape[2], parts), GRANULE)
+    parts = ceil_div(depth, length)
+
+    def repeated(operand: Value) -> Value:
+        shape = (parts * batch, *operand.shape[1:])
+        member, *point = axes(shape)
+        return movement.view(operand, shape, [member % batch, *point])
+
+    shape = parts * batch, ceil_div(rows, GRANULE)
+    bounds = (build.iota(shape, (axes(shape)[0] // batch + end) * length, I32) for end in (0, 1))
+    (partials,) = make(TiledDot(True, F32), repeated(left), repeated(right), *bounds)
+    return build.convert(
+        build.reduce(Fn.ADD, movement.reshape(partials, (parts, batch, rows, right.shape[2])), [0]), dtype
+    )
+
+
+def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
+    left, right = (
+        each if own else for_tma(each, axis) for each, axis, own in zip((left, right), (2, 1), choice.computed)
+    )
+    if choice.swapped:
+        left, right = _transposed(right), _transposed(left)
+    if choice.parts > 1:
+        product = _in_parts(left, right, dtype, choice.parts)
+    else:
+        (product,) = make(TiledDot(False, dtype), left, right)
+    return _transposed(product) if choice.swapped else product
+
+
+def tile_products(graph: Graph, target: Target, tuning: Tuning) -> Graph:
+    if not (target.has_warpgroup_products and tuning.tiled_products is not False and contains(graph, ops.Dot)):
+        return graph
+    looped = loop_bodies(graph)
+
+    def rule_for(old: Graph) -> Rule:
+        def is_wanted(node: Node) -> bool:
+            is_large = isinstance(node.op, ops.Dot) and goes_to_library(node, target, in_loop=id(old) in looped)
+            is_large = is_large and not has_ragged_short_rows(node, target)
+            return bool(is_large or tuning.tiled_products) and suits_tensor_cores(node, target)
+
+        grouped = {product: node for node in old.nodes if (product := summed_product(node, old)) and is_wanted(product)}
+
+        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+            if isinstance(op, ops.Scatter) and grouped.get(node.operands[1].node) is node:
+                return [grouped_product(operands[0], *operands[1].operands, *operands[2:])]
+            if node not in grouped and is_wanted(node):
+                choice = _choose(node, old, target)
+                if tuning.tiled_products or choice.beats_library:
+                    return [_tiled(node.results[0].dtype, *_terms_in_memory_order(*operands), choice)]
+            return build.remake(op, operands)
+
+        return rule
+
+    return rewrite(graph, rule_for)

@@ -1,0 +1,78 @@
+"""Decides how each operand of a contraction reaches shared memory: from where it lies, from a copy, or computed."""
+
+from collections.abc import Sequence
+
+from braze.ir import build, movement, ops
+from braze.ir.graph import Parameter, Value, make
+from braze.ir.indexing import axes, identity_position
+from braze.ir.types import F32
+from braze.passes.contractions.boxes import ALIGNMENT, contiguous_axis, find_boxes, source_of
+from braze.passes.matrices import is_wasteful_base
+
+_MOST_COST = 12
+
+
+def minor_axes(operand: Value, depth_axis: int) -> Sequence[int]:
+    """Those that may be contiguous in shared memory, the better first. TF32 needs it to be the depth."""
+    natural = contiguous_axis(operand)
+    return [depth_axis] if operand.dtype == F32 else [natural, 3 - natural]
+
+
+def is_in_place(operand: Value, depth_axis: int) -> bool:
+    """Whether TMA can copy it without any change to the layout of what it views."""
+    boxes = next(filter(None, (find_boxes(operand, minor) for minor in minor_axes(operand, depth_axis))), None)
+    return bool(boxes and not is_wasteful_base(boxes.base, operand, operand.dtype))
+
+
+def is_light_conversion(operand: Value) -> bool:
+    """Whether it is a little arithmetic on the program's own arrays, as dequantised weights are."""
+    pending, cost = [source_of(operand, identity_position(operand.shape))[0].value], 0
+    if not isinstance(pending[0].op, ops.Elementwise):
+        return False
+    while pending and cost <= _MOST_COST:
+        value = pending.pop()
+        if isinstance(value.op, ops.Elementwise):
+            cost += value.op.fn.cost
+            pending += value.operands
+        elif isinstance(value.op, ops.View | ops.Gather):
+            pending.append(value.operands[0])
+        elif not isinstance(value.op, Parameter | ops.Constant) and 4 * value.type.size > operand.type.size:
+            return False
+    return cost <= _MOST_COST
+
+
+def _on_stored_base(operand: Value) -> Value:
+    if isinstance(operand.op, ops.View | ops.Gather):
+        return make(operand.op, _on_stored_base(operand.operands[0]), *operand.operands[1:])[0]
+    return (
+        make(ops.Barrier(), operand)[0]
+        if isinstance(operand.op, ops.Elementwise | ops.Iota | ops.Concatenate)
+        else operand
+    )
+
+
+def _copied(operand: Value, minor: int) -> Value:
+    """A view of a copy whose lines are contiguous along `minor`, and padded so that each is aligned."""
+    order = (0, 3 - minor, minor)
+    lines, extent = movement.transpose(operand, order), operand.shape[minor]
+    padding = [(0, 0, 0), (0, 0, 0), (0, -extent % (ALIGNMENT // operand.dtype.itemsize), 0)]
+    (copy,) = make(ops.Barrier(), movement.pad(lines, build.constant(0, operand.dtype), padding))
+    return movement.transpose(movement.slice_axis(copy, 2, range(extent)), order)
+
+
+def for_tma(operand: Value, depth_axis: int) -> Value:
+    """The same matrices, in a form that later passes leave for TMA to copy."""
+    if is_in_place(operand, depth_axis):
+        return _on_stored_base(operand)
+    return _copied(operand, minor_axes(operand, depth_axis)[0])
+
+
+def for_register_operand(right: Value) -> Value:
+    """The right operand for a left one that is in the layout of accumulators."""
+    if right.dtype != F32:
+        return for_tma(right, 1)
+    padded = movement.pad(right, build.constant(0, F32), [(0, 0, 0), (0, -right.shape[1] % 8, 0), (0, 0, 0)])
+    batch, term, column = axes(padded.shape)
+    return _copied(
+        movement.view(padded, padded.shape, [batch, term // 8 * 8 + term % 4 * 2 + term % 8 // 4, column]), 1
+    )

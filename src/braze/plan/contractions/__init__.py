@@ -1,0 +1,1 @@
+"""Plans the kernels that run on Hopper's tensor cores."""

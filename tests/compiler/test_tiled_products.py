@@ -1,0 +1,122 @@
+"""Products on Hopper's tensor cores, with the work that their kernels take in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled_functions import compiled, error, in_float64, normal, run, shaped
+from jax import lax
+
+from braze.cost.tuning import Tuning
+from braze.ir.types import BF16, F16, F32
+from braze.runtime.executable.thunks import KernelThunk, leaves
+from braze.runtime.target import H100
+
+FORCED = Tuning(tiled_products=True)
+
+
+def launches(executable):
+    thunks = list(leaves(executable.thunks))
+    assert all(isinstance(thunk, KernelThunk) for thunk in thunks), thunks
+    return len(thunks), sum(bool(thunk.spec.tensor_maps) for thunk in thunks)
+
+
+def check(gpu, function, arguments, kernels=None, tolerance=6e-3):
+    if not gpu.target.has_warpgroup_products:
+        pytest.skip("needs Hopper")
+    with jax.default_matmul_precision("tensorfloat32"):
+        executable = compiled(function, arguments, gpu.target, tuning=FORCED)
+    for got, wanted in zip(run(executable, gpu, arguments), in_float64(function, arguments), strict=True):
+        assert error(got, wanted) < tolerance
+    assert any(thunk.spec.tensor_maps for thunk in leaves(executable.thunks) if isinstance(thunk, KernelThunk))
+    assert kernels is None or launches(executable)[0] == kernels
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("spelling", ["mk,kn->mn", "km,kn->mn", "mk,nk->mn", "km,nk->nm"])
+def test_every_layout(gpu, spelling, dtype):
+    sizes, (left, right) = {"m": 136, "n": 88, "k": 200}, spelling[:5].split(",")
+    arguments = [normal(*map(sizes.get, axes), dtype=dtype) for axes in (left, right)]
+    check(gpu, lambda a, b: jnp.einsum(spelling, a, b), arguments, None if dtype == F32 else 1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"),
+    [(1, 1, 9, 3), (3, 65, 257, 17), (1, 300, 24, 64), (2, 7, 130, 129), (150, 16, 8, 16), (1, 40, 40, 4100)],
+)
+def test_odd_sizes(gpu, batch, m, n, k):
+    check(gpu, jnp.matmul, [normal(batch, m, k, dtype=BF16), normal(batch, k, n, dtype=BF16)])
+
+
+def _gated(x, gate, up):
+    return jax.nn.silu(x @ gate) * (x @ up)
+
+
+def _statistics(x, w):
+    y = x @ w
+    return y, y.astype(float).sum(0), jnp.square(y.astype(float)).mean(0)
+
+
+def _written_into_a_stack(x, w, stack):
+    return lax.dynamic_update_slice(stack + 1, (x @ w)[None], (jnp.argmax(stack[:, 0, 0]), 0, 0))
+
+
+X, W = (200, 72), (72, 328)
+FUSED = {
+    "bias, gelu and residual": (lambda x, w, b, r: jax.nn.gelu(x @ w + b) + r, [X, W, (328,), (200, 328)], 1),
+    "two results": (lambda x, w: (y := x @ w, jnp.tanh(y).astype(float)), [X, W], 1),
+    "a gate": (_gated, [X, W, W], 1),
+    "heads moved outwards": (lambda x, w: (x @ w).reshape(200, 3, 64).swapaxes(0, 1) * 2, [X, (72, 192)], 1),
+    "sums down columns": (_statistics, [X, W], 3),
+    "maxima along rows": (lambda x, w: (x @ w).max(1), [(200, 264), (264, 328)], 2),
+    "a norm for each head": (lambda x, w: jnp.square(x @ w).reshape(200, 3, 64).sum(2), [(200, 264), (264, 192)], 2),
+    "a loss": (lambda x, w, y: jnp.square(x @ w - y).astype(float).mean(), [X, W, (200, 328)], 2),
+    "a concatenation": (lambda x, w, r: jnp.concatenate([x @ w, r], 1), [X, W, (200, 8)], 2),
+    "an update of a stack": (_written_into_a_stack, [X, W, (3, 200, 328)], None),
+    "a slice of a stack": (lambda x, w: x @ w[jnp.argmax(x[0, :3])], [X, (3, *W)], 1),
+    "a broadcast batch": (lambda x, w: jnp.broadcast_to(x, (3, *X)) @ w, [X, (3, *W)], 1),
+    "heads as the depth": (lambda x, w: jnp.einsum("htd,hdn->tn", x, w), [(3, 200, 64), (3, 64, 40)], 1),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_the_work_around_a_product_is_in_its_kernel(gpu, name):
+    function, shapes, kernels = FUSED[name]
+    arguments = [normal(*shape, dtype=BF16, mean=index / 16, spread=0.5) for index, shape in enumerate(shapes)]
+    check(gpu, function, arguments, kernels, 1e-2)
+
+
+def test_a_paged_operand_is_read_in_place(gpu):
+    pages, table = normal(40, 16, 64, dtype=BF16), np.random.default_rng(0).integers(0, 40, (2, 11), np.int32)
+
+    def scores(x, pages, table):
+        return jnp.einsum("bmd,bnd->bmn", x, pages.at[table].get(mode="clip").reshape(2, -1, 64))
+
+    check(gpu, scores, [normal(2, 24, 64, dtype=BF16), pages, table], 1)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantised_weights_are_converted_as_they_are_loaded(gpu, transposed):
+    weights = np.random.default_rng(0).integers(-128, 128, (384, 264), np.int8)
+
+    def product(x, w, scales):
+        w = (w.astype(x.dtype).reshape(3, 128, -1) * scales).reshape(w.shape)
+        return x[:, :264] @ w.T if transposed else x @ w
+
+    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1)
+
+
+def test_a_carry_is_replaced_in_place(gpu):
+    def layers(x, h, w):
+        return lax.scan(lambda h, w: (h + jnp.tanh(x @ w), None), h, w)[0]
+
+    check(gpu, layers, [normal(*shape, dtype=BF16) for shape in (X, (200, 328), (5, *W))], tolerance=1e-2)
+
+
+@pytest.mark.parametrize("name", ["bias, gelu and residual", "a gate", "sums down columns"])
+def test_large_kernels_keep_to_their_registers(name):
+    function, shapes, _ = FUSED[name]
+    arguments = [shaped(*({200: 8192, 72: 2048, 328: 4096}[n] for n in shape), dtype=BF16) for shape in shapes]
+    executable = compiled(function, arguments, H100)
+    assert launches(executable)[1] == 1
+    assert not any(kernel.spill_bytes for kernel in executable.kernels)

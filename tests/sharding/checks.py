@@ -13,6 +13,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+import braze
+
 ROWS, BOTH, ALL = P("x"), P("x", "y"), P(("x", "y"))
 
 
@@ -191,3 +193,35 @@ def test_the_older_partitioner_is_refused():
                 jax.jit(lambda x: x + 1)(x)
         finally:
             jax.config.update("jax_use_shardy_partitioner", True)
+
+
+def fully_sharded_layers():
+    """A function of three layers and its arguments, whose weights are each gathered from four devices."""
+
+    def layers(x, *weights):
+        for weight in weights:
+            x = lax.with_sharding_constraint(jnp.tanh(x @ weight), ALL)
+        return x
+
+    shapes = (16384, 1024), *[(1024, 1024)] * 3
+    return layers, *(jax.ShapeDtypeStruct(shape, np.float32, sharding=ALL) for shape in shapes)
+
+
+def test_explain_shows_that_each_gather_starts_a_layer_ahead():
+    with mesh():
+        found = braze.explain(*fully_sharded_layers(), target="sm_90")
+    work = [step for step in found.steps if step.kind == "collective" or step.operations > 1e9]
+    assert [step.kind == "collective" for step in work] == [True, True, False, True, False, False]
+    assert (work[0].name, work[0].bytes, found.received_bytes) == ("all_gather", 3 << 20, 9 << 20)
+    nvlink, network = found.estimates
+    assert (
+        nvlink.computing < nvlink.seconds < nvlink.computing + nvlink.communicating and nvlink.seconds < network.seconds
+    )
+    assert "Each of 4 devices receives 9.44 MB in a run\nEstimate over NVLink at 450 GB/s" in str(found)
+
+
+def test_a_part_cannot_be_compiled_to_run_without_jax():
+    with mesh():
+        function, *arguments = fully_sharded_layers()
+        with pytest.raises(NotImplementedError, match="several devices"):
+            braze.compile(jax.jit(function).lower(*arguments).as_text(), "host")

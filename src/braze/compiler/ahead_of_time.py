@@ -9,6 +9,7 @@ from braze.compiler.pipeline import Compilation, compilation_of
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.sources import read_program
 from braze.compiler.targets import needed_features, resolve_target
+from braze.errors import UnsupportedError
 from braze.runtime.executable.executable import Saved
 from braze.runtime.target import Target
 from braze.standalone.compiled import Compiled
@@ -25,6 +26,8 @@ def compile(source: Any, target: str | Target | None = None) -> Compiled:
             return compile(read_file(source), target)
     machine = resolve_target(target)
     compilation, names = compile_program(source, machine)
+    if partitioning := compilation.executable.partitioning:
+        raise UnsupportedError(f"a program for several devices ({partitioning.devices}), except through JAX")
     return Compiled(Saved(compilation.executable, names, needed_features(machine)))
 
 
@@ -32,4 +35,5 @@ def compile(source: Any, target: str | Target | None = None) -> Compiled:
 def compile_program(source: Any, target: Target) -> tuple[Compilation, tuple[str, ...]]:
     """With its PTX, and the names of its inputs."""
     module, names = read_program(source)
-    return compilation_of(module, replace(target, keeps_ptx=True), Options.from_environment()), names
+    has_nccl = bool(module.partitioning) and target.device == "cuda"
+    return compilation_of(module, replace(target, keeps_ptx=True, has_nccl=has_nccl), Options.from_environment()), names

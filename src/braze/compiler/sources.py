@@ -38,7 +38,9 @@ def read_program(source: Any) -> tuple[Module, tuple[str, ...]]:
             module, names = read_parsed(parsed), input_names(parsed)
     except InvalidProgramError as error:
         raise InvalidProgramError(_brief(str(error))) from None
-    if convention:
+    if module.partitioning:
+        names.append("rank")
+    elif convention:
         module, names = _with_exported_inputs(module, names, **convention)
     names = [re.sub(r"\.\d+$", "", name) or f"arg{index}" for index, name in enumerate(names)]  # HLO numbers them
     return module, tuple(names if len(set(names)) == len(names) else (f"arg{index}" for index in range(len(names))))

@@ -11,6 +11,7 @@ from braze.compiler.pipeline import Compilation
 from braze.compiler.targets import needed_features
 from braze.errors import DeviceError
 from braze.explanation.limits import Limits, limits_of
+from braze.explanation.links import estimates, received_bytes
 from braze.explanation.profiler import time_thunks, time_whole
 from braze.explanation.report import Explanation, Step
 from braze.explanation.rows import Row, rows_of, temporaries_of
@@ -47,7 +48,14 @@ def explanation_of(
     signature = Signature(executable.name, dict(zip(names, executable.parameters)))
     values = inputs(signature) if inputs else None
     operations = (node.op for node in compilation.graph.all_nodes())
-    if target.device == "sim":
+    if executable.partitioning:
+        explanation.devices, explanation.received_bytes = (
+            executable.partitioning.devices,
+            received_bytes(executable.thunks),
+        )
+        explanation.estimates = estimates(rows, steps, target)
+        explanation.note = "Not timed: this is one device's part of a sharded program."
+    elif target.device == "sim":
         explanation.note = "Not timed: the simulator's times say nothing of a GPU's."
     elif values is None and any(isinstance(op, ops.While) and op.trip_count is None for op in operations):
         explanation.note = "Not timed: on random inputs one of its loops might never end. Give it real inputs."

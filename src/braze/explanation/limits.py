@@ -15,6 +15,7 @@ from braze.runtime.device import Device
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import Slice
 from braze.runtime.executable.thunks import CopyThunk
+from braze.runtime.target import Target
 
 _OPERATIONS_PER_CYCLE = {
     75: (128, 4, 1024),
@@ -49,11 +50,15 @@ def _rated(device: CudaDevice) -> Limits:
     """From the GPU's highest clocks, which the driver gives in kilohertz. Memory transfers twice a cycle."""
     names = "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH", "CLOCK_RATE"
     memory_clock, bus_bits, core_clock = map(device.gpu.attribute, names)
-    rates: dict[Unit, float] = {}
-    if per_cycle := _OPERATIONS_PER_CYCLE.get(device.target.capability):
-        single, double, half = (count * 1e3 * core_clock * device.target.cores for count in per_cycle)
-        rates = {"float32": single, "float64": double, "tf32": half / 2, "half": half, "byte": 2 * half}
-    return Limits(2e3 * memory_clock * bus_bits / 8, rates)
+    return Limits(2e3 * memory_clock * bus_bits / 8, rates_at(device.target, 1e3 * core_clock))
+
+
+def rates_at(target: Target, hertz: float) -> dict[Unit, float]:
+    """Operations in a second. There are none for a GPU that the table lacks."""
+    if not (per_cycle := _OPERATIONS_PER_CYCLE.get(target.capability)):
+        return {}
+    single, double, half = (count * hertz * target.cores for count in per_cycle)
+    return {"float32": single, "float64": double, "tf32": half / 2, "half": half, "byte": 2 * half}
 
 
 def _measured(device: Device) -> Limits:

@@ -38,7 +38,7 @@ class Step:
     """Bytes and operations are for one run of it."""
 
     number: int
-    kind: Literal["kernel", "twin", "library", "copy", "callback", "loop", "branch"]
+    kind: Literal["kernel", "twin", "library", "copy", "callback", "collective", "loop", "branch"]
     name: str
     depth: int
     """How many loops and branches hold it."""
@@ -67,6 +67,17 @@ class Step:
     bound: Literal["memory", "arithmetic"] | None = None
 
 
+class Estimate(NamedTuple):
+    """One run of a sharded program, if its devices are joined by one kind of link."""
+
+    link: str
+    bytes_per_second: float
+    computing: float
+    communicating: float
+    seconds: float
+    """Less than the sum of those two, as far as they overlap."""
+
+
 @dataclass(repr=False)
 class Explanation:
     name: str
@@ -81,6 +92,10 @@ class Explanation:
     """One run with no clocks in it, from its launch until the host sees it end."""
     note: str = ""
     """How the times were measured, or why there are none."""
+    devices: int = 1
+    received_bytes: int = 0
+    """By each device in a run."""
+    estimates: list[Estimate] = field(default_factory=list)
 
     @property
     def peak_bytes(self) -> int:

@@ -11,6 +11,7 @@ from braze.explanation.report import Read, Step
 from braze.explanation.rows import Row
 from braze.ir import ops
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.foreign import ForeignCall
 from braze.ir.linalg import Linalg
 from braze.ir.source import Source
@@ -148,4 +149,6 @@ def _describe_call(step: Step, thunk: LibraryThunk) -> None:
     step.kind, step.detail = "callback" if isinstance(call, Callback) else "library", str(call)
     if count := work.LIBRARY_ARITHMETIC.get(type(call)):
         step.operations, step.unit = count(call)
+    if isinstance(call, Collective):
+        step.kind, step.bytes = "collective", call.received_bytes
     step.name = call_name(call, step.name)

@@ -9,6 +9,7 @@ from braze.explanation.rows import Row
 from braze.explanation.work import parts_of
 from braze.ir import ops
 from braze.ir.callback import Callback
+from braze.ir.collective import Collective
 from braze.ir.graph import Node, Value
 from braze.passes.contractions.ops import Contraction
 from braze.passes.library import LibraryOp
@@ -35,6 +36,7 @@ _KINDS = {
     Contraction: "a product on tensor cores",
     LibraryOp: "a library call",
     Callback: "a callback",
+    Collective: "a collective",
     ops.While: "a loop",
     ops.Case: "a branch",
 }

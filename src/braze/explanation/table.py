@@ -63,6 +63,11 @@ def summary(explanation: Explanation) -> list[str]:
     if explanation.seconds is not None:
         alone = sum(step.seconds or 0 for step in explanation.steps if not step.depth)
         lines.append(f"A run takes {time_text(explanation.seconds)}; its steps, one at a time, {time_text(alone)}")
+    if explanation.devices > 1:
+        lines.append(f"Each of {explanation.devices} devices receives {size_text(explanation.received_bytes)} in a run")
+    for link, bandwidth, computing, communicating, seconds in explanation.estimates:
+        parts = f"{time_text(computing)} to compute and {time_text(communicating)} to communicate"
+        lines.append(f"Estimate over {link} at {bandwidth / 1e9:.0f} GB/s: {time_text(seconds)}, from {parts}")
     return [*lines, explanation.note]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
+from braze.ir.collective import Collective
 from braze.ir.custom import Emitted
 from braze.ir.dependencies import Dependencies
 from braze.ir.graph import Graph, Node, Value
@@ -146,6 +147,10 @@ class Plan:
 
 def inputs(step: Step) -> list[Value]:
     return step.reads + [operand for operand, _ in step.updates]
+
+
+def is_collective(step: Step) -> bool:
+    return isinstance(step, CallStep) and isinstance(step.node.op, Collective)
 
 
 def outputs(step: Step) -> list[Value]:

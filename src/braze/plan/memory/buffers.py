@@ -12,7 +12,7 @@ from braze.ir.placement import OnHost
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
 from braze.plan.schedules.schedule import Schedule
-from braze.plan.steps import CallStep, KernelStep, Plan, Step, TiledStep, inputs, outputs
+from braze.plan.steps import CallStep, KernelStep, Plan, Step, TiledStep, inputs, is_collective, outputs
 from braze.runtime.executable.kernel import Slice
 
 _SLIGHT_COPY = 1024  # bytes
@@ -182,8 +182,10 @@ class _Walk:
         """The uses to come of whatever is in each buffer."""
         for parameter, buffer in self.buffers.items():
             self.pending[buffer] += self.uses_left[parameter]
+        self._under_way: Step | None = None
         for step in plan.steps:
             self._place(step)
+            self._spare_collective(step)
         self._deliver([self._buffer(result) for result in results], destinations)
 
     def _bind(self, value: Value, buffer: Buffer) -> Buffer:
@@ -258,6 +260,16 @@ class _Walk:
             placed = Placed(step, used, [self._nested(branch, arguments, results) for branch in step.bodies])
         self.actions.append(placed)
         self._tick([*used.values(), *filter(None, [placed.private])])
+
+    def _spare_collective(self, step: Step) -> None:
+        """The last collective runs beside later steps until one needs it. So they must leave its operands alone."""
+        if is_collective(step):
+            self._under_way = step
+        elif self._under_way and not set(self._under_way.writes).isdisjoint(inputs(step)):
+            self._under_way = None
+        elif self._under_way:
+            for value in self._under_way.reads:
+                self.buffers[value].last = self.whole.clock - 1
 
     def _nested(self, plan: Plan, parameters: list[Buffer], destinations: list[Buffer]) -> list[Action]:
         self._tick(destinations)

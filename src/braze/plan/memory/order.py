@@ -12,6 +12,7 @@ from braze.plan.steps import (
     Step,
     dependencies_of,
     inputs,
+    is_collective,
     outputs,
     users_and_writers,
     without_junctions,
@@ -20,6 +21,9 @@ from braze.plan.steps import (
 
 def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[tuple[Value, Value]]) -> list[Step]:
     """The program's order, but a step that frees memory runs as soon as it can.
+
+    A step that needs a collective's result waits until the next collective has started, if that can go first. So
+    there is work to do while each is under way.
 
     `lasting` values are never freed. Each of the `replacements` is a value and the one that is to take
     its memory, whose writer therefore waits for the other's readers.
@@ -40,19 +44,30 @@ def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[t
         return freed > sum(value.type.nbytes for value in outputs(step) if value not in lasting)
 
     waiting = {step: len(before) for step, before in dependencies.before.items()}
-    ready: list[tuple[bool, int, int, Step]] = []
+    ready: list[tuple[bool, float, int, Step]] = []
     arrivals = itertools.count()
+
+    collectives = sorted(filter(is_collective, steps), key=lambda step: step.serial)
+    following = {value: later for earlier, later in itertools.pairwise(collectives) for value in earlier.writes}
+    done: set[Step] = set()
+
+    def rank(step: Step) -> tuple[bool, float]:
+        awaited = [following[value] for value in inputs(step) if value in following and following[value] not in done]
+        if awaited and not is_collective(step):
+            return True, max(step.serial, *(each.serial + 0.5 for each in awaited))
+        return not frees_memory(step), step.serial
 
     def release(candidates: Sequence[Step]) -> None:
         for step in candidates:
             if not waiting[step]:
-                heapq.heappush(ready, (not frees_memory(step), step.serial, next(arrivals), step))
+                heapq.heappush(ready, (*rank(step), next(arrivals), step))
 
     release(steps)
     ordered = []
     while ready:
         step = heapq.heappop(ready)[-1]
         ordered.append(step)
+        done.add(step)
         for value in set(inputs(step)):
             uses_left[value] -= 1
         for later in dependencies.after[step]:

@@ -30,7 +30,7 @@ def _run_program(actions: Sequence[Action]) -> None:
         raise DeviceError(str(error)) from None
 
 
-def _stretches(steps: list[Step], aliases: Mapping[int, int]) -> list[tuple[Step | None, list[Step]]]:
+def stretches_of(steps: list[Step], aliases: Mapping[int, int]) -> list[tuple[Step | None, list[Step]]]:
     """Cuts the steps wherever they must wait for a collective, which runs beside them until they touch its memory."""
     stretches: list[tuple[Step | None, list[Step]]] = [(None, [])]
     before = predecessors(((step.reads, step.writes) for step in steps), aliases)
@@ -59,7 +59,7 @@ class Segmenter:
 
     def _actions(self, steps: list[Step]) -> list[Action]:
         actions: list[Action] = []
-        for awaited, stretch in _stretches(steps, self._aliases) if self._session else [(None, steps)]:
+        for awaited, stretch in stretches_of(steps, self._aliases) if self._session else [(None, steps)]:
             if awaited and self._session:
                 actions.append(partial(self._session.wait_for, awaited))
             for capturable, part in groupby(stretch, is_capturable):

@@ -136,6 +136,7 @@ def test_the_nearest_centre(gpu):
     np.testing.assert_array_equal(got, nearest(*arguments))
 
 
-def test_two_narrow_layers(gpu):
-    arguments = [normal(*shape, dtype=BF16, spread=0.3) for shape in ((200, 48), (48, 96), (96,), (96, 10))]
+@pytest.mark.parametrize("outputs", [1, 10])
+def test_two_narrow_layers(gpu, outputs):
+    arguments = [normal(*shape, dtype=BF16, spread=0.3) for shape in ((200, 48), (48, 96), (96,), (96, outputs))]
     check(gpu, lambda x, w, b, out: jnp.tanh(x @ w + b) @ out, arguments, 1)

@@ -44,7 +44,7 @@ def _inner_graphs(op: Op) -> Iterator[tuple[str, Graph]]:
             if field.name != "combiner" or not build.combiner_function(held):
                 yield field.name, held
         elif _holds_graphs(held):
-            yield from ((f"{field.name}[{index}]", graph) for index, graph in enumerate(held))
+            yield from ((f"{field.name}[{index}]", graph) for index, graph in enumerate(held) if type(graph) is Graph)
 
 
 def _lines(title: str, graph: Graph, numbers: Iterator[int]) -> Iterator[str]:

@@ -61,7 +61,7 @@ def finish_rows(block: Block, tile: ResultTile, fragment: Fragment, held: dict[V
     member, row, _ = block.step.frame()
     own = block.warp_row(tile) + block.fragment_point(fragment)[0]
     layout = Layout({member: tile.batch, row: clamped(own, row.extent)}, (own - row.high, block.lane % 4))
-    _run(block, 1, block.elemental(layout, held), held, None)
+    _run(block, 0, block.elemental(layout, held), held, None)
 
 
 class Finishing:

@@ -53,7 +53,7 @@ def _aligned(stage: Stage, held: dict[Value, tuple[Expr, int]]) -> Finisher | No
         coordinates[axis], size = flat // stride % axis.extent, size * axis.extent
     stage = stage.substitute(coordinates)
     inner = ((held[value], position) for value, position in stage.reads if value in held)
-    fits = all(position == own and width in (1, columns) for (own, width), position in inner)
+    fits = all(position == own and width in (0, columns) for (own, width), position in inner)
     return Finisher(stage, columns) if fits and size == value.type.size else None
 
 
@@ -91,9 +91,9 @@ def _as_finisher(stage: Stage, step: ContractionStep, tuning: Tuning) -> Finishe
         return None
     if isinstance(op, ops.Scatter) and not (op.unique and len(stage.outputs) == 1):
         return None
-    if finisher.columns == 1:
+    if not finisher.columns:
         return None if stage.is_reduction else finisher
-    peers = [each for each in (*step.finishers, finisher) if each.columns > 1]
+    peers = [each for each in (*step.finishers, finisher) if each.columns]
     streams = {load for each in peers for load in _streams(each, held, variables)}
     vector = math.gcd(finisher.columns, _WIDEST_VECTOR)
     if len(streams) > _MOST_STREAMS or sum(each.stage.cost for each in peers) > tuning.finisher_cost:

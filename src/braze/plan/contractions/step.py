@@ -18,7 +18,7 @@ class Finisher(NamedTuple):
 
     stage: Stage
     columns: int
-    """Of its frame. With one, it runs once for each row."""
+    """Of its frame. With none, it runs once for each row."""
     spans: tuple[int, int] = (1, 1)
     """For a reduction, the rows and the columns that each of the partial results that it stores is over."""
 
@@ -48,10 +48,10 @@ class ContractionStep(TiledStep):
         """Of the contractions themselves."""
         return [output for root in self.roots for output in root.outputs]
 
-    def frame(self, columns: int = 1) -> tuple[Var, Var, Var]:
+    def frame(self, columns: int = 0) -> tuple[Var, Var, Var]:
         """The variables in terms of which finishers give their positions."""
         batch, rows = self.node.results[0].shape[:2]
-        return Var("member", batch), Var("row", rows), Var("column", columns)
+        return Var("member", batch), Var("row", rows), Var("column", columns or 1)
 
     @property
     def held(self) -> dict[Value, tuple[Expr, int]]:
@@ -60,7 +60,7 @@ class ContractionStep(TiledStep):
         for result in self.results:
             variables = self.frame(*result.shape[2:])
             extents = [variable.extent for variable in variables]
-            found[result] = linearise([variable.expr for variable in variables], extents), extents[2]
+            found[result] = linearise([variable.expr for variable in variables], extents), sum(result.shape[2:])
         for stage, columns, _ in self.finishers:
             if not (stage.is_reduction or stage.is_partial_writer):
                 found[stage.outputs[0]] = stage.destination, columns

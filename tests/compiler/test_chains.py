@@ -11,6 +11,7 @@ from compiled_functions import compiled, error, imported, in_float64, library_th
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
 from braze.compiler.targets import resolve_target
+from braze.cost.machine import Machine
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
 from braze.plan.chains.ops import ChainPass
@@ -110,7 +111,7 @@ def test_the_first_extreme_or_nan_wins(gpu, cores, blocks, warps):
     shift[0], shift[1], shift[2, [70, 71, 72, 140]], shift[3, -1], shift[4, 40:] = np.inf, -np.inf, *[np.nan] * 3
     x[5], x[6, 0] = 0, np.nan
     knobs = {"chain_blocks": (blocks,), "chain_warps": (warps,), "chain_thread_bytes": (32,)}
-    knobs["launch_us"] = 0.0 if cores > 1 else 1e3
+    knobs["machine"] = Machine(launch_us=0.0 if cores > 1 else 1e3)
     (op,) = passes(extremes, (x, y, shift), replace(H100, cores=cores), replace(FORCED, **knobs))
     assert all(end.in_order for end in op.consumers.ends)
     assert (op.tiling.parts(len(y)) > 1) == (cores > 1)
@@ -184,7 +185,7 @@ def test_online_softmax_keeps_the_error_rule(gpu, consume, dtype, cores):
         "chain_warps": (1,),
         "chain_blocks": (1,),
         "chain_thread_bytes": (64,),
-        "launch_us": 0.0 if cores > 1 else 1e3,
+        "machine": Machine(launch_us=0.0 if cores > 1 else 1e3),
     }
     online = run_forced(gpu, function, arguments, cores=cores, **knobs)
     written = run(
@@ -208,7 +209,7 @@ def test_online_softmax_averages_the_largest_values(gpu, consume, dtype, cores):
     bias[1, 100:], bias[2] = 3, -6e4
     v = (np.random.default_rng(2).uniform(0.5, 0.9, (200, 5)) * float(jnp.finfo(dtype).max)).astype(dtype)
     arguments = *normal(dtype, (16, 8), (8, 200)), bias, v
-    knobs = {"chain_warps": (1,), "chain_thread_bytes": (64,), "launch_us": 0.0 if cores > 1 else 1e3}
+    knobs = {"chain_warps": (1,), "chain_thread_bytes": (64,), "machine": Machine(launch_us=0.0 if cores > 1 else 1e3)}
     (got,) = run_forced(gpu, function, arguments, cores=cores, **knobs)
     assert error(got, in_float64(function, arguments)[0]) < (1e-3 if dtype == F32 else 8e-3)
 
@@ -220,7 +221,9 @@ def test_a_gated_softmax_in_float16_does_not_overflow(gpu, dtype):
 
     x, w, v = normal(F16, (16, 8), (8, 200), (200, 5))
     arguments = x, w, F16.type(3) * (np.arange(200) >= 100), np.linspace(3e4, 6e4, 200).astype(F16), v
-    (got,) = run_forced(gpu, function, arguments, 2, chain_warps=(1,), chain_thread_bytes=(64,), launch_us=1e3)
+    (got,) = run_forced(
+        gpu, function, arguments, 2, chain_warps=(1,), chain_thread_bytes=(64,), machine=Machine(launch_us=1e3)
+    )
     assert error(got, in_float64(function, arguments)[0]) < 4e-3
 
 
@@ -262,7 +265,7 @@ def test_attention_over_short_rows_is_one_kernel(gpu):
         return capped_attention(q, k, v).reshape(len(q), -1).astype(BF16)
 
     arguments = normal(F32, (10, 2, 2, 12), (66, 2, 12), (66, 2, 12))
-    executable = compiled(attention, arguments, gpu.target, tuning=replace(FORCED, launch_us=1e3))
+    executable = compiled(attention, arguments, gpu.target, tuning=replace(FORCED, machine=Machine(launch_us=1e3)))
     assert len(executable.thunks) == 1
     assert error(run(executable, gpu, arguments)[0], in_float64(capped_attention, arguments)[0].reshape(10, -1)) < 3e-3
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, error, in_float64, run
 
+from braze.cost.machine import Machine
 from braze.cost.tuning import Tuning
 
 # Small clusters, so that `sim` is quick.
-EAGER = Tuning(cluster_us=-1.0, cluster_threads=32, cluster_registers=16)
+EAGER = Tuning(Machine(cluster_us=-1.0), cluster_threads=32, cluster_registers=16)
 
 CLUSTERED = {
     "softmax": (jax.nn.softmax, [(3, 2501)]),

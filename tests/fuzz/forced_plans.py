@@ -1,6 +1,7 @@
 """Options that force the plans which the cost model avoids, and donation at random."""
 
 from braze.compiler import Options
+from braze.cost.machine import Machine
 from braze.cost.tuning import Tuning
 from braze.ir.graph import Module
 
@@ -65,15 +66,21 @@ CHOICES = {
     "prefetched_iterations": [1, 2, 8],
     "heaviest_clustered_row": [0, 80, 1000],
     "most_copied_carries": [0, 0, 1 << 21],
-    "byte_cost": [6, 1000],
+    "bytes_per_us": [3e6, 3e6, 2e4],
     "least_spanned_bytes": [0, 0, 1 << 20],
 }
+
+
+def tuned(**settings):
+    """From fields of `Tuning` and of its `Machine`."""
+    machine = {name: settings.pop(name) for name in vars(Machine()) if name in settings}
+    return Tuning(Machine(**machine), **settings)
 
 
 def forced_options(rng, **favoured):
     choices = CHOICES | {"generate_products": [None, None, True, False]} | favoured
     drawn = {name: rng.choice(values) for name, values in choices.items()}
-    return Options(generate_products=drawn.pop("generate_products"), tuning=Tuning(**drawn))
+    return Options(generate_products=drawn.pop("generate_products"), tuning=tuned(**drawn))
 
 
 def module_of(graph, rng=None):

@@ -8,6 +8,7 @@ from compiled_functions import compiled, error, imported, in_float64, normal, ru
 
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
+from braze.cost.machine import Machine
 from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.ir import ops
@@ -212,7 +213,7 @@ def capped_softmax_gradient(x, cotangent):
 def test_a_row_with_much_work_is_streamed(device):
     (placed,) = assigned(capped_softmax_gradient, [(512, 32003)] * 2).actions
     assert not placed.step.schedule.clustered and placed.step.schedule.inner.loop > 1
-    check(device, capped_softmax_gradient, [(3, 9001)] * 2, Tuning(cluster_us=100.0))
+    check(device, capped_softmax_gradient, [(3, 9001)] * 2, Tuning(Machine(cluster_us=100.0)))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
-"""Every number that steers the planner. Any values give a correct program; tests draw them at random."""
+"""The limits and thresholds of the planner. Any values give a correct program; tests draw them at random."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from braze.cost.machine import Machine
 
 
 @dataclass(frozen=True)
 class Tuning:
     """Costs count instructions for one element; sizes count elements unless they say bytes."""
 
+    machine: Machine = field(default_factory=Machine)
     fuse: bool = True
     """False gives each operation a kernel of its own: the plan that always works."""
     deterministic: bool = False
@@ -25,10 +28,6 @@ class Tuning:
     """Up to this size a kernel's time is its latency, so repeated work is free."""
     smallest_streamed_value: int = 1 << 19
     """From this size, storing a value costs its traffic, so it is inlined wherever that repeats little work."""
-    byte_cost: int = 6
-    """The work that takes as long as moving a byte."""
-    launch_cost: int = 1 << 25
-    """The work, over all elements, that takes as long as a launch."""
     least_spanned_bytes: int = 1 << 20
     """Two regions whose merging saves this much take in the steps that must run between them."""
     max_cost: int = 2000
@@ -64,12 +63,6 @@ class Tuning:
     column_unroll: int = 4
     bytes_in_flight: int = 32
     """What a thread that only streams memory should load at once."""
-    block_bytes_per_us: float = 50e3
-    """What one block can read alone."""
-    device_bytes_per_us: float = 3e6
-    launch_us: float = 2.0
-    cluster_us: float = 1.0
-    """What it costs to finish a reduction across a cluster."""
     cluster_threads: int = 256
     """The fewest for each of its blocks."""
     cluster_registers: int = 40

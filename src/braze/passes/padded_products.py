@@ -5,6 +5,7 @@ cuBLASLt's fast kernels need that, and the others are several times slower than 
 
 from collections.abc import Sequence
 
+from braze.cost.machine import Machine, Work
 from braze.ir import build, movement, ops
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.types import BF16, F16
@@ -18,7 +19,6 @@ _GAIN_US_PER_BYTE = 5e-9
 _NARROW_GAIN_US_PER_BYTE = 0.75e-6
 """For each byte of the matrices, if their elements have 16 bits: the slow kernels load those one by one."""
 _TILE = 64 * 64  # the slow kernels give each to one multiprocessor, however long the sum
-_COPY_US, _COPIED_BYTES_PER_US = 2.0, 1.6e6
 _SHORTEST = 16
 
 
@@ -36,7 +36,7 @@ def _padding(node: Node, target: Target) -> tuple[int, int, int] | None:
     unit, by_columns = target.vector_bytes // size, (_minor_axis(left) == 1, _minor_axis(right) == 1)
     more_m, more_n, more_k = -m % unit * by_columns[0], -n % unit, -k % unit * (by_columns != (True, False))
     copied = {left: more_m or more_k, right: more_k or more_n, node.results[0]: more_m or more_n}
-    cost = sum(_COPY_US + value.type.nbytes / _COPIED_BYTES_PER_US for value, more in copied.items() if more)
+    cost = Machine().price(*(Work(launches=1, bytes=2 * value.type.nbytes) for value, more in copied.items() if more))
     gain = batch * m * n * k * size * _GAIN_US_PER_BYTE
     if size == 2:
         moving = sum(value.type.nbytes for value in copied) * _NARROW_GAIN_US_PER_BYTE

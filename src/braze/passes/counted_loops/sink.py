@@ -11,6 +11,7 @@ Such work is either an output that the loop stacks, or a term of a carry that on
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
+from braze.cost.machine import Machine
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline
@@ -22,8 +23,8 @@ from braze.passes.patterns import reachable, without_reshape
 
 _CHEAP = 8
 _SMALL_ROW = 16 << 10
-_WORK_PER_BYTE = 8
-_BYTES_OF_A_LAUNCH = 2 << 20
+_WORK_PER_BYTE = Machine().byte_cost
+_BYTES_OF_A_LAUNCH = Machine().launch_bytes / 2
 """Writing and reading this many bytes takes about as long as launching a kernel."""
 _FEW_TOTALS = 4
 """A loop that runs as one kernel can sum this many values across its whole batch."""

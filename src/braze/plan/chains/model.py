@@ -12,7 +12,6 @@ from braze.ir.types import DType, Shape
 from braze.plan.chains.ops import BLOCK_ROWS, QUAD, RESULT_WIDTH, Tiling, depth_vectors, load_width, padded_width
 from braze.runtime.target import CORE_REGISTERS, WARP, Target
 
-_CYCLES_PER_US = 1750
 _SCHEDULERS = 4  # of a multiprocessor; the cycles below are those of one
 # Measured on an H200, where the times of a pass's instructions add up rather than overlap.
 _MMA_CYCLES, _LIBRARY_MMA_CYCLES = 7.0, 5.0
@@ -122,10 +121,10 @@ def _time(work: Work, tiling: Tiling, target: Target, tuning: Tuning) -> float:
     cycles = max(busy, waves * tiling.tiles * _LOAD_CYCLES) + _LOAD_CYCLES * (1 + waves / tiling.min_blocks)
     results = 4 * batch * parts * rows * (work.totals + sum(width for width, _ in work.seconds))
     operands = batch * (rows * work.depth * work.dtype.itemsize + columns * work.column_bytes)
-    moving = (operands + work.side_bytes + results + stored) / tuning.device_bytes_per_us
-    finishing = tuning.launch_us + results / tuning.device_bytes_per_us if parts > 1 and results else 0
-    shorter, longer = sorted((cycles / _CYCLES_PER_US, moving))
-    return tuning.launch_us + longer + shorter / 8 + finishing
+    moving = (operands + work.side_bytes + results + stored) / tuning.machine.bytes_per_us
+    finishing = tuning.machine.launch_us + results / tuning.machine.bytes_per_us if parts > 1 and results else 0
+    shorter, longer = sorted((cycles / tuning.machine.cycles_per_us, moving))
+    return tuning.machine.launch_us + longer + shorter / 8 + finishing
 
 
 def stored_time(works: list[Work], product_bytes: int, absorbed: bool, target: Target, tuning: Tuning) -> float:
@@ -135,8 +134,10 @@ def stored_time(works: list[Work], product_bytes: int, absorbed: bool, target: T
     """
 
     def step(cycles: float, nbytes: int) -> float:
-        computing = cycles * math.prod(works[0].shape) / (WARP * _SCHEDULERS * target.cores * _CYCLES_PER_US)
-        return tuning.launch_us + max(computing, nbytes / tuning.device_bytes_per_us)
+        computing = (
+            cycles * math.prod(works[0].shape) / (WARP * _SCHEDULERS * target.cores * tuning.machine.cycles_per_us)
+        )
+        return tuning.machine.launch_us + max(computing, nbytes / tuning.machine.bytes_per_us)
 
     def product(depth: int, dtype: DType, nbytes: int) -> float:
         batch, rows, columns = works[0].shape

@@ -163,7 +163,7 @@ class _Stager:
             is_streamed
             and repeats
             and recipe
-            and recipe.cost > _MOVES_OF_STORING * value.dtype.itemsize * tuning.byte_cost
+            and recipe.cost > _MOVES_OF_STORING * value.dtype.itemsize * tuning.machine.byte_cost
         ):
             return "it has several uses, and costs more to recompute than to read"
         for stage, positions in users.items():
@@ -187,7 +187,7 @@ class _Stager:
 
     def _is_bound_by_arithmetic(self, stage: Stage, added_cost: int) -> bool:
         """Whether it is a product that reuses both operands often, and would take longer than a launch to add this."""
-        if not stage.sums_products or _domain(stage) * added_cost <= self.tuning.launch_cost:
+        if not stage.sums_products or _domain(stage) * added_cost <= self.tuning.machine.launch_cost:
             return False
         reached = (as_view(operand)[1].variables for operand in stage.sources[0].operands)
         return all(_LEAST_REUSE * size_of(axes) <= _domain(stage) for axes in reached)
@@ -198,7 +198,7 @@ class _Stager:
         if recipe is None or size < self.tuning.smallest_streamed_value or not recipe.reads_no_more_than(value):
             return False
         repeated_cost = (positions * _domain(stage) / size - 1) * (recipe.cost + len(recipe.inputs))
-        return repeated_cost <= 2 * value.dtype.itemsize * self.tuning.byte_cost
+        return repeated_cost <= 2 * value.dtype.itemsize * self.tuning.machine.byte_cost
 
     def _start_stages(self, node: Node) -> None:
         op, results = node.op, node.results

@@ -72,7 +72,7 @@ def _is_small(placed: Placed, scheduler: Scheduler) -> bool:
         not (schedule.clustered or schedule.bins or schedule.transposition or schedule.ordered)
         and (schedule.blocks <= scheduler.target.cores or not schedule.meets_in_shared_memory)
         and step.code_length <= _LONGEST_PART
-        and max(bytes_moved(step.region), step.region.size * step.region.cost // tuning.byte_cost)
+        and max(bytes_moved(step.region), step.region.size * step.region.cost // tuning.machine.byte_cost)
         <= tuning.largest_joined_bytes
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
+from braze.cost.machine import Work
 from braze.cost.tuning import Tuning
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.plan.fusion.region import Region
@@ -45,28 +46,22 @@ class Spread(Measures):
             blocks = ceil_div(blocks * self.element_bytes, tuning.strip_bytes)
         if blocks >= cores:
             return "alone"
-        work = max(bytes_read(region), region.size * region.cost // 8)
-        limit = work / tuning.device_bytes_per_us
-
+        machine, most = tuning.machine, self.target.cluster_blocks
+        moved = max(bytes_read(region), region.size * region.cost / machine.byte_cost)
         is_odd = any(axis.extent % 2 for axis in region.ordered_axes[-1:])
         is_one_row = self.reduces_rows and len(region.inner_axes) == 1  # a peel aligns it
-        lacks_vectors = is_odd and not is_one_row and limit > tuning.launch_us
-        rate = tuning.block_bytes_per_us / (2 if lacks_vectors else 1)
-        if self._element_cost > tuning.heaviest_clustered_row:  # a block can exceed its share of memory, not of work
-            rate = min(rate, tuning.device_bytes_per_us / cores)
+        lacks_vectors = is_odd and not is_one_row and moved > machine.launch_bytes
+        is_heavy = self._element_cost > tuning.heaviest_clustered_row  # a block can exceed only its share of memory
 
-        def time(blocks: int) -> float:
-            return max(limit, work / min(blocks, cores) / rate)
+        def by(blocks: int) -> Work:
+            share = moved / min(blocks, cores)
+            instructions = share * machine.byte_cost / WARP * is_heavy
+            return Work(instructions=instructions, core_bytes=share * (1 + lacks_vectors), bytes=moved)
 
-        times: dict[Sharing, float] = {"alone": time(blocks), "kernels": limit + tuning.launch_us}
-        if (
-            self.target.cluster_blocks > 1
-            and self.reduces_rows
-            and not region.column_reductions
-            and not self.is_blocked
-        ):
-            times["cluster"] = time(blocks * self.target.cluster_blocks) + tuning.cluster_us
-        return min(times, key=times.__getitem__)
+        ways: dict[Sharing, list[Work]] = {"alone": [by(blocks)], "kernels": [Work(launches=1, bytes=moved)]}
+        if most > 1 and self.reduces_rows and not region.column_reductions and not self.is_blocked:
+            ways["cluster"] = [by(blocks * most), Work(barriers=(0, 0, 1))]
+        return min(ways, key=lambda way: machine.price(*ways[way]))
 
 
 class Reductions(Spread):

@@ -23,7 +23,7 @@ from braze.runtime.target import WARP
 LINE_BYTES = 128
 _L2_BYTES_PER_CYCLE = 20  # for one multiprocessor
 _LATENCY = {True: 30, False: 500}  # of a load from shared memory, and from L2
-_SHUFFLE, _EXCHANGE, _BLOCK = 26, 90, 30
+SHUFFLE_CYCLES, _EXCHANGE, _BLOCK = 26, 90, 30
 _MOST_TOTALS = 16
 _MOST_HELD = 40  # values that stay in registers throughout the inner loop
 
@@ -105,7 +105,7 @@ class Estimator:
         if exchanged * threads // in_warp * 4 > EXCHANGE_BYTES:
             return math.inf
         crossings: float = outer_iterations * (kept * self.totals * shuffles + 2 * exchanged + warps * (warps > 1) / 2)
-        latency += outer_iterations * self.region.passes * (shuffles * _SHUFFLE + _EXCHANGE * (warps > 1))
+        latency += outer_iterations * self.region.passes * (shuffles * SHUFFLE_CYCLES + _EXCHANGE * (warps > 1))
         instructions += 2 * crossings
 
         blocks = ceil_div(schedule.blocks, self.cores) * self.sharers

@@ -1,0 +1,120 @@
+"""Describes a loop as `Work` for the machine model: run between kernels, or in one kernel by a given team."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from braze.cost.machine import Machine, Work
+from braze.cost.tuning import Tuning
+from braze.ir import ops
+from braze.ir.graph import Graph, Op
+from braze.ir.sizes import ceil_div
+from braze.passes.rows.ops import RowOp
+from braze.passes.unbatch import AllReduce, EachSlice
+from braze.plan.fusion.partition import find_stages
+from braze.plan.fusion.stage import size_of
+from braze.plan.fusion.strides import traffic
+from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
+from braze.plan.schedules.schedule import Scope
+from braze.plan.schedules.scheduler import colliding_axes
+from braze.plan.schedules.search import SHUFFLE_CYCLES
+from braze.runtime.target import WARP, Target
+
+USUAL_ITERATIONS = 8
+_KERNELS_PER_STAGE, _BARRIERS_PER_STAGE = 0.37, 0.7  # since stages merge
+
+
+class Task(NamedTuple):
+    """A stage, and how often it runs in the whole loop."""
+
+    runs: float
+    domain: int
+    reduced: int
+    cost: int
+    bytes: int
+    private: bool
+    serial: int
+    """The updates that one thread must make in turn."""
+    threads: float
+    """The most that it can use of each block."""
+
+
+@dataclass
+class Profile:
+    """What one slice of a loop does, found before its stages are merged or scheduled."""
+
+    tuning: Tuning
+    tasks: list[Task] = field(default_factory=list)
+    conditionals: float = 0
+    collectives: float = 0
+    diverges: bool = False
+    fewest_threads: float = 0
+    """What its tiled stages need of each block. If there are any, a block holds one team."""
+
+    def add(self, graph: Graph, runs: float = 1) -> "Profile":
+        staging = find_stages(graph, self.tuning)
+        for stage in staging.stages:
+            touched = sum(map(traffic, stage.reads + stage.writes))
+            reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
+            private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
+            cost, threads = stage.cost + len(stage.reads), math.inf
+            if isinstance(op := stage.node.op, RowOp):
+                cost, threads = cost + op.cost, op.launch([operand.shape for operand in stage.node.operands])[1]
+                self.fewest_threads = max(self.fewest_threads, math.inf if private else threads)
+            self.tasks.append(Task(runs, size_of(stage.axes), reduced, cost, touched, private, serial, threads))
+        for node in staging.calls:
+            self._add_call(node.op, runs)
+        return self
+
+    def _add_call(self, op: Op, runs: float) -> None:
+        if isinstance(op, ops.While):
+            runs *= op.trip_count or USUAL_ITERATIONS
+            self.conditionals += runs * (op.trip_count is None)
+            self.diverges |= isinstance(op, EachSlice)
+            for graph in [op.body] if op.trip_count else op.graphs:
+                self.add(graph, runs)
+        elif isinstance(op, ops.Case):
+            self.conditionals += runs
+            for branch in op.branches:
+                self.add(branch, runs / len(op.branches))
+        self.collectives += runs * isinstance(op, AllReduce)
+
+
+def between_kernels(profile: Profile, target: Target, machine: Machine) -> list[Work]:
+    works = [Work(branches=profile.conditionals)]
+    for task in profile.tasks:
+        launches = task.runs * _KERNELS_PER_STAGE / (2 if task.domain == 1 else 1)  # scalar work runs beside the rest
+        instructions = task.runs * task.domain * task.cost / (WARP * target.cores)
+        is_cached = task.bytes <= machine.cache_bytes
+        works.append(Work(launches, instructions=instructions, bytes=task.runs * task.bytes, is_cached=is_cached))
+    return works
+
+
+def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine) -> list[Work]:
+    cycles = issued = streamed = 0.0
+    barriers = [0.0] * len(Scope)
+    for task in profile.tasks:
+        workers = int(min(team.threads, task.threads)) * team.blocks
+        if team.threads == 1 or (task.private and (task.reduced == 1 or task.domain <= 2 * PRIVATE_ELEMENTS)):
+            own, busy = task.domain * task.cost * (1 if task.domain <= 64 else 2), team.threads
+            cycles += task.runs * 2 * own
+        else:
+            own = max(ceil_div(task.domain, workers), task.serial) * (task.cost + 1) + 8
+            busy = min(team.threads, max(task.domain, WARP))
+            shuffles = math.log2(min(task.reduced, max(1, workers * task.reduced // task.domain)))
+            meetings = task.runs * _BARRIERS_PER_STAGE * (task.domain > PRIVATE_ELEMENTS or team.blocks == 1)
+            barriers[team.scope] += meetings
+            cycles += task.runs * (1.5 * own + SHUFFLE_CYCLES * shuffles)
+            cycles += meetings * team.threads / 2 * (team.blocks == 1)  # the warps of a block reach a barrier in turn
+        issued += task.runs * own * busy / WARP
+        if team.blocks > 1 or task.bytes > target.max_scratch_bytes // 2:
+            streamed += task.runs * task.bytes
+    per_core = ceil_div(team.kernel_blocks, target.cores) * team.per_block
+    slowdown = max(1.0, per_core * team.threads / 1024)  # the blocks run in waves
+    slowdown *= 1.25 if team.blocks == 1 and team.threads > 256 else 1  # there are few registers to hide latency with
+    barriers = [count * slowdown for count in barriers]
+    barriers[Scope.BLOCK] += 2 * profile.collectives
+    barriers[team.meeting] += profile.collectives
+    is_cached = max((task.bytes for task in profile.tasks), default=0) <= machine.cache_bytes
+    core_bytes, all_bytes = per_core * streamed / team.blocks, streamed * (team.slices if team.blocks > 1 else 1)
+    return [Work(0, 0, barriers[1:], cycles * slowdown, per_core * issued, core_bytes, all_bytes, is_cached)]

@@ -12,6 +12,7 @@ from braze.compiler.targets import resolve_target
 from braze.errors import BrazeError
 from braze.ir.printer import to_text
 from braze.passes.memory_budget import MemoryBudget
+from braze.plan.kernels.launches import launch_of, launches_in
 from braze.standalone.files import blaming, read_file
 
 
@@ -31,6 +32,9 @@ def dump_sections(file: Path, target: str | None, only: Sequence[str]) -> Iterat
     for name, result in graphs_after_passes(graph, setting):
         if result != graph:
             yield f"after {name}", to_text(graph := result)
-    for name, kernel in compilation_of(module, setting.target, setting.options).emitter.kernels:
+    compilation = compilation_of(module, setting.target, setting.options)
+    for number, action in enumerate(launches_in(compilation.assignment.actions), 1):
+        yield f"tree of launch {number}", str(launch_of(action).kernel)
+    for name, kernel in compilation.emitter.kernels:
         if isinstance(kernel, TileKernel):
             yield f"tile IR of {name}", kernel.text

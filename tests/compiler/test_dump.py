@@ -23,7 +23,8 @@ def dumped(tmp_path, *options):
 
 def test_shows_the_passes_that_change_the_graph_and_then_the_kernels(tmp_path):
     output = dumped(tmp_path).output
-    assert output.index("== as read") < output.index("== after precision") < output.index("== tile IR of")
+    assert output.index("== as read") < output.index("== after precision") < output.index("== tree of")
+    assert output.index("== tree of") < output.index("== tile IR of")
     assert "after expand" not in output
 
 

@@ -22,7 +22,7 @@ from braze.plan.contractions.step import ContractionStep
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.steps import TiledStep
 
-_EMITTERS: dict[type, Callable[..., object]] = {
+EMITTERS: dict[type, Callable[..., object]] = {
     TileTotals: ScanKernel,
     ScanTiles: ScanKernel,
     SortTiles: SortKernel,
@@ -42,4 +42,4 @@ def emit_tiled(step: TiledStep, site: Site) -> None:
         return emit_records(step, site)
     if isinstance(step, ContractionStep):
         return emit_contraction(step, site)
-    _EMITTERS[type(step.node.op)](step, site, step.node.op)
+    EMITTERS[type(step.node.op)](step, site, step.node.op)

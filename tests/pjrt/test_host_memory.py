@@ -124,6 +124,19 @@ def test_offloading_keeps_the_gradient_and_halves_the_memory(place, policy, scan
     assert 2 * offloaded.temp_size_in_bytes < kept.temp_size_in_bytes
 
 
+def test_offloading_works_within_a_loop_of_unknown_length(place):
+    def descend(policy, weights, x):
+        step = gradient(policy, scanned=True, prevent_cse=False)
+        return jax.lax.while_loop(
+            lambda s: s[0] < x[0, 0], lambda s: (s[0] + 1, s[1] - step(s[1], x) / 64), (0, weights)
+        )
+
+    weights, x = np.sin(X[:5].reshape(5, 8, 5)) / 8, np.full((4, 8), 3, np.float32)
+    jitted = jax.jit(descend, static_argnums=0)
+    expected = jitted(policies.dots_saveable, weights, x)[1]
+    np.testing.assert_allclose(jitted(OFFLOAD_PRODUCTS, place(weights), place(x))[1], expected, atol=1e-3)
+
+
 def test_a_sharded_array_is_offloaded_by_each_device():
     script = """
         import jax, numpy as np

@@ -225,3 +225,14 @@ def test_the_gradient_of_a_long_history_runs_in_loop_kernels():
 
     executable = compiled(jax.grad(loss), [numbers(2048)], H100)
     assert not any(sequences(thunk) for thunk in executable.thunks)
+
+
+@pytest.mark.parametrize("run_length", [3, 37, 500, 9000])
+@pytest.mark.parametrize(
+    ("reduction", "dtype"),
+    [(jax.ops.segment_sum, np.float32), (jax.ops.segment_sum, np.int16), (jax.ops.segment_min, jnp.bfloat16)],
+)
+def test_a_warp_merges_runs_of_equal_indices(reduction, dtype, run_length, gpu):
+    ids = np.arange(20_001, dtype=np.int32) // run_length
+    ids[::41], ids[5::300] = -1, 2
+    check(gpu, lambda x, ids: reduction(x, ids, 70_000), numbers(len(ids), dtype=dtype), ids)

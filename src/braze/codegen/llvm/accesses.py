@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from braze.codegen import elementwise
-from braze.codegen.llvm.atomics import adds_vectors, is_nonzero, update_atomically
+from braze.codegen.llvm.atomics import adds_vectors, is_nonzero, merged_across_warp, update_atomically
 from braze.codegen.llvm.indices import Indices, Point
 from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, vector_of
 from braze.codegen.machines.base import WorkItem
@@ -186,4 +186,7 @@ class Accesses:
                     update(held[0], held[1], function.select(same, FALSE, held[2]))
                 held = address, value, mask
             assert held
-            update(*held)
+            address, value, mask = held
+            if op.by_warp and merges and width == 1:
+                value, mask = merged_across_warp(self.item, self.indices.value(start.at(at), at), value, mask, combined)
+            update(address, value, mask)

@@ -17,6 +17,8 @@ _NATIVE: dict[Kind, dict[Fn | None, AtomicOperation]] = {
 }
 _FLOATS = {F16: "half", BF16: "bfloat", F32: "float"}
 _NEGATIVE_ZEROS = 0x8000_8000
+_SHORTEST_RUN = 4
+"""Merging pays only if two threads this far apart share a position."""
 
 
 def adds_vectors(item: WorkItem, dtype: DType, count: int, fn: Fn | None) -> bool:
@@ -36,6 +38,31 @@ def is_nonzero(function: Function, value: Value, dtype: DType) -> Value:
         partial(function.binary, "or"), (function.extract(bits, element) for element in range(vector_width(bits.type)))
     )
     return function.compare("ne", function.binary("shl", joined, 1), 0)
+
+
+def merged_across_warp(
+    item: WorkItem, position: Value, value: Value, mask: Value, combine: Callable[[Value, Value], Value]
+) -> tuple[Value, Value]:
+    """Lets threads that update one position pair up, and the pairs likewise. Returns the new value and mask.
+
+    Atomics on one address run one at a time, so a long run of equal indices would otherwise wait for each of them.
+    """
+    function = item.function
+
+    def meets(distance: int, active: Value) -> Value:
+        own = function.select(active, position, constant(position.type, -1))
+        return function.binary("and", active, function.compare("eq", own, item.shuffled(own, distance)))
+
+    total, remains = function.variable(value), function.variable(mask)
+    with function.when(function.compare("ne", item.ballot(meets(_SHORTEST_RUN, mask)), 0)):
+        for distance in (1, 2, 4, 8, 16):
+            paired = meets(distance, mask)
+            value = function.select(paired, combine(value, item.shuffled(value, distance)), value)
+            is_first = function.compare("eq", function.binary("and", item.item, distance), 0)
+            mask = function.select(paired, is_first, mask)
+        total.set(value)
+        remains.set(mask)
+    return total.get(), remains.get()
 
 
 def update_atomically(

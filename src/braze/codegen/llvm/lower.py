@@ -109,12 +109,12 @@ class _Lowering:
             values = tree([[function.extract(value, index) for value in values] for index in range(count)])
         for mask in op.masks:
             values = self.registers.combine(
-                op.combiner, dtypes, values + [self._shuffled(value, mask) for value in values]
+                op.combiner, dtypes, values + [self.item.shuffled(value, mask) for value in values]
             )
         return values
 
     def shuffle(self, op: ir.Shuffle, instruction: Instruction, point: Point) -> list[Value]:
-        return [self._shuffled(self.get(instruction.operands[0], point), op.mask)]
+        return [self.item.shuffled(self.get(instruction.operands[0], point), op.mask)]
 
     def ballot(self, op: ir.Ballot, instruction: Instruction, point: Point) -> list[Value]:
         return [self.item.ballot(self.get(instruction.operands[0], point))]
@@ -126,18 +126,6 @@ class _Lowering:
         if ir.is_vector(op.dim):
             return [self.function.pack([self.get(operand, point) for operand in instruction.operands])]
         return [self.get(instruction.operands[point[op.dim]], point)]
-
-    def _shuffled(self, value: Value, mask: int) -> Value:
-        function = self.function
-        if vector_width(value.type) > 1:
-            return function.pack(
-                [self._shuffled(function.extract(value, i), mask) for i in range(vector_width(value.type))]
-            )
-        if value.type in ("i64", "double"):
-            halves = self._shuffled(function.emit("<2 x i32>", f"bitcast {value} to <2 x i32>"), mask)
-            return function.emit(value.type, f"bitcast {halves} to {value.type}")
-        widen, narrow = ("bitcast", "bitcast") if value.type == "float" else ("zext", "trunc")
-        return function.cast(narrow, self.item.shuffle_xor(function.cast(widen, value, "i32"), mask), value.type)
 
     def load(self, op: ir.Load, instruction: Instruction, point: Point) -> list[Value]:
         return [self.accesses.load(op, instruction.results[0], point)]

@@ -9,7 +9,7 @@ from typing import Literal
 from braze.codegen.machines.tensor_unit import TensorUnit
 from braze.codegen.tile.ir import Copies
 from braze.ir.types import DType
-from braze.native.builder import Function, Module, Value
+from braze.native.builder import Function, Module, Value, vector_width
 from braze.runtime.executable.kernel import Argument, LoaderSpec, TensorMap
 from braze.runtime.target import Target
 
@@ -129,6 +129,17 @@ class WorkItem(ABC):
     @abstractmethod
     def shuffle_xor(self, word: Value, mask: int) -> Value:
         """The i32 that the thread numbered `item ^ mask` passes. All 32 threads of the warp take part."""
+
+    def shuffled(self, value: Value, mask: int) -> Value:
+        """`shuffle_xor` for a value of any type."""
+        function = self.function
+        if (count := vector_width(value.type)) > 1:
+            return function.pack([self.shuffled(function.extract(value, index), mask) for index in range(count)])
+        if value.type in ("i64", "double"):
+            halves = self.shuffled(function.emit("<2 x i32>", f"bitcast {value} to <2 x i32>"), mask)
+            return function.emit(value.type, f"bitcast {halves} to {value.type}")
+        widen, narrow = ("bitcast", "bitcast") if value.type == "float" else ("zext", "trunc")
+        return function.cast(narrow, self.shuffle_xor(function.cast(widen, value, "i32"), mask), value.type)
 
     def ballot(self, flag: Value) -> Value:
         """An i32 with the i1 of each thread of the warp. All 32 threads take part."""

@@ -183,6 +183,12 @@ class RegionEmitter:
             for accumulator, tiles in zip(accumulators, results):
                 self.reduced.update(zip(accumulator.stage.outputs, tiles))
 
+    def _spans_warps(self, scatter: Stage) -> bool:
+        """Whether all threads of a warp store together, and hold neighbouring updates that may collide."""
+        split, region = self.schedule.splits[-1] if self.schedule.inner.axes else self.schedule.outer[-1], self.region
+        is_plain = scatter.axes == region.axes and not region.reductions
+        return is_plain and split.threads >= WARP and split.axes[-1] in colliding_axes(scatter)
+
     def _store_once(self, stages: Sequence[Stage], layout: Layout, repeat: Expr, part: Expr = ZERO) -> None:
         """Of the threads that hold the same elements, the one whose `repeat` is zero stores them."""
         if self._is_private(stages):
@@ -215,7 +221,8 @@ class RegionEmitter:
                 place = together[0][0]
                 others = () if place.is_private else (duplicate, repeat, *place.excesses)
                 mask = self.builder.mask(elemental.layout.excesses + others, *tiles[count : count + 1])
-                store = ir.Store(tuple(place.memory for place, _ in together), place.locate(position), combiner, atomic)
+                memories, by_warp = tuple(place.memory for place, _ in together), collides and self._spans_warps(stage)
+                store = ir.Store(memories, place.locate(position), combiner, atomic, by_warp=by_warp)
                 stores.append((store, [tile for _, tile in together], mask))
         for store, values, mask in stores:
             self.builder.store(store, values, mask)

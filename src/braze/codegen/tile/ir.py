@@ -148,6 +148,8 @@ class Store:
     atomic: Atomicity = False
     peer: Expr | None = None
     """The block of the cluster whose shared memory it writes, if not its own."""
+    by_warp: bool = False
+    """Whether whole warps run it, so that their threads may combine atomic updates of one element first."""
 
 
 @dataclass(frozen=True)

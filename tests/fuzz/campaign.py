@@ -27,6 +27,9 @@ _HANG_SECONDS = 120
 
 def _work(given, seeds, connection):
     """In a process of its own, which a crash or a hang may end."""
+    if given.jobs > 2:  # Or else each worker would start several threads for every core.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[(seeds[0] + offset) % len(cores)] for offset in (0, 1)})
     from braze.devices import open_device
     from braze.errors import DeviceError
 

@@ -24,6 +24,8 @@ from fuzz.real_programs import FAMILIES, TYPES
 
 _MOST_SAMPLES = 24
 """The error of a few elements is a matter of luck, so a program fails only on this many samples together."""
+_HOST_CORES = 16
+"""A seed gets the same plan on every machine."""
 _AGAINST_XLA = 4
 """Twice what the rule allows against XLA on the same device, as XLA:CPU has its own order and elementary functions."""
 _XLA_OPTIONS = {
@@ -51,7 +53,8 @@ class RealCase:
 
     def _setting(self, target, rewrites):
         tuning = Tuning(chain_advantage=0.0, tiled_products=self.seed % 3 > 0) if self.forces_chains else Tuning()
-        return replace(target, cores=self.cores or target.cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
+        cores = self.cores or (target.cores if target.is_gpu else _HOST_CORES)
+        return replace(target, cores=cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
 
     def compiled(self, target, rewrites):
         return replace(pipeline.compile_module(self.module, *self._setting(target, rewrites)), target=target)
@@ -102,13 +105,13 @@ def _check_error(case, device):
     squares, reached = 0.0, set()
     for _ in range(_MOST_SAMPLES):
         arrays = [argument.sample(rng) for argument in case.arguments]
-        with jax.enable_x64():
-            exact = jax.tree.leaves(stock(*(a.astype(F64) if is_float(a.dtype) else a for a in arrays)))
-            exact = [np.asarray(result) for result in exact]
+        exact = _in_float64(stock, arrays)
+        # A NaN from 0 / 0, as on data without any spread, may come or go with the order of a sum.
+        stirred = _in_float64(stock, arrays, rng) if any(np.isnan(each).any() for each in exact) else exact
         results = {program: call(program, device, arrays) for program in dict.fromkeys(programs)}
         found = [*map(results.get, programs), jax.tree.leaves(stock(*arrays))]
         with np.errstate(all="ignore"):
-            squares += np.array([_squared_errors(case, *each) for each in zip(exact, *found, strict=True)])
+            squares += np.array([_squared_errors(case, *each) for each in zip(exact, stirred, *found, strict=True)])
         if any(a.tobytes() != b.tobytes() for a, b in zip(*found[:2])):
             reached.add("rewrites that round differently")
         rewritten, plain, xla, rounding = np.sqrt(squares.T)
@@ -120,15 +123,25 @@ def _check_error(case, device):
     raise AssertionError(f"far more error than XLA: {errors} in {case}")
 
 
-def _squared_errors(case, exact, *results):
+def _in_float64(function, arrays, noise=None):
+    def widened(array):
+        return array.astype(F64) * (1 + 1e-6 * noise.standard_normal(array.shape) if noise else 1)
+
+    with jax.enable_x64():
+        return list(
+            map(np.asarray, jax.tree.leaves(function(*(widened(a) if is_float(a.dtype) else a for a in arrays))))
+        )
+
+
+def _squared_errors(case, exact, stirred, *results):
     """Checks the special values. Returns the relative errors of the results and of the rounded reference."""
     rewritten, plain, xla, rounded = (
         np.asarray(each).astype(F64) for each in (*results, exact.astype(results[0].dtype))
     )
-    for name, found, written in ("a rewrite", rewritten, plain), ("the compiler", plain, xla):
+    for name, found, written, nans in ("a rewrite", rewritten, plain, exact), ("the compiler", plain, xla, stirred):
         lost = np.isfinite(rounded) & np.isfinite(written) & ~np.isfinite(found)
         assert not lost.any(), f"{name} makes {lost.sum()} finite results non-finite in {case}"
-        invented = np.isnan(exact) & np.isnan(written) & ~np.isnan(found)
+        invented = np.isnan(exact) & np.isnan(nans) & np.isnan(written) & ~np.isnan(found)
         assert not invented.any(), f"{name} makes numbers of {invented.sum()} NaNs in {case}"
     finite = np.isfinite([rewritten, plain, xla, rounded]).all(0)
     size = np.square(exact[finite]).sum() or 1

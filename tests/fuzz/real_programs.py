@@ -190,11 +190,13 @@ def float8(rng, dtype, size):
 
 def pairwise(rng, dtype, size):
     """A reduction over the distances between two sets of points."""
-    m, n, width = size([70, 128], [50_000]), size([64, 500], [20_000]), size([3, 16, 32], [16, 64])
+    m, n, width = size([70, 128], [50_000]), size([64, 500, 1100], [20_000]), size([3, 16, 32], [16, 64])
     reduction = rng.choice([jax.nn.logsumexp, jnp.max, jnp.mean, lambda x, axis: jnp.exp(x / 8).sum(axis)])
-    axis = rng.choice([0, 1])
+    axis, by_differences = rng.choice([0, 1]), width == 3 and rng.random() < 0.7
 
     def function(x, y):
+        if by_differences:
+            return reduction(-0.5 * jnp.square(_wide(x)[:, None] - _wide(y)).sum(2), axis)
         return reduction(_wide(x @ y.T) - 0.5 * _wide(y * y).sum(1), axis)
 
     points = [floats(rng, (count, width), dtype, sizes=[2], scale=0.5) for count in (m, n)]

@@ -154,7 +154,7 @@ def test_a_pipe_is_written_and_not_replaced(folder):
 
 
 def test_explain_prints_a_table_or_writes_a_page(folder):
-    (folder / "plain.mlir").write_text(forms()["text"].replace("standalone_programs.py", "model.py"))
+    (folder / "plain.mlir").write_text(forms()["text"].replace("/programs.py", "/model.py"))
     table = succeeds("explain plain.mlir --inputs in.npz")
     assert all(words in table for words in ("of limit", "model.py:", "Peak memory", "with the given inputs"))
     assert "Wrote report.html" in succeeds("explain layer.mlir --target sim -o report.html")

@@ -21,6 +21,7 @@ from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra import substitution, tridiagonal
+from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
 from braze.runtime.target import SIMULATED_H100
@@ -358,6 +359,17 @@ def test_a_transform_takes_a_kernel_for_each_axis_with_its_operand(gpu, name, sh
     x = sample(shape, dtype)
     check(gpu, transform, x)
     assert len(compile_source(lowered(transform, x), gpu.target).thunks) == 1 + name.endswith("2")
+
+
+def test_independent_transforms_share_their_launches(gpu):
+    def products(z):
+        first = jnp.fft.irfft2(z * 2)
+        return first * jnp.fft.irfft2(z * z), jnp.fft.rfft2(first), jnp.fft.irfft2(z + 1)
+
+    z = sample((3, 12, 9), C64)
+    check(gpu, products, z)
+    graph = lower_routines(read_module(lowered(products, z)).graph, gpu.target)
+    assert [len(node.results) for node in graph.nodes if isinstance(node.op, TransformLines)] == [3, 3, 1, 1]
 
 
 def test_an_inverse_real_transform_in_the_library_gets_a_hermitian_copy():

@@ -8,6 +8,7 @@ import cmath
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
 from braze.ir.expr import Expr, const, linearise, minimum
 from braze.ir.functions import Fn
+from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div
 from braze.passes.linear_algebra.fourier import TransformLines
@@ -119,24 +121,43 @@ class FourierKernel(RowKernel):
         self.lines, self.team, self.is_across = op.lines, self.length // op.radices[0], after > 1
         super().__init__(step, site)
         self.line, self.member = self._digits(self.thread)
-        line = self.block * op.lines + self.line
+        self.each = self.blocks // len(step.writes)
+        line = self.block % self.each * op.lines + self.line
         excess, line = line - (before * after - 1), minimum(line, const(before * after - 1))
         passes = [self._pass(radix, math.prod(op.radices[:index])) for index, radix in enumerate(op.radices)]
 
         point = line // after, passes[0].place, line % after
-        tiles = self.elements(operands, Layout(dict(zip(axis_variables(operands[0].shape), point))))
+        tiles = self._given(operands, Layout(dict(zip(axis_variables(operands[0].shape), point))), passes[0])
         order = -1 if op.inverse else 1  # exchanging the parts before and after inverts a transform
         tiles, offset = self._transformed(tiles[::order], passes[0], 0), 0
         for old, new in itertools.pairwise(passes):
             offset += old.radix * old.span
             tiles = self._transformed(self._exchanged(tiles, old, new), new, offset)
 
-        (result,), last = step.writes, passes[-1]
-        part = self.builder.variable(ir.VECTOR, op.parts).expr
+        last, part = passes[-1], self.builder.variable(ir.UNROLLED if op.planar else ir.VECTOR, op.parts).expr
         (tile,) = self.stack([[each] for each in tiles[::order]], part)
-        position = linearise([line // after, last.place, line % after, part], result.shape)
+        place = [last.place, line % after]
+        position = linearise([line // after, *([part, *place] if op.planar else [*place, part])], step.writes[0].shape)
         mask = self.builder.mask([excess, last.excess, last.place - (op.kept - 1)])
-        self.builder.store(ir.Store((self.memory(result),), position), [tile], mask)
+        for number, result in enumerate(step.writes):
+            with self._only_for(number):
+                self.builder.store(ir.Store((self.memory(result),), position), [tile], mask)
+
+    def _only_for(self, number: int) -> AbstractContextManager[None]:
+        """A branch for the blocks of one result."""
+        if self.each == self.blocks:
+            return nullcontext()
+        own = self.block // self.each
+        return self.builder.branch(self.builder.mask([own - number, number - own]), uniform=True)
+
+    def _given(self, operands: Sequence[Value], layout: Layout, first: _Pass) -> list[Tile]:
+        if len(operands) == 2:
+            return self.elements(operands, layout)
+        declared = self.declare([operands[0].dtype] * 2, [*filter(ir.is_register, first.place.variables)])
+        for number in range(len(operands) // 2):
+            with self._only_for(number):
+                self.assign(declared, self.elements(operands[2 * number : 2 * number + 2], layout))
+        return self.read(declared)
 
     def _digits(self, thread: Any) -> tuple[Any, Any]:
         """A thread's line, and its place among those that share the line."""

@@ -5,7 +5,7 @@
 becomes the following. Each kernel computes its operands as it reads them, so nothing is packed or mirrored in memory.
 
     %columns = transformlines[inverse] %real, %imag, %twiddles                       [1, 64, 33, 2]
-    %z = transformlines[inverse, real] mirrored(%columns), %twiddles                 [64, 64, 1, 1]
+    %z = transformlines[inverse, planar] two_in_one(mirrored(%columns)), %twiddles   [32, 2, 64, 1]
 """
 
 import math
@@ -38,7 +38,7 @@ _MOST_SEARCHED = 64
 @dataclass(frozen=True)
 class TransformLines(RowOp):
     """For operands real, imag and twiddles: transforms along the middle one of three axes. The result has a fourth,
-    for its parts.
+    for its parts. More pairs of operands may precede the twiddles, and each gets a result and blocks of its own.
     """
 
     inverse: bool
@@ -50,14 +50,17 @@ class TransformLines(RowOp):
     """How many of a line's results are stored."""
     parts: int
     """One drops the imaginary part."""
+    planar: bool = False
+    """Whether the parts are the result's second axis instead."""
 
     def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
         before, length, after = operands[0]
-        return ceil_div(before * after, self.lines), self.lines * length // self.radices[0]
+        return len(operands) // 2 * ceil_div(before * after, self.lines), self.lines * length // self.radices[0]
 
     def result_types(self, operands: Types) -> Results:
         before, _, after = operands[0].shape
-        return (TensorType((before, self.kept, after, self.parts), operands[0].dtype),)
+        shape = (before, self.parts, self.kept, after) if self.planar else (before, self.kept, after, self.parts)
+        return (TensorType(shape, operands[0].dtype),) * (len(operands) // 2)
 
 
 @cache
@@ -80,6 +83,7 @@ def _tiling(lines: int, length: int, after: int, dtype: DType, target: Target) -
     room = min(_MOST_THREADS // threads, target.max_scratch_bytes // 2 // (length * dtype.itemsize))
     if room < ceil_div(strip, 2):
         return None
+    strip = ceil_div(strip, 2) if lines < strip * target.cores * 3 // 4 else strip
     return radices, min(floor_power_of_two(min(max(_FEWEST_THREADS // threads, strip), room)), lines)
 
 
@@ -112,6 +116,15 @@ def _mirrored(real: Value, imag: Value, length: int) -> list[Value]:
     return [real, build.select(build.apply(Fn.EQ, build.iota(shape, frequency * 2 % length), 0), 0, imag)]
 
 
+def _two_in_one(real: Value, imag: Value) -> list[Value]:
+    """From spectra of real rows, those of each even row plus i times the next."""
+    axis = len(real.shape) - 2
+    (a, c), (b, d) = (
+        [movement.slice_axis(x, axis, range(odd, x.shape[axis], 2)) for odd in (0, 1)] for x in (real, imag)
+    )
+    return [build.apply(Fn.SUB, a, d), build.apply(Fn.ADD, b, c)]
+
+
 def transform_by_lines(op: Fft, operand: Value, target: Target) -> Value | None:
     """None if an axis is too long, or has a large prime factor."""
     dtype, last = component_type(op.dtype), len(op.batch) + len(op.lengths) - 1
@@ -121,15 +134,23 @@ def transform_by_lines(op: Fft, operand: Value, target: Target) -> Value | None:
         length, real_kind = op.lengths[axis - len(op.batch)], op.kind if axis == last else ""
         if real_kind == "IRFFT":
             parts = _mirrored(parts[0], parts[1], length)
+        # Two rows share their rounding errors and NaNs, which is harmless only if an earlier pass has mixed them.
+        if in_pairs := real_kind == "IRFFT" and len(op.lengths) > 1 and op.lengths[-2] % 2 == 0:
+            parts = _two_in_one(parts[0], parts[1])
         before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
         shape = math.prod(before), length, math.prod(after)
         if not (tiling := _tiling(shape[0] * shape[2], length, shape[2], dtype, target)):
             return None
-        kept, count = length // 2 + 1 if real_kind == "RFFT" else length, 1 if real_kind == "IRFFT" else 2
-        lines = TransformLines(op.kind.startswith("I"), *tiling, kept, count)
+        kept, count = (
+            length // 2 + 1 if real_kind == "RFFT" else length,
+            1 if real_kind == "IRFFT" and not in_pairs else 2,
+        )
+        lines = TransformLines(op.kind.startswith("I"), *tiling, kept, count, in_pairs)
         (result,) = make(lines, *(movement.reshape(part, shape) for part in parts), _twiddles(lines.radices, dtype))
+        if real_kind == "IRFFT":
+            return movement.reshape(result, (*op.batch, *op.lengths))
         parts = unstack(result := movement.reshape(result, (*before, kept, *after, count)))
-    return parts[0] if op.kind == "IRFFT" else result
+    return result
 
 
 def _parts(interleaved: Value) -> list[Value]:

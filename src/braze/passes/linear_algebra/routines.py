@@ -12,6 +12,7 @@ from braze.ir.types import F32, F64
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra import elimination, fourier, householder, jacobi, tridiagonal
 from braze.passes.linear_algebra.loops import Results
+from braze.passes.linear_algebra.siblings import join_siblings
 from braze.passes.linear_algebra.substitution import substitute_in_kernel
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
@@ -49,7 +50,7 @@ def lower_routines(graph: Graph, target: Target) -> Graph:
             return _library_call(replace(op, spoils_input=True), [fourier.hermitian(op, *operands)])[:1]
         return _library_call(op, operands) if isinstance(op, Linalg | Fft) else build.remake(op, operands)
 
-    return rewrite(graph, lambda _: rule) if contains(graph, Routine) else graph
+    return join_siblings(rewrite(graph, lambda _: rule)) if contains(graph, Routine) else graph
 
 
 def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value]:

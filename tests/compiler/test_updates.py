@@ -236,3 +236,18 @@ def test_a_warp_merges_runs_of_equal_indices(reduction, dtype, run_length, gpu):
     ids = np.arange(20_001, dtype=np.int32) // run_length
     ids[::41], ids[5::300] = -1, 2
     check(gpu, lambda x, ids: reduction(x, ids, 70_000), numbers(len(ids), dtype=dtype), ids)
+
+
+SCATTERED_WHERE_MADE = {
+    "nonzero": lambda x: jnp.nonzero(x > 3, size=900)[0],
+    "a compaction": lambda x: jnp.zeros(900).at[jnp.where(x > 2, jnp.cumsum(x > 2) - 1, 900)].set(x),
+    "two compactions": lambda x: compacted(x.astype(int)),
+}
+
+
+@pytest.mark.parametrize("length", [3001, 70_001])
+@pytest.mark.parametrize("name", SCATTERED_WHERE_MADE)
+def test_a_scan_scatters_its_results_itself(name, length, gpu):
+    check(gpu, function := SCATTERED_WHERE_MADE[name], x := numbers(length))
+    kernels = [thunk.spec.name for thunk in compiled(function, [x], gpu.target).thunks if hasattr(thunk, "spec")]
+    assert not [name for name in kernels if name.startswith("braze_scatter")]

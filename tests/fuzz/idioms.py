@@ -237,6 +237,19 @@ def running_totals(pool):
     _add(pool, None, lambda xs: list(lax.scan(step, xs[0], xs, reverse=reverse)), pool.operand(shape, I32))
 
 
+def compaction(pool):
+    """A scatter at the indices that a scan has counted, of whose result only the start may be kept."""
+    rng = pool.rng
+    shape, kept, least = rng.choice([(300,), (5000,), (7, 700)]), rng.choice([9, 200, None]), rng.choice([-9, 0, 3])
+    counts = pool.chance(0.5)
+
+    def compacted(row):
+        index, zeros = jnp.cumsum(row > least), jnp.zeros_like(row)
+        return (zeros.at[index].add(1) if counts else zeros.at[jnp.where(row > least, index, len(row))].set(row))[:kept]
+
+    _add(pool, None, lambda x: [jnp.apply_along_axis(compacted, -1, x)], pool.operand(shape, I32))
+
+
 def _joined(parts):
     """An array with a leading axis of two holds complex numbers."""
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
@@ -367,6 +380,7 @@ WEIGHTS = {
     spectrum: 0.3,
     updated_rows: 0.6,
     running_totals: 0.3,
+    compaction: 0.3,
 }
 INEXACT_WEIGHTS = {attention: 1, long_variance: 0.3, gelu: 0.2}
 """These add only results."""

@@ -43,7 +43,7 @@ def make_plan(graph: Graph, scheduler: Scheduler, aliases: Sequence[tuple[int, i
     steps = _merged(plan_contractions(steps, set(results), scheduler.target, scheduler.tuning), scheduler)
     is_whole_gpu = isinstance(scheduler, GpuScheduler) and scheduler.tuning.fuse
     if scheduler.tuning.fuse:
-        steps = absorb_consumers(steps, set(results), scheduler.tuning)
+        steps = absorb_consumers(steps, set(results), scheduler.tuning, scatters=is_whole_gpu)
     if is_whole_gpu:
         steps = gather_records(steps, set(results), scheduler.tuning)
     steps = _scheduled(steps, scheduler)

@@ -8,12 +8,14 @@ from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
-from braze.codegen.tile.ir import Memory, Tile
+from braze.codegen.tile.ir import Combiner, Memory, Tile
+from braze.ir import ops
 from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
 from braze.ir.indexing import identity_position
 from braze.ir.types import DType
+from braze.plan.fusion.stage import Stage
 from braze.plan.kernels.rows import POSITION_IN_RESULT, RowStep
 
 
@@ -44,12 +46,22 @@ class RowKernel:
         elemental = self._elemental(Layout({Var(POSITION_IN_RESULT, like.type.size): position}), known)
         for stage in step.consumers:
             (output,) = stage.outputs
+            if isinstance(stage.node.op, ops.Scatter):
+                self._scatter(stage, stage.node.op, elemental, layout.excesses)
+                continue
             stores.append((output, elemental.locate(stage.destination), elemental.tile(Access(output, stage.point))))
         for value, at, tile in stores:
             if value not in step.unstored:
                 place = self.site.places[value]
                 mask = self.builder.mask(layout.excesses + place.excesses)
                 self.builder.store(ir.Store((place.memory,), place.locate(at)), [tile], mask)
+
+    def _scatter(self, stage: Stage, op: ops.Scatter, elemental: Elemental, excesses: tuple[Expr, ...]) -> None:
+        update, allowed, *_ = (elemental.tile(Access(source, stage.point)) for source in stage.sources)
+        place, combiner = self.site.places[stage.outputs[0]], Combiner.of(op.combiner) if op.combiner else None
+        collides, position = bool(combiner) and not op.unique, place.locate(elemental.locate(stage.destination))
+        store = ir.Store((place.memory,), position, combiner, collides, by_warp=collides)
+        self.builder.store(store, [update], self.builder.mask(excesses + place.excesses, allowed))
 
     def unstack(self, tiles: Sequence[Tile], register: Expr) -> list[list[Tile]]:
         """The tiles at each value of a register variable, which is a constant if it has only one."""

@@ -1,4 +1,4 @@
-"""The step that runs one row operation, such as a scan, and the maps that consume its results where they are made.
+"""The step that runs one row operation, such as a scan, and the maps and scatters that consume its results.
 
 p = scantiles x          =>      one leaf: p stays in registers
 y = map p / total
@@ -9,11 +9,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from braze.cost.tuning import Tuning
+from braze.ir import ops
 from braze.ir.expr import Expr, Var
 from braze.ir.graph import Value
-from braze.passes.rows.ops import RowOp
+from braze.ir.types import is_float
+from braze.passes.rows.ops import RowOp, ScanTiles
+from braze.plan.fusion.partition import storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
+from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.steps import KernelStep, Step, TiledStep, dependencies_of, users_and_writers, without_junctions
 
 POSITION_IN_RESULT = "result"
@@ -42,6 +46,11 @@ class RowStep(TiledStep):
         return [value for value in self.made if value not in self.unstored]
 
     @property
+    def updates(self) -> list[tuple[Value, Value]]:
+        scattered = [(storage(base), new) for stage in self.consumers for base, new in zip(stage.bases, stage.outputs)]
+        return super().updates + scattered
+
+    @property
     def stages(self) -> list[Stage]:
         return [self.stage, *self.consumers]
 
@@ -66,8 +75,17 @@ def _solved(position: Expr, size: int) -> dict[Var, Expr] | None:
     return digits if unit == size else None
 
 
-def _as_consumers(step: RowStep, region: Region) -> list[Stage] | None:
-    """Only maps whose stores lie as the results do, so that they coalesce as well as those would."""
+def _may_scatter(step: RowStep, stage: Stage, tuning: Tuning) -> bool:
+    """Only a scan of integers takes in a scatter. It yields the indices of a compaction, which come in order."""
+    op = stage.node.op
+    if not isinstance(op, ops.Scatter) or len(stage.outputs) > 1 or storage(stage.bases[0]) in step.made:
+        return False
+    counts = isinstance(step.op, ScanTiles) and not any(is_float(result.dtype) for result in step.node.results)
+    return counts and not (tuning.deterministic and colliding_axes(stage))
+
+
+def _as_consumers(step: RowStep, region: Region, tuning: Tuning, scatters: bool) -> list[Stage] | None:
+    """A map's stores must lie as the results do, so that they coalesce as well as those would."""
     positions = {position for value, position in region.loads if value in step.made}
     if len(positions) != 1 or (position := positions.pop()).variables != region.axes:
         return None
@@ -75,13 +93,15 @@ def _as_consumers(step: RowStep, region: Region) -> list[Stage] | None:
         return None
     strides = {(axis, abs(stride)) for axis, stride in position.terms}
     for stage in region.stages:
+        if scatters and stage.axes == region.axes and _may_scatter(step, stage, tuning):
+            continue
         if stage.kind != "map" or {(axis, abs(stride)) for axis, stride in stage.destination.terms} != strides:
             return None
     digits = _solved(position, step.node.results[0].type.size)
     return region.substitute(digits).stages if digits else None
 
 
-def absorb_consumers(steps: list[Step], results: set[Value], tuning: Tuning) -> list[Step]:
+def absorb_consumers(steps: list[Step], results: set[Value], tuning: Tuning, *, scatters: bool) -> list[Step]:
     takers = [step for step in steps if isinstance(step, RowStep) and step.op.takes_consumers]
     if not takers:
         return steps
@@ -92,11 +112,13 @@ def absorb_consumers(steps: list[Step], results: set[Value], tuning: Tuning) -> 
             if not isinstance(user, KernelStep) or user not in dependencies.before:
                 continue
             cost = sum(stage.cost + len(stage.reads) for stage in step.consumers + user.stages)
-            consumers = _as_consumers(step, user.region) if cost <= tuning.most_consumed_cost else None
+            is_cheap = cost <= tuning.most_consumed_cost
+            consumers = _as_consumers(step, user.region, tuning, scatters) if is_cheap else None
             if consumers and dependencies.can_merge(step, user):
                 dependencies.merge(step, user, step)
                 step.consumers += consumers
                 absorbed.add(user)
         if absorbed:
-            step.unstored = [value for value in step.made if value not in results and absorbed >= set(users[value])]
+            kept = results | {new for _, new in step.updates}
+            step.unstored = [value for value in step.made if value not in kept and absorbed >= set(users[value])]
     return without_junctions(dependencies.before)

@@ -73,6 +73,10 @@ def _run_user_emitters(graph: Graph, setting: Setting) -> Graph:
     return Emissions(setting.target).applied(graph)
 
 
+def _lighten_loops(graph: Graph, s: Setting) -> Graph:
+    return passes.lighten_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
+
+
 def _lower_chains(graph: Graph, s: Setting) -> Graph:
     return lower_chains(graph, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else graph
 
@@ -91,7 +95,7 @@ PASSES = (
         rounds_differently=True,
     ),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
-    Pass("counted-loops", lambda g, s: passes.lighten_loops(g, s.budget, wider_types(s.target) if s.rewrites else {})),
+    Pass("counted-loops", _lighten_loops),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass(

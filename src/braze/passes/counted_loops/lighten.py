@@ -19,10 +19,13 @@ _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
 """Builds new results for a loop, given also its node and that node's graph, or declines with None."""
 
 
-def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes) -> Graph:
-    """Takes a simplified graph, and returns one. With no `wider` types, it makes no algorithm rewrite."""
+def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes, *, scans: bool = True) -> Graph:
+    """Takes a simplified graph, and returns one. With no `wider` types, it makes no algorithm rewrite.
+
+    With `scans`, associative loops become scans. A processor is better off running them in order.
+    """
     rewrites: list[_Rewrite] = [
-        lambda loop, node, graph: as_scans(loop),
+        lambda loop, node, graph: as_scans(loop) if scans else None,
         # Sinking comes before hoisting, or the terms of a sum could be hoisted, and stored one by one.
         lambda loop, node, graph: sink(loop, {r.index for r in node.results if None in graph.users[r]}, wider),
         lambda loop, node, graph: split_products(loop),

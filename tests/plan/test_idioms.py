@@ -38,6 +38,18 @@ def check(device, function, shapes, tuning=AS_IF_LARGE):
         assert error(got, wanted) < 1e-5
 
 
+def test_an_array_that_is_read_only_along_diagonals_is_not_stored(device):
+    def traces(a, b, c):
+        def step(_, total):
+            mixed = jnp.sin(a * b) * total + jnp.exp(b - c)
+            return mixed.ravel()[::201].mean() + mixed.ravel()[1::201].mean()
+
+        return jax.lax.fori_loop(0, 5, step, 1.0)
+
+    check(device, traces, [(200, 200)] * 3)
+    assert all(buffer.size < 200 * 200 for buffer in assigned(traces, [(200, 200)] * 3).temporaries)
+
+
 def masked_loss(logits, labels):
     chosen = jnp.take_along_axis(logits, abs(labels).astype(int)[:, None], 1)[:, 0]
     return ((jax.nn.logsumexp(logits, 1) - chosen) * (labels > 0)).sum() / (labels > 0).sum()

@@ -160,6 +160,8 @@ def decided_select(node: Node, ranges: Ranges) -> Replacement:
         return build.select(condition.operands[0], if_false, if_true)
     if if_true.dtype == BOOL and number(if_false) == 0:
         return build.apply(Fn.AND, condition, if_true)
+    if function_of(if_true) is Fn.SELECT and if_true.operands[0] is condition:
+        return build.select(condition, if_true.operands[1], if_false)
     return None
 
 

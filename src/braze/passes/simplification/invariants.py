@@ -14,6 +14,7 @@ from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline, make, trac
 from braze.passes.patterns import Rewriter, rounds_by_context
 
 _NEGLIGIBLE_BYTES = 1 << 16
+_SPARSE, _USUAL_TRIPS = 4, 8
 _FREE = (Parameter, ops.Constant, ops.Undefined, ops.Iota, ops.View)
 
 
@@ -28,10 +29,25 @@ def _is_worth_keeping(value: Value, bytes_read: int, most_bytes: float) -> bool:
     return value.type.nbytes <= max(min(bytes_read, most_bytes), _NEGLIGIBLE_BYTES)
 
 
+def _sampled(graph: Graph, trips: int) -> set[Value]:
+    """Large elementwise results of which all iterations together read only a small part, such as a diagonal."""
+    needed: dict[Value, int] = {result: result.type.size for result in graph.results}
+    for node in reversed(graph.nodes):
+        is_lazy = isinstance(node.op, ops.Elementwise | ops.View)
+        for operand in node.operands:
+            count = min(needed[node.results[0]], operand.type.size) if is_lazy else operand.type.size
+            needed[operand] = max(needed.get(operand, 0), count)
+    large = (
+        value for value in needed if isinstance(value.op, ops.Elementwise) and value.type.nbytes > _NEGLIGIBLE_BYTES
+    )
+    return {value for value in large if _SPARSE * trips * needed[value] <= value.type.size}
+
+
 def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Value]:
     """Returns the values to compute before the loop: the last that are worth keeping on each invariant path."""
     bytes_read = {p: p.type.nbytes for p in graph.parameters[len(op.body.results) :]}
     worthwhile: set[Value] = set()
+    sampled = _sampled(graph, op.trip_count or _USUAL_TRIPS)
     shared: set[Value] = set()  # views of a value that must not be computed both inside and outside
     for node in graph.nodes:
         if type(node.op) is Parameter or not all(operand in bytes_read for operand in node.operands):
@@ -41,7 +57,7 @@ def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Va
             continue
         read = max([bytes_read[operand] for operand in node.operands], default=0)
         for result in node.results:
-            if _is_worth_keeping(result, read, most_bytes):
+            if _is_worth_keeping(result, read, most_bytes) and result not in sampled:
                 worthwhile.add(result)
             elif rounds_by_context(result) or (isinstance(node.op, ops.View) and node.operands[0] in shared):
                 if len(graph.users.get(result, ())) > 1:

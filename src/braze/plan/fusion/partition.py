@@ -24,6 +24,7 @@ _GIVEN = (Parameter, ops.Constant, ops.Undefined)
 _MOST_POSITIONS = 16
 _MOST_VERSIONS = 8
 _LEAST_REUSE = 16
+_SPARSE = 8
 _MOVES_OF_STORING = 3  # One write and two reads.
 MOST_BUFFERS = 448
 """A CUDA kernel takes 4 KB of parameters, so 512 addresses. The rest is for outputs, workspace and symbols."""
@@ -155,7 +156,10 @@ class _Stager:
         takes_parts = {
             stage for stage, count in users.items() if is_streamed and count * _domain(stage) <= value.type.size
         }
-        if len(wanted) > 1 and value in self.recipes.costly and not (len(users) == 1 and takes_parts):
+        # Such as a diagonal or two of it.
+        is_sampled = len(wanted) <= _MOST_POSITIONS and _SPARSE * sum(_domain(s) for s, _ in wanted) <= value.type.size
+        takes_parts |= set(users) if is_sampled else set()
+        if len(wanted) > 1 and value in self.recipes.costly and not (is_sampled or (len(users) == 1 and takes_parts)):
             return "it has several uses, and costs more to recompute than to read"
         recipe = self.recipes.computing(value)
         repeats = len(users) > 1 and any(isinstance(stage.node.op, RowOp | ops.Scatter) for stage in users)

@@ -154,5 +154,5 @@ def test_a_sparse_solve_runs_on_the_host():
 def test_a_primitive_without_a_rule_is_refused_by_name():
     primitive = Primitive("vendor_only")
     primitive.def_abstract_eval(lambda x: x)
-    with pytest.raises(UnsupportedError, match=r"the primitive vendor_only.*test_platform.py:\d+"):
+    with pytest.raises(UnsupportedError, match=r"primitive 'vendor_only' not found.*test_platform.py:\d+"):
         jax.jit(lambda x: primitive.bind(x))(put(X))

@@ -117,7 +117,8 @@ def _borrow_or_refuse(
     if description in PALLAS_PRIMITIVES:
         rule = partial(lower_pallas, default, _user_line())
     elif not (rule := _rule_of(platform, description, context, rules)):
-        raise UnsupportedError(f"the primitive {description}, which has no lowering rule for {platform}", _user_line())
+        as_jax_says = f"MLIR translation rule for primitive '{description}' not found for platform {platform}"
+        raise UnsupportedError(f"an operation: {as_jax_says}", _user_line())
     elif not _belongs_to_jax(context.primitive):
         rule = partial(_with_borrowed_name, rule, platform)
     return mlir.lower_per_platform(context, description, {PLATFORM: rule}, None, effects, *operands, **parameters)

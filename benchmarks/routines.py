@@ -40,7 +40,7 @@ def cholesky_gradient(a):
 
 
 ROUTINES = {
-    "cholesky": (dominant(jnp.linalg.cholesky), "f32", "4096x16x16 1024x32x32 32x64x64 1024x64x64 16x16"),
+    "cholesky": (dominant(jnp.linalg.cholesky), "f32", "4096x16x16 1024x32x32 32x64x64 1024x64x64 16x16 128x128"),
     "cholesky_gradient": (dominant(cholesky_gradient), "f32 f64", "4096x4096"),
     "triangular": (
         dominant(partial(jax.scipy.linalg.solve_triangular, lower=True)),
@@ -52,15 +52,15 @@ ROUTINES = {
         dominant(jnp.linalg.solve),
         "f32",
         "4096x16x16,4096x16x1 1024x64x64,1024x64x1 64x128x128,64x128x1 "
-        "16x256x256,16x256x1 32x512x512,32x512x1 4x64x64,4x64x1",
+        "16x256x256,16x256x1 32x512x512,32x512x1 4x64x64,4x64x1 256x256,256x1 512x512,512x1",
     ),
-    "qr": (jnp.linalg.qr, "f32", "256x256x5 1024x32x32 64x128x128 16x256x256 32x512x512 100000x16 4x4096x64"),
+    "qr": (jnp.linalg.qr, "f32", "256x256x5 1024x32x32 64x128x128 16x256x256 32x512x512 100000x16 4x4096x64 512x512"),
     "eigh": (
         magnitudes(jnp.linalg.eigh),
         "f32",
         "100000x3x3 4096x8x8 4096x16x16 16x16 24x24 1024x32x32 64x64 1024x64x64 128x128 256x256 64x256x256 512x512",
     ),
-    "eigh_wide": (magnitudes(jnp.linalg.eigh), "f64 c64", "1024x32x32 2x32x32"),
+    "eigh_wide": (magnitudes(jnp.linalg.eigh), "f64 c64", "4096x11x11 1024x32x32 128x32x32 2x32x32"),
     "svd": (
         magnitudes(partial(jnp.linalg.svd, full_matrices=False)),
         "f32",

@@ -153,6 +153,26 @@ def test_small_singular_matrices(n):
     check_generated(lambda a: (lax.linalg.lu(a), jnp.linalg.qr(a[::2]), jnp.linalg.qr(a[3])), a)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 17, 17), F32), ((2, 45, 22), F64), ((2, 20, 37), F32), ((130, 70), F32)], ids=str
+)
+def test_medium_factorisations_keep_their_matrix_in_registers(gpu, shape, dtype):
+    def factors(a, square):
+        return lax.linalg.lu(a), reflections(a), jnp.linalg.cholesky(square)
+
+    arguments = sample(shape, dtype), definite((*shape[:-2], shape[-1], shape[-1]), dtype)
+    assert not library_calls(lower_routines(read_module(lowered(factors, *arguments)).graph, gpu.target))
+    check(gpu, factors, *arguments)
+
+
+def test_medium_matrices_that_are_singular_or_badly_scaled(gpu):
+    n = 19
+    a = np.stack([np.zeros((n, n), F32), np.eye(n, dtype=F32)[::-1], np.triu(sample((n, n))), np.ones((n, n), F32)])
+    check(gpu, lambda a: (lax.linalg.lu(a), jnp.linalg.qr(a[:3], mode="raw")), a)
+    for scale in np.float32([1e-30, 1e30]):
+        check(gpu, lambda a: (lax.linalg.lu(a), jnp.linalg.qr(a, mode="raw")), sample((n, n)) * scale)
+
+
 def test_a_batch_of_tall_matrices_calls_no_library():
     check_generated(lambda a: (jnp.linalg.qr(a), jnp.linalg.lstsq(a[0], a[1])[0]), sample((3, 261, 5), F64))
 

@@ -49,7 +49,7 @@ def _stage_word(stage: Stage) -> str:
         fn = build.combiner_function(op.combiner)
         return "dot" if stage.sums_products else "sum" if fn is Fn.ADD else f"reduce_{fn.label}" if fn else "reduce"
     if isinstance(op, RowOp):
-        return re.sub(r"(?<!^)[A-Z]", r"_\g<0>", type(op).__name__).lower()
+        return re.sub(r"(?<!^)[A-Z]", r"_\g<0>", getattr(op, "routine", type(op).__name__)).lower()
     return op.name if stage.is_partial_writer else ""
 
 

@@ -14,8 +14,8 @@ from braze.ir.graph import Node, Value
 from braze.passes.contractions.ops import Contraction
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.in_registers import InRegisters
 from braze.passes.linear_algebra.substitution import Substitute
-from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
@@ -31,7 +31,7 @@ _KINDS = {
     CombineRuns: "a scatter of sorted updates",
     Substitute: "a triangular solve",
     TransformLines: "a Fourier transform",
-    Tridiagonalise: "a reduction to tridiagonal form",
+    InRegisters: "a factorisation",
     ChainPass: "a product fused with its consumers",
     Contraction: "a product on tensor cores",
     LibraryOp: "a library call",

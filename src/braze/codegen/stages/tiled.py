@@ -5,6 +5,7 @@ from collections.abc import Callable
 from braze.codegen.chains.kernel import ChainKernel
 from braze.codegen.contractions.kernel import emit_contraction
 from braze.codegen.stages.batches import emit_records
+from braze.codegen.stages.factorisations import emit_factorisation
 from braze.codegen.stages.fourier import FourierKernel
 from braze.codegen.stages.radix import CountKernel, DistributeKernel
 from braze.codegen.stages.scans import ScanKernel
@@ -12,10 +13,9 @@ from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
 from braze.codegen.stages.sorts import MergeKernel, SortKernel
 from braze.codegen.stages.substitution import SubstitutionKernel
-from braze.codegen.stages.tridiagonal import TridiagonalKernel
 from braze.passes.linear_algebra.fourier import TransformLines
+from braze.passes.linear_algebra.in_registers import InRegisters
 from braze.passes.linear_algebra.substitution import Substitute
-from braze.passes.linear_algebra.tridiagonal import Tridiagonalise
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
 from braze.plan.contractions.step import ContractionStep
@@ -33,7 +33,7 @@ EMITTERS: dict[type, Callable[..., object]] = {
     ChainPass: ChainKernel,
     Substitute: SubstitutionKernel,
     TransformLines: FourierKernel,
-    Tridiagonalise: TridiagonalKernel,
+    InRegisters: emit_factorisation,
 }
 
 

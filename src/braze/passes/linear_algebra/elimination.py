@@ -49,8 +49,12 @@ def _cholesky_by_columns(a: Matrices) -> tuple[Matrices, Matrices]:
         column, pivot = a.at(column=k), a.at(k, k).real
         return [where(a.column_index > k, a - column * (column.adjoint / where(pivot > 0, pivot, nan)), a)]
 
+    return scaled_by_roots(*repeat(a.shape[-1] - 1, step, [a]))
+
+
+def scaled_by_roots(a: Matrices) -> tuple[Matrices, Matrices]:
+    """Cholesky's factor from the columns as elimination leaves them, and the last pivot."""
     last = a.shape[-1] - 1
-    (a,) = repeat(last, step, [a])
     roots = a.diagonal.real.transposed.each_part(Fn.SQRT)
     return where(a.row_index.equals(a.column_index), roots, a / roots), a[last, last].real
 

@@ -1,5 +1,7 @@
 """QR by Householder's reflections, in ordinary operations. Each step makes or applies one reflection."""
 
+from collections.abc import Callable
+
 from braze.frontend.matrices import Matrices, where
 from braze.ir.functions import Fn
 from braze.ir.linalg import Linalg
@@ -44,11 +46,11 @@ def reflect_all(b: Matrices, a: Matrices, tau: Matrices, adjoint: bool) -> Matri
     return repeat(count, step, [b], a, tau.conjugate if adjoint else tau)[0]
 
 
-def orgqr(op: Linalg, a: Matrices, tau: Matrices) -> Results:
-    return {"a": reflect_all(Matrices.identity(a.shape, a.dtype), a, tau, adjoint=False)}
+def orgqr(op: Linalg, a: Matrices, tau: Matrices, apply: Callable[..., Matrices] = reflect_all) -> Results:
+    return {"a": apply(Matrices.identity(a.shape, a.dtype), a, tau, adjoint=False)}
 
 
-def ormqr(op: Linalg, a: Matrices, b: Matrices, tau: Matrices) -> Results:
+def ormqr(op: Linalg, a: Matrices, b: Matrices, tau: Matrices, apply: Callable[..., Matrices] = reflect_all) -> Results:
     side, adjoint = op.modes[0], op.modes[1] != "N"
-    product = reflect_all(b, a, tau, adjoint) if side == "L" else reflect_all(b.adjoint, a, tau, not adjoint).adjoint
+    product = apply(b, a, tau, adjoint) if side == "L" else apply(b.adjoint, a, tau, not adjoint).adjoint
     return {"b": product}

@@ -10,16 +10,16 @@ from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.ir.types import F32, F64
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import elimination, fourier, householder, jacobi, tridiagonal
+from braze.passes.linear_algebra import elimination, fourier, householder, in_registers, jacobi, tridiagonal
 from braze.passes.linear_algebra.loops import Results
 from braze.passes.linear_algebra.siblings import join_siblings
 from braze.passes.linear_algebra.substitution import substitute_in_kernel
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
 
-_SMALL, _SMALL_IN_BATCH = 16, 64
-_LARGE_BATCH = 32
-_SOME_SIDES, _LARGEST_SUBSTITUTED = 16, 256
+_TINY, _SMALL, _SMALL_IN_BATCH = 11, 16, 64
+_LARGE_BATCH, _HUGE_BATCH = 32, 256
+_SOME_SIDES, _SIDES_TO_FILL, _LARGEST_SUBSTITUTED = 16, 4096, 256
 _STEPS_PER_MEMBER = 16
 _MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": 32}
 """cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
@@ -35,6 +35,13 @@ _GENERATED: dict[str, Callable[..., Results]] = {
     "ormqr": householder.ormqr,
     "syevd": jacobi.syevd,
     "gesvd": jacobi.gesvd,
+}
+_IN_REGISTERS: dict[str, Callable[..., Results]] = {
+    "potrf": in_registers.potrf,
+    "getrf": in_registers.getrf,
+    "geqrf": in_registers.geqrf,
+    "orgqr": in_registers.orgqr,
+    "ormqr": in_registers.ormqr,
 }
 
 
@@ -61,14 +68,28 @@ def _method(op: Linalg, target: Target) -> Callable[..., Results] | None:
     """None leaves it to the library."""
     if tridiagonal.applies(op, target):
         return partial(tridiagonal.syevd, target=target)
+    if _suits_registers(op, target):
+        return partial(_IN_REGISTERS[op.routine], target=target)
     if _is_generated(op, target):
         return _GENERATED[op.routine]
     return partial(elimination.trsm, substitute=substitute_in_kernel) if _suits_substitution(op, target) else None
 
 
+def _steps(op: Linalg) -> int:
+    return op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
+
+
+def _suits_registers(op: Linalg, target: Target) -> bool:
+    """Small matrices stay ordinary operations, which can join the kernel of a loop."""
+    smallest = (_SMALL_IN_BATCH // 2 if op.count >= _LARGE_BATCH else _SMALL) + 1
+    kernel = op.routine in _IN_REGISTERS and _steps(op) >= smallest and in_registers.tiling(op, target)
+    return bool(kernel and (kernel.blocks == 1 or op.routine != "potrf"))
+
+
 def _suits_substitution(op: Linalg, target: Target) -> bool:
     is_real_solve = op.routine == "trsm" and op.dtype in (F32, F64)
-    return is_real_solve and target.is_gpu and op.sides >= _SOME_SIDES and op.order <= _LARGEST_SUBSTITUTED
+    largest = _LARGEST_SUBSTITUTED if op.count * op.sides >= _SIDES_TO_FILL else _LARGEST_SUBSTITUTED // 2
+    return is_real_solve and target.is_gpu and op.sides >= _SOME_SIDES and op.order <= largest
 
 
 def _is_generated(op: Linalg, target: Target) -> bool:
@@ -79,7 +100,9 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     if not target.is_gpu:
         size = op.order if op.routine in ("trsm", "ormqr") else max(op.rows, op.columns)
         return size <= _SMALL and op.routine not in _ITERATIVE
-    steps = op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
+    steps = _steps(op)
+    if op.routine == "syevd" and op.count >= _HUGE_BATCH:  # the library then has the quicker method
+        return steps <= _TINY
     if op.routine in _MOST_STEPS:
         return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
     if op.count < _LARGE_BATCH or (op.routine == "trsm" and elimination.has_many_sides(op)):

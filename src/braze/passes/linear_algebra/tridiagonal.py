@@ -7,26 +7,23 @@ even for that, the diagonal is moved by less than float32 can tell.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from braze.frontend.matrices import Matrices, where
-from braze.ir import build, movement, ops
+from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.linalg import Linalg
-from braze.ir.ops import Types
-from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
-from braze.ir.types import F32, F64, I32, Shape, TensorType
+from braze.ir.sizes import floor_power_of_two, round_up
+from braze.ir.types import F32, F64, I32
+from braze.passes.linear_algebra import in_registers
 from braze.passes.linear_algebra.elimination import first_largest
 from braze.passes.linear_algebra.jacobi import hermitian
 from braze.passes.linear_algebra.loops import Results, converge, repeat
-from braze.passes.rows.ops import RowOp
 from braze.runtime.target import WARP, Target
 
-VECTOR_WIDTH = 4
-_SMALLEST, _LARGEST_IN_BLOCK, _LARGEST = 17, 128, 512
-_THREADS = 256
+_SMALLEST, _SMALLEST_IN_BATCH, _LARGE_BATCH = 17, 12, 256
+"""For smaller matrices, Jacobi's method is quicker."""
 _PROBES_IN_ALL = 1 << 15
 """With fewer eigenvalues than this, each interval is cut in more than two, to fill the GPU."""
 _TERMS_A_TRIP = 8
@@ -36,42 +33,10 @@ _MOST_ATTEMPTS = 24
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
-@dataclass(frozen=True)
-class Tridiagonalise(RowOp):
-    """For symmetric matrices [count, n, n] whose largest elements are near one. Step k reflects the part of row k that
-    is right of the diagonal onto its first element, and changes only later rows.
-
-    The first result has each row as its step found it. The second has what that step made of the first element.
-    """
-
-    blocks: int
-    """For each matrix. They are a cluster."""
-    team: int
-    """The neighbouring threads that share some rows."""
-    rows: int
-    """For each team."""
-
-    def launch(self, operands: Sequence[Shape]) -> tuple[int, int]:
-        count, order, _ = operands[0]
-        return count * self.blocks, round_up(ceil_div(order, self.rows * self.blocks) * self.team, WARP)
-
-    def result_types(self, operands: Types) -> ops.Results:
-        return operands[0], TensorType(operands[0].shape[:2], operands[0].dtype)
-
-
 def applies(op: Linalg, target: Target) -> bool:
-    largest = _LARGEST if target.cluster_blocks > 1 else _LARGEST_IN_BLOCK
-    is_suitable = op.routine == "syevd" and op.dtype == F32 and _SMALLEST <= op.rows <= largest
-    return is_suitable and target.is_gpu and target.has_fast_float64
-
-
-def _tiling(op: Linalg, target: Target) -> Tridiagonalise:
-    """A thread holds eight columns, or more if a warp would not suffice."""
-    team = min(ceil_power_of_two(ceil_div(op.rows, 8)), WARP)
-    if op.rows <= _LARGEST_IN_BLOCK:
-        return Tridiagonalise(1, team, 4 if op.rows * team <= 4 * _THREADS else 8)
-    rows = 4 if op.rows <= _LARGEST // 2 and op.count * target.cluster_blocks <= target.cores else 8
-    return Tridiagonalise(ceil_power_of_two(ceil_div(op.rows * team, rows * _THREADS)), team, rows)
+    smallest = _SMALLEST_IN_BATCH if op.count >= _LARGE_BATCH else _SMALLEST
+    is_suitable = op.routine == "syevd" and op.dtype == F32 and op.rows >= smallest
+    return is_suitable and target.has_fast_float64 and bool(in_registers.tiling(op, target))
 
 
 def _power_of_two_below(size: Matrices) -> Matrices:
@@ -82,20 +47,13 @@ def _power_of_two_below(size: Matrices) -> Matrices:
 def _reflected(op: Linalg, a: Matrices, target: Target) -> tuple[Matrices, Matrices, Matrices]:
     """The diagonal and the elements beside it of the tridiagonal Qᵀ a Q, and Q. A zero ends the second."""
     n = op.rows
-    found = make(_tiling(op, target), movement.reshape(a.parts[0], (op.count, n, n)))
-    rows, beside = (Matrices(movement.reshape(each, (*op.batch, n, m))) for each, m in zip(found, (n, 1)))
-    first = rows.at(beside.row_index, beside.row_index + 1)
-    is_reflected = (beside.row_index < n - 1) & ~first.equals(beside)
-    taus = where(is_reflected, (beside - first) / beside, 0)
-    offsets = rows.column_index - rows.row_index
-    vectors = where(is_reflected & (offsets > 1), rows / (first - beside), offsets.equals(1).converted(F32))
-
-    def step(k: Matrices, q: Matrices, vectors: Matrices, taus: Matrices) -> list[Matrices]:
-        v = vectors.at(k)
-        return [q - (q * v).along_rows(Fn.ADD) * taus.at(k) * v]
-
-    (q,) = repeat(n - 2, step, [Matrices.identity(a.shape, F32)], vectors, taus)
-    return rows.diagonal, where(beside.row_index < n - 1, beside, 0), q
+    rows, beside = in_registers.run(op, target, a)
+    beside, offsets = where(beside.row_index < n - 1, beside, 0), rows.column_index - rows.row_index
+    taus, tails = in_registers.reflector(rows.at(beside.row_index, beside.row_index + 1), beside, rows)
+    vectors = where(offsets > 1, tails, offsets.equals(1).converted(F32))
+    reflections = vectors[: n - 2, :], taus[: n - 2, :]
+    (q,) = in_registers.run(replace(op, routine="orgqr"), target, Matrices.identity(a.shape, F32), *reflections)
+    return rows.diagonal, beside, q
 
 
 def _previous(column: Matrices) -> Matrices:

@@ -87,9 +87,10 @@ def _suits_registers(op: Linalg, target: Target) -> bool:
 
 
 def _suits_substitution(op: Linalg, target: Target) -> bool:
-    is_real_solve = op.routine == "trsm" and op.dtype in (F32, F64)
+    if op.routine != "trsm" or op.dtype not in (F32, F64) or not target.is_gpu:
+        return False
     largest = _LARGEST_SUBSTITUTED if op.count * op.sides >= _SIDES_TO_FILL else _LARGEST_SUBSTITUTED // 2
-    return is_real_solve and target.is_gpu and op.sides >= _SOME_SIDES and op.order <= largest
+    return op.sides >= _SOME_SIDES and op.order <= largest
 
 
 def _is_generated(op: Linalg, target: Target) -> bool:

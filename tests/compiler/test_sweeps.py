@@ -80,7 +80,7 @@ def test_any_weights(gpu, name):
 
 @pytest.mark.parametrize("name", ["plain", "a soft cap", "dropout"])
 def test_gradients(gpu, name):
-    check(gpu, with_gradients(attention(WEIGHTS[name])), inputs(72, 136), 4)
+    check(gpu, with_gradients(attention(WEIGHTS[name])), inputs(72, 160), 4)
 
 
 def test_weights_that_are_no_softmax(gpu):
@@ -140,3 +140,31 @@ def test_the_nearest_centre(gpu):
 def test_two_narrow_layers(gpu, outputs):
     arguments = [normal(*shape, dtype=BF16, spread=0.3) for shape in ((200, 48), (48, 96), (96,), (96, outputs))]
     check(gpu, lambda x, w, b, out: jnp.tanh(x @ w + b) @ out, arguments, 1)
+
+
+def test_attention_with_a_sink(gpu):
+    def attend(q, k, v, sink):
+        def weigh(scores):
+            column = jnp.broadcast_to(sink, (*scores.shape[:3], 1))
+            return jax.nn.softmax(jnp.concatenate([causal(scores), column], -1))[..., :-1]
+
+        return attention(weigh)(q, k, v)
+
+    check(gpu, with_gradients(attend), [*inputs(72, 136), normal(2, 1, 1)], 4)
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_cross_entropy_stores_no_logits(gpu, in_batch):
+    def loss(x, w, labels):
+        logits, labels = x @ w.T, jnp.arange(len(x)) if in_batch else labels
+        return (jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]).mean()
+
+    arguments = normal(100, 24), normal(150, 24, spread=0.3), np.arange(100, dtype=np.int32) * 7 % 150
+    check(gpu, jax.value_and_grad(loss, (0, 1)), arguments, 3)
+
+
+def test_the_gradient_of_a_learned_scale(gpu):
+    def attend(q, k, v, scale):
+        return attention(lambda scores: jax.nn.softmax(causal(scores * scale)))(q, k, v)
+
+    check(gpu, with_gradients(attend), [*inputs(72, 136), normal(2, 1, 1)], 4)

@@ -21,11 +21,20 @@ BARRIER_BYTES = 512
 LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 CLOCKS_PER_US = 1700
 
-_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1650, 52
+_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 64
 _LATENCY, _START = 800, 3500
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
+
+
+class Finishing(NamedTuple):
+    """What the finishers need for each element of a result."""
+
+    cost: int = 0
+    moved_bytes: float = 0
+    registers: int = 0
+    """In all, for a chunk."""
 
 
 class Work(NamedTuple):
@@ -47,6 +56,7 @@ class Work(NamedTuple):
     """For a sweep, what it loads for each element."""
     computes_operands: bool = False
     bounded: bool = False
+    finishing: Finishing = Finishing()
 
 
 class Tiling(NamedTuple):
@@ -106,10 +116,11 @@ class Tiling(NamedTuple):
         return each - self.warps * SLAB_BYTES - BARRIER_BYTES
 
 
-def _spare_registers(work: Work, tiling: Tiling) -> int:
-    """What is left beside the accumulators and the left operands that a sweep computes."""
+def spare_registers(work: Work, tiling: Tiling) -> int:
+    """What is left beside the accumulators and what a sweep's function or a finisher holds."""
     computed = tiling.depth * max(work.itemsize * bool(work.transients and work.widths), work.side_bytes) // 8
-    return tiling.registers - tiling.accumulators(work) - computed - _SPARE_REGISTERS
+    finishing = work.finishing.registers - len(work.transients) * tiling.depth // 2
+    return tiling.registers - tiling.accumulators(work) - max(computed, finishing) - _SPARE_REGISTERS
 
 
 def _slots(work: Work, tiling: Tiling, target: Target) -> int:
@@ -130,7 +141,10 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
     columns = [WIDEST] if work.transients else range(WIDEST, 0, -64)
     for consumers, most, depth, workers, resident in itertools.product((2, 1), columns, sorted(depths), crews, (1, 2)):
         tiling = Tiling(consumers, most, depth, workers, resident)
-        fits = _spare_registers(work, tiling) >= -_SPARE_REGISTERS // 2 and _slots(work, tiling, target) >= 2
+        fits = (
+            spare_registers(work._replace(finishing=Finishing()), tiling) >= -_SPARE_REGISTERS // 2
+            and _slots(work, tiling, target) >= 2
+        )
         if fits and (resident == 1 or tiling.threads <= 8 * WARP) and not (work.bounded and depth > GRANULE):
             yield tiling
 
@@ -155,18 +169,25 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
         return max(groups * tensor, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
     computing = tiling.depth / 2 * (work.cost + 2) + sum(widths) / 2
-    spilling = 8 * max(-_spare_registers(work, tiling), 0)
+    spilling = 8 * max(-spare_registers(work._replace(finishing=Finishing()), tiling), 0)
     return max(groups * max(tensor, computing), tensor + computing + 300, feeding, waiting) + spilling
 
 
 def clocks(work: Work, tiling: Tiling, target: Target) -> float:
     tiles, size = math.prod(tiling.tiles(work)), work.itemsize
     steps = ceil_div(work.depth, tiling.depth) * _step_clocks(work, tiling, target)
-    finishing = _LATENCY + 6 * tiling.consumers * sum(map(tiling.width, work.widths))
-    busy = ceil_div(tiles, tiling.resident * target.cores) * (steps + finishing / tiling.resident)
+    elements = (
+        sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + max(-spare_registers(work, tiling), 0))
+    )
+    # Two blocks on a multiprocessor finish at different times, so one multiplies meanwhile.
+    finishing = _LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.consumers - 1))
+    busy = ceil_div(tiles, tiling.resident * target.cores) * max(
+        steps + finishing / tiling.resident**2, finishing * 1.3
+    )
     streamed = sum(work.widths + work.transients)
     moved = work.depth * (streamed + work.rows * (not work.transients)) + work.rows * streamed
-    memory = work.batch * moved * size / _MEMORY_BYTES_PER_CLOCK
+    extra = work.rows * sum(work.widths) * work.finishing.moved_bytes
+    memory = work.batch * (moved * size + extra) / _MEMORY_BYTES_PER_CLOCK
     return _START + max(busy, memory) + min(busy, memory) / 16
 
 

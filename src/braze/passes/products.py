@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
-from braze.ir.indexing import identity_position
 from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, DType, is_float, is_integer
 from braze.passes.library_products import SKINNY, Claim, claim_product, dimensions, library_product
 from braze.passes.long_products import split_long_products
@@ -18,6 +17,8 @@ from braze.runtime.target import Target
 _SMALL_ON_HOST, _SMALL_NARROW, _SMALL = 1 << 13, 1 << 21, 1 << 25
 _RESIDENT = 64 * 64
 """In a loop, a product with a matrix this small is generated, so that the loop may become one kernel."""
+_TINY = 2048
+"""The multiplications of a product that would fill too little of any tile for tensor cores."""
 _NARROWEST_TILE = 16
 """Up to this size of result, a long float32 product would leave most of the library's tiles empty."""
 _SMALL_RAGGED = 24
@@ -87,6 +88,7 @@ def goes_to_library(node: Node, target: Target, generate: bool | None = None, in
             min(m, n) > SKINNY and k > 1 and max(m, n, k) > 2 * SKINNY and batch * m * n * k > _SMALL_ON_HOST
         )
     skinny = min(m, n, k) <= SKINNY or max(m, n, k) <= 2 * SKINNY or (in_loop and min(m, n) * k <= _RESIDENT)
+    skinny |= m * n * k <= _TINY
     skinny |= dtype == F32 and max(m, n) <= _NARROWEST_TILE and k >= _NARROWEST_TILE**2
     skinny |= dtype == F32 and max(m, n, k) <= _SMALL_RAGGED and bool(n % 4 or k % 4)
     return generate is False or not (skinny or batch * m * n * k <= (_SMALL if dtype == F32 else _SMALL_NARROW))
@@ -96,9 +98,8 @@ def has_ragged_short_rows(node: Node, target: Target) -> bool:
     """Whether it takes many rows that are not whole vectors, which the library loads slowly, through a small matrix."""
     (batch, m, n, k), left = dimensions(node), node.operands[0]
     is_tall = batch == 1 and m >= _TALL and max(n, k) < _SHORT_ROW and n * k <= _SMALL_MATRIX
-    is_dense = as_view(left)[1] == identity_position(left.shape)
     vector = target.vector_bytes // left.dtype.itemsize
-    return target.is_gpu and left.dtype in (F32, BF16, F16) and is_tall and is_dense and bool(n % vector or k % vector)
+    return target.is_gpu and left.dtype in (F32, BF16, F16) and is_tall and bool(n % vector or k % vector)
 
 
 def _generated_product(op: ops.Dot, left: Value, right: Value) -> Value:

@@ -1,7 +1,6 @@
 """What every role in a contraction's block knows: its tiles, its shared memory, and how to compute an element."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from braze.codegen.tile.ir import Memory, Tile
 from braze.cost.tensor_cores import BARRIER_BYTES, GRANULE, SLAB_BYTES, WARP_ROWS
 from braze.ir import ops
 from braze.ir.accesses import Access, operand_accesses
-from braze.ir.expr import ZERO, Expr, Lookup, const, delinearise, minimum
+from braze.ir.expr import ZERO, Expr, Lookup, Var, const, delinearise, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
@@ -26,10 +25,8 @@ from braze.ir.types import I32, DType
 from braze.passes.contractions.ops import Contraction
 from braze.plan.contractions.loads import Operand, operands_of
 from braze.plan.contractions.step import ContractionStep
+from braze.plan.fusion.stage import size_of
 from braze.runtime.target import WARP
-
-_EARLY_BYTES = 192
-"""What a thread may hold of the loads for its next iteration."""
 
 
 class ResultTile(NamedTuple):
@@ -92,11 +89,20 @@ class Block:
         held: Mapping[Value, Tile] | None = None,
         early: Callable[[Access], Tile | None] = lambda access: None,
     ) -> Elemental:
-        return Elemental(self.builder, layout, self.loaded, held or {}, early)
+        return Elemental(self.builder, layout, self.loaded, {} if held is None else held, early)
 
     def element(self, value: Value, *coordinates: Expr) -> Tile:
         layout = Layout(dict(zip(axis_variables(value.shape), coordinates, strict=True)))
         return self.elemental(layout).tile(Access(value, identity_position(value.shape)))
+
+    def plain_loads(self, wanted: Sequence[Access], held: Container[Value] = ()) -> list[Access]:
+        """The loads that some elements are computed from, but for those that need an index from memory."""
+        found = list(dict.fromkeys(wanted))
+        for access in found:
+            if access.value not in self.loaded and access.value not in held:
+                found += [operand for operand in operand_accesses(*access) if operand not in found]
+        loads = (access for access in found if access.value in self.loaded)
+        return [load for load in loads if not any(isinstance(atom, Lookup) for atom in load.position.atoms())]
 
     def evaluate(self, wanted: Value, known: dict[Value, Tile], other: Callable[[Value], Tile]) -> Tile:
         """A value of a scalar function. `other` gives those that are neither constants nor elementwise."""
@@ -194,26 +200,21 @@ class Block:
 class EarlyLoads:
     """Loads what an iteration needs one iteration ahead, so that the loop does not wait for memory."""
 
-    def __init__(self, block: Block, wanted: Sequence[Access], held: Sequence[Value], layout: Layout) -> None:
-        """`layout` is that of the first iteration."""
+    def __init__(self, block: Block, loads: Sequence[Access], layout: Layout, registers: int) -> None:
+        """`layout` is that of the first iteration. The largest loads are taken that fit in so many registers."""
         self.block, self._declared = block, dict[Access, Tile]()
-        found = list(dict.fromkeys(wanted))
-        for access in found:
-            if access.value not in block.loaded and access.value not in held:
-                found += [operand for operand in operand_accesses(*access) if operand not in found]
 
-        def dims(access: Access) -> set:
+        def dims(access: Access) -> set[Var]:
             coordinates = (layout.coordinates[variable] for variable in access.position.variables)
             return {dim for coordinate in coordinates for dim in coordinate.variables if ir.is_register(dim)}
 
-        def size(access: Access) -> int:
-            return access.value.dtype.itemsize * math.prod(dim.extent for dim in dims(access))
+        def words(access: Access) -> int:
+            return ceil_div(access.value.dtype.itemsize * size_of(dims(access)), 4)
 
-        direct = [each for each in found if not any(isinstance(atom, Lookup) for atom in each.position.atoms())]
-        room, elemental = _EARLY_BYTES, block.elemental(layout)
-        for access in sorted((each for each in direct if each.value in block.loaded), key=size, reverse=True):
-            if size(access) <= room:
-                room -= size(access)
+        elemental = block.elemental(layout)
+        for access in sorted(loads, key=words, reverse=True):
+            if words(access) <= registers:
+                registers -= words(access)
                 self._declared[access] = block.builder.declare(elemental.tile(access), dims(access))
 
     def advance(self, following: Layout | None) -> Callable[[Access], Tile | None]:

@@ -13,11 +13,12 @@ from braze.codegen.stages.layout import Layout
 from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import Fragment, ReadAccumulators
 from braze.codegen.tile.ir import Combiner, Tile
-from braze.cost.tensor_cores import SLAB_BYTES, WARP_ROWS
+from braze.cost.tensor_cores import SLAB_BYTES, WARP_ROWS, spare_registers
 from braze.ir import ops
 from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, const
 from braze.ir.graph import Value
+from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, DType
 from braze.passes.contractions.boxes import ALIGNMENT
 from braze.plan.contractions.finishers import chunk_columns
@@ -26,6 +27,7 @@ from braze.plan.schedules.schedule import Scope
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import WARP
 
+_PREFETCHED_BYTES = 64
 _Reducer = Callable[[Finisher, Elemental], tuple[Sequence[Tile], tuple[Expr, ...]]]
 
 
@@ -81,7 +83,24 @@ class Finishing:
         self.row = self.down * (WARP // self.lanes) + block.lane // self.lanes
         self.start = (self.across * self.lanes + block.lane % self.lanes) * width
         wanted = [Access(source, each.stage.point) for each in self.finishers for source in each.stage.sources]
-        self._early = EarlyLoads(block, wanted, list(block.step.held), self._layout(ZERO))
+        self._loads = block.plain_loads(wanted, block.step.held)
+        self._early = EarlyLoads(block, self._loads, self._layout(ZERO), spare_registers(block.work, block.tiling))
+        for load in self._loads:
+            self._prefetch(load)
+
+    def _prefetch(self, load: Access) -> None:
+        """Otherwise every block would want its share of a large array at once, when its products end."""
+        block, (member, row, column) = self.block, self.block.step.frame(self.columns)
+        if {row, column} <= load.position.variables:
+            width, run = self.chunks * self.chunk, _PREFETCHED_BYTES // load.value.dtype.itemsize
+            number = self.builder.variable(ir.UNROLLED, ceil_div(width, 2 * run)).expr * 2 + block.lane % 2
+            coordinates = {
+                member: self.tile.batch,
+                row: clamped(block.warp_row(self.tile) + block.lane // 2, row.extent),
+                column: clamped(self.tile.column * width + number * run, self.columns),
+            }
+            place = block.loaded[load.value]
+            self.builder.issue(ir.Prefetch(place.memory, place.locate(load.position.substitute(coordinates))))
 
     def _layout(self, chunk: Expr, spans: tuple[int, int] = (1, 1)) -> Layout:
         """With `spans`, every register has the first row or column of the span that it is in."""
@@ -149,6 +168,8 @@ class Finishing:
         with self.builder.loop(const(self.chunks)) as self._chunk:
             following = self._layout(clamped(self._chunk + 1, self.chunks)) if self.chunks > 1 else None
             early = self._early.advance(following)
-            held |= {result: self._chunk_of(result, firsts[result], self._chunk) for result in self.results}
             elemental = self.block.elemental(self._layout(self._chunk), held, early)
+            for load in self._loads:  # They are under way while the chunk passes through the slab.
+                elemental.tile(load)
+            held |= {result: self._chunk_of(result, firsts[result], self._chunk) for result in self.results}
             _run(self.block, self.columns, elemental, held, self._reduced)

@@ -183,7 +183,7 @@ class Workers:
             coordinates = {variables[0]: tile.batch, variables[minor]: points[0][0], variables[3 - minor]: points[1][0]}
             return Layout(coordinates, tuple(excess for _, excess in points))
 
-        early = EarlyLoads(self.block, [whole], [], layout(ZERO))
+        early = EarlyLoads(self.block, self.block.plain_loads([whole]), layout(ZERO), self.block.tiling.registers // 3)
 
         def compute(step: Expr) -> tuple[Tile, Expr, Expr]:
             loads = early.advance(layout(step + 1) if Along.DEPTH in load.along else None)

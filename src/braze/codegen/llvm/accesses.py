@@ -43,6 +43,10 @@ class Accesses:
             [self._load(op.memory, position.at(at), at) for at in each_element_of(point, element)]
         )
 
+    def prefetch(self, op: ir.Prefetch) -> None:
+        for point in points(op.position.variables):
+            self.item.prefetch(self._address(op.memory, op.position.at(point), point)[0])
+
     def store(self, op: ir.Store, operands: Sequence[Tile]) -> None:
         dims = {dim for expr in ir.expressions(op) for dim in expr.variables}
         dims.update(dim for tile in operands for dim in tile.dims)

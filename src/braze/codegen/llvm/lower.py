@@ -130,6 +130,9 @@ class _Lowering:
     def load(self, op: ir.Load, instruction: Instruction, point: Point) -> list[Value]:
         return [self.accesses.load(op, instruction.results[0], point)]
 
+    def prefetch(self, op: ir.Prefetch, instruction: Instruction) -> None:
+        self.accesses.prefetch(op)
+
     def store(self, op: ir.Store, instruction: Instruction) -> None:
         self.accesses.store(op, instruction.operands)
 
@@ -218,6 +221,7 @@ _VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]]
 }
 _EFFECTS: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
     ir.Store: _Lowering.store,
+    ir.Prefetch: _Lowering.prefetch,
     ir.Mma: _Lowering.mma,
     ir.Declare: _Lowering.declare,
     ir.Assign: _Lowering.assign,

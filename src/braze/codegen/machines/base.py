@@ -97,6 +97,9 @@ class WorkItem(ABC):
     def store(self, value: Value, address: Value, align: int) -> None:
         self.function.store(value, address, align)
 
+    def prefetch(self, address: Value) -> None:  # noqa: B027
+        """A hint that part of a buffer will soon be read."""
+
     def wrote_panel(self) -> None:  # noqa: B027
         """Notes that the thread has written an operand of a warpgroup's product, which needs a fence."""
 

@@ -154,6 +154,9 @@ class _Thread(WorkItem):
         outcome = self.function.emit(f"{{{expected.type}, i1}}", swap)
         return self.function.emit(expected.type, f"extractvalue {outcome}, 0")
 
+    def prefetch(self, address: Value) -> None:
+        self.ordered("prefetch.global.L2 [$0];", "l,", address)
+
     def ordered(self, instruction: str, constraints: str = "", *operands: Value) -> None:
         """A PTX instruction that LLVM moves no memory access across."""
         arguments = ", ".join(map(str, operands))

@@ -109,6 +109,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Asks for an element of a buffer to be brought into the second-level cache."""
+
+    memory: Memory
+    position: Expr
+
+
+@dataclass(frozen=True)
 class Combiner:
     """A scalar function. Its values are numbered: the parameters, then each step."""
 
@@ -280,7 +288,7 @@ class Step:
 
 
 TileOp = (
-    (Literal | Index | Test | Load | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier)
+    (Literal | Index | Test | Load | Prefetch | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier)
     | (Contract | Declare | Read | Assign | For | If | While | Proceed | Step | Shuffle | Ballot | Pick | Stack | Mma)
     | AsyncOp
 )

@@ -9,6 +9,7 @@ from braze.ir.expr import ZERO, Expr, Var, linearise
 from braze.ir.graph import Value
 from braze.ir.indexing import axes, identity_position
 from braze.ir.sizes import round_up
+from braze.ir.types import Shape
 from braze.runtime.executable.kernel import LINE_BYTES
 
 ALIGNMENT = 16
@@ -91,6 +92,11 @@ def contiguous_axis(operand: Value) -> int:
     while isinstance(found.value.op, ops.Elementwise):
         sources = (source_of(each, found.position)[0] for each in found.value.operands)
         found = max(sources, key=lambda access: access.value.type.size)
-    unit_steps = [atom.variables for atom, stride in found.position.terms if stride == 1]
-    _, rows, columns = (axis.variables for axis in axes(operand.shape))
+    return axis_of_unit_stride(found.position, operand.shape)
+
+
+def axis_of_unit_stride(position: Expr, shape: Shape) -> int:
+    """Of a batch of matrices. It is that of the columns unless it is that of the rows."""
+    unit_steps = [atom.variables for atom, stride in position.terms if stride == 1]
+    _, rows, columns = (axis.variables for axis in axes(shape))
     return 1 if any(rows & variables and not columns & variables for variables in unit_steps) else 2

@@ -15,19 +15,18 @@ from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.expr import delinearise
-from braze.ir.factors import factorise
+from braze.ir.factors import factorise, invert
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BF16, F16, F32, I32, DType
-from braze.passes.contractions.boxes import contiguous_axis
+from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
 from braze.passes.contractions.groups import grouped_product, summed_product
 from braze.passes.contractions.operands import for_tma, is_in_place, is_light_conversion
 from braze.passes.contractions.ops import TiledDot
-from braze.passes.epilogues import reordered
 from braze.passes.library_products import allows_tf32, dimensions
-from braze.passes.patterns import as_view
+from braze.passes.patterns import as_view, only_user
 from braze.passes.products import goes_to_library, has_ragged_short_rows, loop_bodies
 from braze.passes.replacement import contains
 from braze.runtime.target import Target
@@ -94,7 +93,9 @@ def _terms_in_memory_order(left: Value, right: Value) -> tuple[Value, Value]:
 
 def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
     (batch, m, n, k), (left, right) = dimensions(node), _terms_in_memory_order(*node.operands)
-    swapped = reordered(node.results[0], graph).layout.order == "column"
+    product, user = node.results[0], only_user(node.results[0], graph)
+    landing = invert(user.op.map, product.shape) if user and isinstance(user.op, ops.View) else None
+    swapped = landing is not None and axis_of_unit_stride(landing, product.shape) == 1
     # An operand is worth computing in the kernel if that happens once, for one tile of the other.
     computed = (n <= GRANULE < m and is_light_conversion(left), m <= GRANULE < n and is_light_conversion(right))
     copied = [each for each, axis, own in zip((left, right), (2, 1), computed) if not (own or is_in_place(each, axis))]

@@ -60,6 +60,10 @@ class End(NamedTuple):
         return self.node.op.axes if isinstance(self.node.op, ops.Reduce) else [1 + self.member_is_left]
 
     @property
+    def reduced_digits(self) -> frozenset[Var]:
+        return frozenset().union(*(self.coordinates[axis].variables for axis in self.reduced_axes))
+
+    @property
     def function(self) -> Fn | None:
         """The one with which it combines the elements, if that is all it does."""
         return build.combiner_function(self.node.op.combiner) if isinstance(self.node.op, ops.Reduce) else Fn.ADD
@@ -138,7 +142,7 @@ class _Search:
         operands = self.inlined[access] = operand_accesses(*access) if is_inlined else None
         for operand in operands or ():
             self._inline(operand)
-        if is_whole and self._multiplies(value.node) and value.operands[0].shape[2] <= WIDEST:
+        if is_whole and self._multiplies(value.node) and is_shallow(value.node, self.target):
             self._follow(value, position)
 
     def family(self) -> Family | None:
@@ -200,10 +204,12 @@ class _Search:
         return [scalar(Access(each, self.positions[end.member])) for end, operands in taken for each in operands]
 
 
+def is_shallow(node: Node, target: Target) -> bool:
+    return suits_tensor_cores(node, target) and node.operands[0].shape[2] <= WIDEST
+
+
 def find_family(product: Node, graph: Graph, target: Target, taken: Container[Node]) -> Family | None:
     """`taken` are the products that other families have."""
-    if product in taken or not suits_tensor_cores(product, target) or product.operands[0].shape[2] > WIDEST:
-        return None
     try:
         return _Search(product, graph, target, taken).family()
     except _Refused:

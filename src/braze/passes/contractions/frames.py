@@ -1,6 +1,7 @@
 """A frame sorts a family's digits into the batch, the rows and the columns of a sweep."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,28 +14,22 @@ from braze.passes.contractions.families import End, Family, Transient
 
 _FEWEST_COLUMNS = 32
 
+Reducer = Callable[[Sequence[Value], Sequence[int]], Sequence[Value]]
+"""Reduces an end's partial results along some axes."""
+
 
 def _size(digits: Iterable[Var]) -> int:
-    size = 1
-    for digit in digits:
-        size *= digit.extent
-    return size
+    return math.prod(digit.extent for digit in digits)
 
 
 def _flat(digits: Sequence[Var]) -> Expr:
     return linearise([digit.expr for digit in digits], [digit.extent for digit in digits])
 
 
-def _variables(coordinates: Iterable[Expr]) -> frozenset[Var]:
-    return frozenset().union(*(coordinate.variables for coordinate in coordinates))
-
-
 @dataclass(frozen=True)
 class Frame:
     """Each group of digits is in order, from its major one."""
 
-    summed: tuple[Var, ...]
-    """The major part of the batch, over which the sweep's results are then reduced."""
     batch: tuple[Var, ...]
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
@@ -43,11 +38,11 @@ class Frame:
 
     @cached_property
     def shape(self) -> Shape:
-        return self.parts * _size(self.summed + self.batch), _size(self.rows), _size(self.columns) // self.parts
+        return self.parts * _size(self.batch), _size(self.rows), _size(self.columns) // self.parts
 
     def digits_at(self, member: Expr, row: Expr, column: Expr) -> dict[Var, Expr]:
-        members = _size(self.summed + self.batch)
-        groups = self.summed + self.batch, self.rows, self.columns
+        members = _size(self.batch)
+        groups = self.batch, self.rows, self.columns
         flats = member % members, row, member // members * self.shape[2] + column
         return {
             digit: value
@@ -82,28 +77,37 @@ class Frame:
         outer, term = (end.coordinates[axis].substitute(digits) for axis in (0, *end.reduced_axes))
         return movement.view(factor, shape, [outer, term, across] if end.member_is_left else [outer, across, term])
 
-    def as_result(self, end: End, total: Value) -> Value:
-        """Arranges [batch, rows] or [batch, rows, width], without the summed part, as the end's own result."""
+    def leftover(self, end: End) -> list[Var]:
+        """The digits outside the columns that an end reduces too."""
+        return [digit for digit in self.batch + self.rows if digit in end.reduced_digits]
+
+    def as_results(self, end: End, totals: Sequence[Value], reduce: Reducer) -> list[Value]:
+        """From the sweep's [batch, rows] or [batch, rows, width], the end's own results."""
         shape, across = end.node.results[0].shape, Var("across", end.width if end.is_product else 1)
+        digits, leftover = [Var("part", self.parts), *self.batch, *self.rows, across], self.leftover(end)
+        if reduced := [0] * (self.parts > 1) + [digits.index(digit) for digit in leftover]:
+            totals = reduce(
+                [movement.reshape(total, tuple(each.extent for each in digits)) for total in totals], reduced
+            )
         kept = [coordinate for axis, coordinate in enumerate(end.coordinates) if axis not in end.reduced_axes]
         if end.is_product:
             kept.insert(1 + end.member_is_left, across.expr)
-        flat = identity_position(shape)
-        values = {digit: flat // stride % (digit.high + 1) for digit, stride in linearise(kept, shape).terms}
-        return build.view_at(total, shape, _flat((*self.batch, *self.rows, across)).substitute(values))  # type: ignore[arg-type]
+        landing, flat = linearise(kept, shape), identity_position(shape)
+        values = {digit: flat // landing.coefficient(digit) % digit.extent for digit in landing.variables}
+        position = _flat([digit for digit in digits[1:] if digit not in leftover]).substitute(values)
+        return [build.view_at(total, shape, position) for total in totals]
 
     def with_single_digits(self) -> "Frame":
         """With all but the largest digits of the rows and the columns in the batch, as bounds on the columns need."""
-        return Frame(self.summed + self.columns[:-1], self.batch + self.rows[:-1], self.rows[-1:], self.columns[-1:])
+        return Frame(self.batch + self.rows[:-1] + self.columns[:-1], self.rows[-1:], self.columns[-1:])
 
     def only(self, digits: frozenset[Var]) -> "Frame":
         """Without the digits of the batch that are not among these."""
-        summed, batch = (tuple(digit for digit in group if digit in digits) for group in (self.summed, self.batch))
-        return replace(self, summed=summed, batch=batch)
+        return replace(self, batch=tuple(digit for digit in self.batch if digit in digits))
 
     def member_of(self, other: "Frame", member: Expr) -> Expr:
         """Where a member of another frame's batch is in this one's."""
-        return _flat(self.summed + self.batch).substitute(other.digits_at(member, ZERO, ZERO))
+        return _flat(self.batch).substitute(other.digits_at(member, ZERO, ZERO))
 
 
 def frame_for(family: Family, end: End) -> Frame | None:
@@ -113,14 +117,13 @@ def frame_for(family: Family, end: End) -> Frame | None:
         own = [each.variables for each in transient.coordinates[1:]]
         pairings = ([side & other for side, other in zip(sides, order)] for order in (own, own[::-1]))
         sides = max(pairings, key=lambda pair: _size(pair[0]) * _size(pair[1]))
-    reduced = _variables(end.coordinates[axis] for axis in end.reduced_axes)
-    fixed = reduced | (end.coordinates[0].variables if end.is_product else frozenset())
+    reduced = end.reduced_digits
+    fixed = reduced | end.coordinates[0].variables if end.is_product else frozenset()
 
     def frame(rows: frozenset[Var], columns: frozenset[Var]) -> Frame:
-        others = [digit for digit in family.digits if digit not in rows | columns]
-        batches = (tuple(digit for digit in others if (digit in reduced) == wanted) for wanted in (True, False))
         by_size = sorted(family.digits, key=lambda digit: digit.extent)
-        return Frame(*batches, *(tuple(digit for digit in by_size if digit in group) for group in (rows, columns)))  # type: ignore[arg-type]
+        batch = tuple(digit for digit in family.digits if digit not in rows | columns)
+        return Frame(batch, tuple(filter(rows.__contains__, by_size)), tuple(filter(columns.__contains__, by_size)))
 
     options = (frame(sides[own] - fixed, sides[1 - own] & reduced) for own in (0, 1))
     usable = (option for option in options if option.rows and option.shape[2] >= _FEWEST_COLUMNS)

@@ -33,6 +33,14 @@ class Mask(NamedTuple):
     open_if: bool
 
 
+def _is_sparse(condition: Value, truth: bool) -> bool:
+    """Whether it has this truth only where two numbers are equal, as on a diagonal, and so in no whole tile."""
+    fn = function_of(condition)
+    if fn is Fn.NOT or fn is (Fn.AND if truth else Fn.OR):
+        return any(_is_sparse(operand, truth != (fn is Fn.NOT)) for operand in condition.operands)
+    return fn is (Fn.EQ if truth else Fn.NE)
+
+
 def find_mask(function: Graph, varies: dict[Value, Varies]) -> Mask | None:
     """The first cheap choice between a fill and something else, that is made before any product is known."""
     for node in function.nodes:
@@ -41,7 +49,9 @@ def find_mask(function: Graph, varies: dict[Value, Varies]) -> Mask | None:
             fills = [(fill, index) for index, fill in enumerate(map(number, branches)) if fill is not None]
             fill, index = min(fills, default=(1, 0))
             is_early = Varies.COLUMNS in varies[condition] and Varies.MULTIPLIED not in varies[condition]
-            if is_early and (fill <= _VANISHING or fill == 0):
+            is_early = is_early and (Varies.MULTIPLIED in varies[node.results[0]] or fill != 0)
+            is_early = is_early and not (fill != 0 and function.users[node.results[0]] == [None])
+            if is_early and (fill <= _VANISHING or fill == 0) and not _is_sparse(condition, index == 0):
                 steps = (each.op for each in part_of(function, [condition])[0].nodes)
                 if sum(op.fn.cost for op in steps if isinstance(op, ops.Elementwise)) <= _MOST_MASK_COST:
                     return Mask(condition, index == 1)

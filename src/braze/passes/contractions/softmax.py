@@ -46,6 +46,8 @@ class Softmax:
     exponential: Value
     weights: dict[End, Weight]
     """For the ends that can be taken online."""
+    unchanged: list[End]
+    """Those that have nothing to do with the exponential."""
     function: Graph
     """The family's with those ends rewritten. Further results tell for each of `masked` which elements it keeps."""
     masked: list[End]
@@ -103,8 +105,11 @@ def find_softmax(family: Family, peak: End, ends: Sequence[End], varies: dict[Va
     return None
 
 
-def _weights(function: Graph, exponential: Value, varies: dict[Value, Varies]) -> dict[Value, Weight]:
-    found, others = {exponential: Weight()}, computable_from([], function, lambda node: node is not exponential.node)
+def _weights(
+    function: Graph, exponential: Value, others: set[Value], varies: dict[Value, Varies]
+) -> dict[Value, Weight]:
+    """`others` are the values that do not depend on the exponential."""
+    found = {exponential: Weight()}
     for node in function.nodes:
         inner, value = [operand for operand in node.operands if operand not in others], node.results[0]
         if len(inner) != 1 or inner[0] not in found or value.dtype not in _TYPES or value is exponential:
@@ -129,7 +134,9 @@ def _rewritten(
     family: Family, peak: End, ends: Sequence[End], varies: dict[Value, Varies], exponential: Value, difference: Value
 ) -> Softmax:
     function, new = family.function, dict[Value, Value]()
-    linear = _weights(function, exponential, varies)
+    others = computable_from([], function, lambda node: node is not exponential.node)
+    unchanged = [end for end in ends if others.issuperset(function.results[index] for index in end.results)]
+    linear = _weights(function, exponential, others, varies)
     sums = ((end, function.results[end.results[0]]) for end in ends if end.function is Fn.ADD)
     weights = {end: linear[value] for end, value in sums if value in linear}
     columns = peak.member.type.size // peak.node.results[0].type.size
@@ -152,7 +159,7 @@ def _rewritten(
 
     conditions = [condition for end in masked for condition, _ in weights[end].choices]
     online = rebuild(Graph(function.parameters, [*function.results, *conditions]), rule)
-    return Softmax(peak, difference.operands[1], exponential, weights, online, masked, headroom)
+    return Softmax(peak, difference.operands[1], exponential, weights, unchanged, online, masked, headroom)
 
 
 def quickened(family: Family, softmaxes: Sequence[Softmax]) -> Family:

@@ -24,7 +24,8 @@ from braze.ir.graph import Graph, Node, Op, Value, inline, make, once_for_each, 
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
 from braze.passes.contractions.direct import direct_clocks
-from braze.passes.contractions.families import End, Family, find_family
+from braze.passes.contractions.exposure import expose
+from braze.passes.contractions.families import End, Family, find_family, is_shallow
 from braze.passes.contractions.frames import Frame, frame_for
 from braze.passes.contractions.functions import Varies, part_of, side_variation, variation, with_function
 from braze.passes.contractions.operands import for_register_operand, for_tma
@@ -43,6 +44,8 @@ _SHORTEST_PART = 2 * GRANULE
 _SKIPPED_SHARE = 0.35
 """What a mask is expected to save."""
 _TOO_MUCH_TO_STORE = 1 << 30
+_LANES = 256
+"""Of a multiprocessor, doubled because half of a kernel's arithmetic hides behind its loads."""
 
 
 def _side_variations(family: Family, frame: Frame) -> list[Varies]:
@@ -86,7 +89,7 @@ class _Group:
     def clocks(self, target: Target) -> float:
         best = best_tiling(work := self.work(), target)
         partials = 4 * work.batch * work.rows * (sum(work.widths) + 1)
-        is_partial = self.frame.parts > 1 or bool(self.frame.summed)
+        is_partial = self.frame.parts > 1 or any(map(self.frame.leftover, self.ends))
         return best[0] + is_partial * pass_clocks(1.5 * partials) if best else float("inf")
 
     def inputs(self, values: Sequence[Value]) -> list[Value]:
@@ -195,14 +198,21 @@ def _finished(
         if end in group.masked:
             factor = build.select(swept[end, "kept"][0], factor, 1)
         totals = [build.apply(Fn.MUL, total, movement.spread(factor, total.shape))]
-    if (parts := frame.parts * replace(frame, parts=1, batch=()).shape[0]) > 1:
-        stacked = [movement.reshape(total, (parts, total.type.size // parts)) for total in totals]
-        if isinstance(op := end.node.op, ops.Reduce):
-            identities = (widen(new[each]) for each in end.node.operands[len(totals) :])
-            totals = make(ops.Reduce((0,), wide_combiner(op.combiner)), *stacked, *identities)
-        else:
-            totals = [build.reduce(Fn.ADD, stacked[0], [0])]
-    return [frame.as_result(end, build.convert(total, old.dtype)) for total, old in zip(totals, end.node.results)]
+
+    def reduced(partials: Sequence[Value], along: Sequence[int]) -> Sequence[Value]:
+        if not isinstance(op := end.node.op, ops.Reduce):
+            return [build.reduce(Fn.ADD, partials[0], along)]
+        identities = (widen(new[each]) for each in end.node.operands[len(partials) :])
+        return make(ops.Reduce(tuple(along), wide_combiner(op.combiner)), *partials, *identities)
+
+    def rounded(partials: Sequence[Value], along: Sequence[int] = ()) -> Sequence[Value]:
+        return [
+            build.convert(new, old.dtype)
+            for new, old in zip(reduced(partials, along) if along else partials, end.node.results)
+        ]
+
+    is_whole = frame.parts == 1 and not frame.leftover(end)
+    return frame.as_results(end, rounded(totals) if is_whole else totals, rounded)
 
 
 def _settled(frame: Frame, family: Family, ends: Sequence[End], target: Target, forced: bool) -> tuple[Frame, bool]:
@@ -216,17 +226,16 @@ def _settled(frame: Frame, family: Family, ends: Sequence[End], target: Target, 
         )
 
     has_product, (batch, rows, columns) = any(end.is_product for end in ends), frame.shape
-    single = frame.with_single_digits()
-    mask = find_mask(family.function, variation(family.function, _side_variations(family, single)))
-    if mask and min(single.shape[1:]) >= _SHORTEST_PART:
-        operands = sum(operand.type.nbytes for each in family.transients for operand in each.node.operands)
-        if forced or (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * operands) + pass_clocks(0) < clocks(
-            frame
-        ):
-            return single, True
     most = min(columns // _SHORTEST_PART, 4 * target.cores // (batch * ceil_div(rows, GRANULE)))
     counts = [parts for parts in range(2, most + 1) if columns % (8 * parts) == 0]
-    return min((replace(frame, parts=parts) for parts in (1, *counts[:: -max(len(counts) // 4, 1)])), key=clocks), False
+    best = min((replace(frame, parts=parts) for parts in (1, *counts[:: -max(len(counts) // 4, 1)])), key=clocks)
+    single = frame.with_single_digits()
+    mask = find_mask(family.function, variation(family.function, _side_variations(family, single)))
+    if not mask or min(single.shape[1:]) < _SHORTEST_PART:
+        return best, False
+    operands = sum(operand.type.nbytes for each in family.transients for operand in each.node.operands)
+    bounded = (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * operands) + pass_clocks(0)
+    return (single, True) if forced or bounded < clocks(best) else (best, False)
 
 
 def _openers(family: Family, target: Target, tuning: Tuning, rewrites: bool) -> dict[End, _Group] | None:
@@ -264,6 +273,11 @@ def _stored_clocks(family: Family, target: Target) -> float:
     # Rows that are reduced are read again. If the results of that are used here, new rows are written too.
     reductions = sum(not end.is_product for end in family.ends)
     passes = min(reductions, len(family.transients)) * (2 if reductions < len(family.ends) else 1)
+    total += (
+        sum(node.op.fn.cost for node in family.function.nodes if isinstance(node.op, ops.Elementwise))
+        * products[0].results[0].type.size
+        / (_LANES * target.cores)
+    )
     return total + (pass_clocks(passes * products[0].results[0].type.nbytes) if passes else 0)
 
 
@@ -272,15 +286,16 @@ def _grouped(graph: Graph, openers: Mapping[Node, tuple[End, _Group]], target: T
     opened: dict[tuple[Family, Frame], list[_Group]] = {}
 
     def joins(end: End, own: _Group, group: _Group) -> bool:
-        if own.softmax or (group.softmax and not group.is_online(end)):
+        softmax = group.softmax or own.softmax
+        together = replace(group, softmax=softmax, ends=[*group.ends, end])
+        if softmax and not {*softmax.weights, *softmax.unchanged}.issuperset(together.ends):
             return False
-        together = replace(group, ends=[*group.ends, end])
         if together.clocks(target) > group.clocks(target) + own.clocks(target):
             return False
-        dependencies.add(together, [value.node for value in replace(group, ends=[end]).needs()])
+        dependencies.add(together, [value.node for value in replace(together, ends=[end]).needs()])
         if fits := dependencies.can_merge(together, group):
             dependencies.merge(together, group, group)
-            group.ends.append(end)
+            group.softmax, group.ends = softmax, together.ends
         return fits
 
     for node in graph.nodes:
@@ -323,14 +338,18 @@ def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bo
     ):
         return graph
     smallest = 0 if tuning.tiled_products else _SMALLEST_IN_LOOP if in_loop else _SMALLEST
+
+    def candidates() -> list[Node]:
+        return [node for node in graph.nodes if is_shallow(node, target) and node.results[0].type.size >= smallest]
+
+    graph = expose(graph, {node.results[0] for node in candidates()}, rewrites=rewrites)
     taken, openers = set[Node](), dict[Node, tuple[End, _Group]]()
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Dot) and node.results[0].type.size >= smallest:
-            family = find_family(node, graph, target, taken)
-            nodes = family.members | {end.node for end in family.ends} if family else set()
-            if family and taken.isdisjoint(nodes) and (found := _openers(family, target, tuning, rewrites)):
-                openers |= {end.node: (end, group) for end, group in found.items()}
-                taken |= nodes
+    for node in candidates():
+        family = None if node in taken else find_family(node, graph, target, taken)
+        nodes = family.members | {end.node for end in family.ends} if family else set()
+        if family and taken.isdisjoint(nodes) and (found := _openers(family, target, tuning, rewrites)):
+            openers |= {end.node: (end, group) for end, group in found.items()}
+            taken |= nodes
     groups = _grouped(graph, openers, target) if openers else {}
     inner = once_for_each(lambda each, looped: sweep_products(each, target, tuning, rewrites=rewrites, in_loop=looped))
     new: dict[Value, Value] = {}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from braze.cost.tensor_cores import WARP_ROWS, Tiling, best_tiling
+from braze.cost.tensor_cores import WARP_ROWS, Finishing, Tiling, best_tiling
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.accesses import Access
@@ -189,10 +189,25 @@ class _Attacher:
                 offer_readers([output for output in stage.outputs if output in step.held])
 
 
+def _finishing(step: ContractionStep) -> Finishing:
+    finishers, held = [each for each in step.finishers if each.columns], step.held
+    streams = {load for each in finishers for load in _streams(each, held, step.frame(each.columns))}
+    others = {
+        read for each in finishers for read in each.stage.reads if read.value not in held and read.position.variables
+    }
+    reductions = sum(len(each.stage.outputs) for each in finishers if each.stage.is_reduction)
+    loaded = sum(load.value.dtype.itemsize for load in streams)
+    written = sum(each.stage.outputs[0].dtype.itemsize for each in finishers[1:] if not each.stage.is_reduction)
+    chunk = LINE_BYTES // max(result.dtype.itemsize for result in step.results)
+    registers = (loaded + written) * chunk // 8 + 8 * len(others - streams) + 8 * reductions + 8 * len(step.results)
+    cost = sum(each.stage.cost for each in finishers) // len(step.results) + 2 * reductions
+    return Finishing(cost, loaded + written + reductions / 2, registers)
+
+
 def _schedule(step: ContractionStep, target: Target, tuning: Tuning) -> list[Step]:
     """Gives the step its schedule, and returns the steps that complete its reductions."""
     nodes, stored = [root.node for root in step.roots], {read.value for root in step.roots for read in root.reads}
-    best = best_tiling(work := work_of(nodes, stored), target)
+    best = best_tiling(work := work_of(nodes, stored)._replace(finishing=_finishing(step)), target)
     assert best, "a contraction is only made if some tiling fits"
     tiling = best[1]
     step.schedule = Schedule(work, tiling, tiling.blocks(work, target), rings_of(nodes, stored, tiling, target))

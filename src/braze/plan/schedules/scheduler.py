@@ -102,6 +102,10 @@ class Scheduler(ABC):
         if any(producer.is_reduction for producer, _, _ in merged.edges) and self.needs_split(merged):
             return "a reduction has too few rows to fill the device, so it is split over blocks"
         # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
-        if merged.wasted_traffic > sum(part.wasted_traffic for part in parts) + bytes_read(merged) // 8:
+        # A map on its own would pass its transposed accesses through shared memory, and waste nothing.
+        if (
+            merged.wasted_traffic
+            > sum(part.wasted_traffic for part in parts if part.reductions) + bytes_read(merged) // 8
+        ):
             return "they walk memory in different orders"
         return None

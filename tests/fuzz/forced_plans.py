@@ -63,6 +63,7 @@ CHOICES = {
     "most_consumed_cost": [96, 96, 0],
     "task_cost": [16, 4096, 1 << 20],
     "smallest_streamed_value": [0, 0, 1 << 19],
+    "chunk_iterations": [0, 4, 32],
     "prefetched_iterations": [1, 2, 8],
     "heaviest_clustered_row": [0, 80, 1000],
     "most_copied_carries": [0, 0, 1 << 21],

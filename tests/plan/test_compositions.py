@@ -15,7 +15,7 @@ from braze.compiler.pipeline import compilation_of
 from braze.cost.tuning import Tuning
 from braze.plan.kernels.launches import launch_of, launches_in
 from braze.plan.kernels.persistent import TeamStep
-from braze.plan.kernels.tree import leaves_of
+from braze.plan.kernels.tree import Repeat, leaves_of
 from braze.plan.memory.buffers import placed_steps
 
 
@@ -133,3 +133,32 @@ def test_a_carry_that_a_branch_only_passes_on_is_dropped(gpu):
         return lax.fori_loop(0, 9, body, (x, x))[0]
 
     assert only_loop(checked(gpu, function, integers(5000))).team.slices == 5000
+
+
+@pytest.mark.parametrize(("steps", "reverse"), [(40, False), (67, False), (67, True)])
+@pytest.mark.parametrize("scope", ["warp", "block"])
+def test_a_team_reads_the_inputs_of_several_iterations_at_once(gpu, scope, steps, reverse):
+    def function(state, rows, gains):
+        def step(state, inputs):
+            state = (jnp.roll(state, 1, 1) * inputs[1] + inputs[0] + state.max(1, keepdims=True)) % 1009
+            return state, state
+
+        return lax.scan(step, state, (rows, gains), reverse=reverse)
+
+    actions = checked(gpu, function, integers(5, 12), integers(steps, 5, 12), integers(steps), loop_scope=scope)
+    chunks = next(node for node in only_loop(actions).kernel.body if isinstance(node, Repeat))
+    inner = [node for node in chunks.body if isinstance(node, Repeat)]
+    assert inner and not any(leaf.homes[v].space == "buffer" for leaf in leaves_of(inner) for v in leaf.step.reads)
+
+
+def test_temporaries_that_overflow_shared_memory_leave_the_small_ones_there(gpu):
+    def function(x):
+        def body(_, x):
+            sums = (x + x[::-1]).sum(1) % 1009
+            return (x.T * sums[::-1] + x) % 1009
+
+        return lax.fori_loop(0, 3, body, x)
+
+    leaves = leaves_of(only_loop(checked(gpu, function, integers(256, 256), loop_scope="block")).kernel.body)
+    spaces = {(value.type.size, home.space) for leaf in leaves for value, home in leaf.homes.items()}
+    assert {(256, "shared"), (256 * 256, "buffer")} <= spaces and (256, "buffer") not in spaces

@@ -127,6 +127,10 @@ class Tuning:
     """In bytes. A loop with no known count that would copy more on each iteration makes two iterations an iteration."""
     prefetched_iterations: int = 8
     """A thread that runs a light loop alone loads the inputs of so many iterations together."""
+    chunk_iterations: int = 32
+    """A larger team loads those of up to so many into shared memory."""
+    hot_bytes: int = 1 << 20
+    """If a team's temporaries do not all fit in shared memory, up to this much of those that it uses most lie there."""
     task_cost: int = 1 << 17
     """The work that is worth a task of its own on `host`."""
     smallest_turned_domain: int = 512

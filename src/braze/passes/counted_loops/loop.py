@@ -83,7 +83,7 @@ class CountedLoop:
         return depths
 
     @cached_property
-    def _indices(self) -> dict[Value, Expr]:
+    def indices(self) -> dict[Value, Expr]:
         """The integer values whose elements are all one function of the iteration."""
         found = {self.carries[index]: self.iteration.expr * c.step + c.start for index, c in self.counters.items()}
         for value in self.repeatable:
@@ -107,7 +107,7 @@ class CountedLoop:
             return None
         variables, starts = start_variables(node.op.map.starts), {}
         for variable, start in zip(variables, node.operands[len(node.operands) - len(variables) :]):
-            index = self._indices.get(start)
+            index = self.indices.get(start)
             if index is None or index.low < 0 or index.high > variable.high:
                 return None
             starts[variable] = index

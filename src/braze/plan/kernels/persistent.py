@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from braze.ir import ops
-from braze.ir.graph import Graph, Module, Node, Value
+from braze.ir.graph import Graph, Module, Node, Value, inline, make, trace
 from braze.ir.sizes import ceil_div
-from braze.ir.types import I32, TensorType
+from braze.ir.types import I32, TensorType, is_integer
 from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import Sliced
 from braze.plan.fusion.partials import placeholder
@@ -71,8 +71,8 @@ def plan_team(node: Node, sliced: Sliced, team: Team, outer: Scheduler, make_pla
     if any(graph.parameters[index].type.size * team.slices != node.results[index].type.size for index in in_place):
         return None  # teams would update the same memory
 
-    if team.threads == 1 and team.slices <= target.cores * outer.tuning.resident_threads:
-        graph = prefetch_inputs(graph, outer.tuning.prefetched_iterations)
+    if team.blocks == 1 and team.slices * team.threads <= target.cores * outer.tuning.resident_threads:
+        graph = prefetch_inputs(_with_counters(graph, node), team, outer.tuning, shared // team.per_block // 4)
     reloaded = team.kernel_blocks > target.cores
     scheduler = TeamScheduler(target, outer.tuning, team, min(shared, _RELOADED_BYTES) if reloaded else shared)
     aliases = tuple((index, index) for index in in_place)
@@ -104,6 +104,19 @@ def plan_team(node: Node, sliced: Sliced, team: Team, outer: Scheduler, make_pla
     )
     operands, workspace = list(placement.numbers), placement.workspace_bytes
     return TeamStep(node, team=team, kernel=kernel, operands=operands, in_place=updates, workspace=workspace)
+
+
+def _with_counters(graph: Graph, loop: Node) -> Graph:
+    """The slice's graph with the constants that the loop's integer scalars start from."""
+
+    def build_graph(*parameters: Value) -> list[Value]:
+        given = list(parameters)
+        for index, start in enumerate(loop.operands[: len(loop.results)]):
+            if isinstance(start.op, ops.Constant) and not start.shape and is_integer(start.dtype):
+                (given[index],) = make(start.op)
+        return inline(graph, given)
+
+    return trace([parameter.type for parameter in graph.parameters], build_graph)
 
 
 def _is_bound_by_copies(actions: Sequence[Action], team: Team, cores: int) -> bool:

@@ -3,11 +3,13 @@
 | Buffer | Home |
 |---|---|
 | A temporary of a team of one thread, or of a few elements | Private to each thread, and so in registers |
-| Any other temporary | The team's part of shared memory if all fit there, and else its part of a workspace |
+| Any other temporary | The team's part of shared memory. If not all fit, the less used lie in its part of a workspace |
 | An operand or a result of the kernel | Where it is. Each team finds its slice through an index map |
 | An operand that a loop reads whole on each iteration | A copy in shared memory for each block, if there is room |
 """
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 
 from braze.ir import ops
@@ -17,6 +19,7 @@ from braze.ir.sizes import round_up
 from braze.passes.unbatch import AllReduce, EachSlice, Sliced
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels import tree
+from braze.plan.kernels.estimates import USUAL_ITERATIONS
 from braze.plan.kernels.team import Team, is_private
 from braze.plan.kernels.tree import POSITION, Body, Home, Leaf, copy_region
 from braze.plan.memory.arena import pack_arena
@@ -47,9 +50,13 @@ class Placement:
         """The tree for the values that stand outside the kernel for the slice's parameters and results."""
         assignment = self.assignment
         self._place_operands(operands, results)
-        self._place_temporaries()
+        common = self._place_private()
+        fit = self._place_shared(common, self.room)
+        invariants = self._load_invariants()
+        if not fit:
+            self._place_overflowing(common)
         number = tree.Let(self.homes[assignment.parameters[-1]], self.team.slice)
-        return [*self._load_invariants(), number, *self._converted(assignment.actions)]
+        return [*invariants, number, *self._converted(assignment.actions)]
 
     def _place_operands(self, operands: Sequence[Value], results: Sequence[Value]) -> None:
         assignment, team = self.assignment, self.team
@@ -64,7 +71,8 @@ class Placement:
                     scope=team.scope, position=position, excesses=(excess,)
                 )
 
-    def _place_temporaries(self) -> None:
+    def _place_private(self) -> list[Buffer]:
+        """Returns the other temporaries."""
         assignment, team = self.assignment, self.team
         uses = (pair for placed in placed_steps(assignment.actions) for pair in placed.buffers.items())
         partials = {buffer.root for value, buffer in uses if is_partial(value)}
@@ -75,18 +83,39 @@ class Placement:
                 self.private_bytes += 0 if is_private(buffer.type) else buffer.size
             else:
                 common.append(buffer)
-        size = pack_arena(common, 0, alignment=16, rests=[(1 << 20, 4)])
-        if team.per_block > 1 and size % 32 == 0 < size:  # teams of one warp start in other banks
-            size += 16
-        if size * team.per_block <= self.room:
-            home, self.shared_bytes = Home("shared", shift=team.in_block * size), size * team.per_block
-        else:
-            home, self.workspace_bytes = (
-                Home("buffer", WORKSPACE, shift=team.number * size),
-                (team.number.high + 1) * size,
-            )
-        for buffer in common:
-            self.homes[buffer] = home._replace(offset=buffer.slice.offset, size=buffer.size, scope=team.scope)
+        return common
+
+    def _packed(self, buffers: Sequence[Buffer]) -> int:
+        """Gives them their offsets, and returns the bytes that one team needs for them."""
+        for buffer in buffers:
+            buffer.home = None
+        size = pack_arena(buffers, 0, alignment=16, rests=[(1 << 20, 4)])
+        return size + 16 * (self.team.per_block > 1 and size % 32 == 0 < size)  # teams of a warp start in other banks
+
+    def _settle(self, buffers: Sequence[Buffer], start: Home) -> None:
+        for buffer in buffers:
+            offset = start.offset + buffer.slice.offset
+            self.homes[buffer] = start._replace(offset=offset, size=buffer.size, scope=self.team.scope)
+
+    def _place_shared(self, buffers: Sequence[Buffer], room: int) -> bool:
+        """Says whether they fit below `room`."""
+        size = self._packed(buffers)
+        if fit := self.shared_bytes + size * self.team.per_block <= room:
+            self._settle(buffers, Home("shared", offset=self.shared_bytes, shift=self.team.in_block * size))
+            self.shared_bytes += size * self.team.per_block
+        return fit
+
+    def _place_overflowing(self, buffers: Sequence[Buffer]) -> None:
+        """Those with the most uses for their size take the shared memory that is left, and the rest the workspace."""
+        uses = _uses(self.assignment.actions, 1, Counter())
+        ranked = sorted(buffers, key=lambda buffer: -uses[buffer] / max(buffer.size, 1))
+        room = min(self.room, self.shared_bytes + self.scheduler.tuning.hot_bytes * self.team.per_block)
+        free = (room - self.shared_bytes) // self.team.per_block
+        count = bisect_right(range(1, len(ranked) + 1), free, key=lambda count: self._packed(ranked[:count]))
+        count *= self._place_shared(ranked[:count], room)
+        size, number = self._packed(ranked[count:]), self.team.number
+        self._settle(ranked[count:], Home("buffer", WORKSPACE, shift=number * size))
+        self.workspace_bytes = (number.high + 1) * size
 
     def _load_invariants(self) -> Body:
         """The smallest come first."""
@@ -103,9 +132,8 @@ class Placement:
         scheduler = TeamScheduler(self.scheduler.target, self.scheduler.tuning, whole_block, 0)
         loads = []
         for buffer in sorted(reread, key=lambda buffer: buffer.size):
-            home = self.homes[buffer]
-            is_invariant = home.space == "buffer" and not home.excesses and home.number != WORKSPACE
-            if is_invariant and self.shared_bytes + buffer.size <= self.room:
+            home = self.homes.get(buffer)
+            if home and home.space == "buffer" and not home.excesses and self.shared_bytes + buffer.size <= self.room:
                 self.homes[buffer] = Home("shared", 0, self.shared_bytes, buffer.size, Scope.BLOCK)
                 self.shared_bytes += round_up(buffer.size, 16)
                 loads.append(_copy(buffer, home, self.homes[buffer], scheduler, ZERO, whole_block.member))
@@ -148,6 +176,18 @@ class Placement:
         size = round_up(result.type.nbytes * blocks, 16) if blocks > 1 else 0
         self.workspace_bytes += size
         return Home("buffer", WORKSPACE, self.workspace_bytes - size, size, self.team.meeting)
+
+
+def _uses(actions: Sequence[Action], runs: int, counts: Counter[Buffer]) -> Counter[Buffer]:
+    """Roughly how often a step touches each buffer."""
+    for action in actions:
+        if isinstance(action, Placed) and action.bodies:
+            for body in action.bodies:
+                _uses(body, runs * (action.repeats or (USUAL_ITERATIONS if action.private else 1)), counts)
+        else:
+            touched = action.buffers.values() if isinstance(action, Placed) else vars(action).values()
+            counts.update(dict.fromkeys((buffer.root for buffer in touched), runs))
+    return counts
 
 
 def _copy(like: Buffer, source: Home, destination: Home, scheduler: TeamScheduler, block: Expr, thread: Expr) -> Leaf:

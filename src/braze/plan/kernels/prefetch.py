@@ -1,19 +1,34 @@
-"""A light loop reads the inputs of several iterations at once. A thread would otherwise wait for memory on each
-iteration.
+"""A loop's kernel reads the inputs of several iterations at once. It would otherwise wait for memory in each of them.
+
+A thread that works alone unrolls a light loop, and keeps the inputs in registers. A team keeps them in shared memory:
+
+    for i < 1000:                      for chunk < 50:
+      h = f(h, xs[i])        =>          rows = xs[20 * chunk : 20 * chunk + 20]
+                                         for j < 20: h = f(h, rows[j])
 """
 
 from collections.abc import Sequence
+from typing import cast
 
-from braze.ir import build, ops
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, rebuild
+from braze.cost.tuning import Tuning
+from braze.ir import build, movement, ops
+from braze.ir.expr import linearise
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, rebuild, rewrite
+from braze.ir.indexing import IndexMap, axes, start_variables
 from braze.ir.types import is_integer
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, read_row
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import computable_from, parameters_read
 from braze.plan.fusion.partition import is_call
 from braze.plan.fusion.recompute import cost_of
+from braze.plan.kernels.team import Team
 
 _MOST_COST = 96
 """Of an iteration. The code is repeated for each."""
 _MOST_ELEMENTS = 48
+_SHORTEST_CHUNK = 4
+_CHUNK_BYTES = 128
+"""For each thread of a team."""
 _ARITHMETIC = (ops.Constant, ops.Iota, ops.View, ops.Elementwise)
 
 
@@ -64,16 +79,78 @@ def _in_blocks(op: ops.While, operands: Sequence[Value], most: int) -> Sequence[
             state[:count] = inline(body, state, rule)
         return state[:count]
 
-    carries, invariants = build.counted_loop(iterations // block, several_iterations, *operands), operands[count:]
-    if not iterations % block:
-        return carries
-    return build.counted_loop(iterations % block, lambda _, *given: inline(body, given), *carries, *invariants)
+    carries = build.counted_loop(iterations // block, several_iterations, *operands)
+    return _rest(body, iterations % block, [*carries, *operands[count:]])
 
 
-def prefetch_inputs(graph: Graph, most_iterations: int) -> Graph:
-    """Leaves the loops inside other loops as they are."""
+def _scanned_reads(loop: CountedLoop) -> list[Value]:
+    """The gathers from invariants whose starts are either fixed or functions of the iteration."""
+
+    def is_known(start: Value, extent: int) -> bool:
+        index = loop.indices.get(start)
+        return start not in loop.varying or (index is not None and index.low >= 0 and index.high < extent)
+
+    gathers = (node.results[0] for node in loop.op.body.nodes if isinstance(node.op, ops.Gather))
+    return [
+        read
+        for read in gathers
+        if read in loop.varying and read.operands[0] in loop.invariants
+        if all(map(is_known, read.operands[1:], cast(ops.Gather, read.op).map.starts))
+    ]
+
+
+def _chunk_of(read: Value, loop: CountedLoop, length: int, chunk: Value, given: Sequence[Value]) -> Value:
+    """What `read` gives in `length` iterations, as rows. `given` stands for the parameters of the loop's body."""
+    assert isinstance(read.op, ops.Gather)
+    index_map, shape = read.op.map, (length, *read.shape)
+    fixed = [(start, extent) for start, extent in zip(read.operands[1:], index_map.starts) if start not in loop.varying]
+    extents = (loop.iterations // length, *(extent for _, extent in fixed))
+    number, *others = (variable.expr for variable in start_variables(extents))
+    iteration, remaining = {loop.iteration: number * length + axes(shape)[0]}, iter(others)
+    starts = [
+        loop.indices[start].substitute(iteration) if start in loop.varying else next(remaining)
+        for start in read.operands[1:]
+    ]
+    position = index_map.at(linearise(axes(shape)[1:], read.shape), starts)
+    table, *values = inline(Graph(loop.op.body.parameters, [read.operands[0], *(start for start, _ in fixed)]), given)
+    repeated = (movement.broadcast(value, shape, range(1, len(shape))) for value in values)
+    return make(ops.Gather(IndexMap(shape, position, extents)), table, build.full(shape, chunk), *repeated)[0]
+
+
+def _in_chunks(loop: CountedLoop, most_iterations: int, most_bytes: int) -> Sequence[Value] | None:
+    body, count, reads = loop.op.body, len(loop.carries), _scanned_reads(loop)
+    most = min(most_iterations, loop.iterations // 2, most_bytes // max(bytes_of(reads), 1)) // 2 * 2
+    if not reads or most < _SHORTEST_CHUNK or any(isinstance(node.op, ops.While) for node in body.nodes):
+        return None
+    # An even length that divides the count spares a copy of the body.
+    length = next((each for each in range(most, most // 3, -2) if loop.iterations % each == 0), most)
+
+    def iteration(row: Value, *given: Value) -> Sequence[Value]:
+        parameters, chunks = given[: -len(reads)], given[-len(reads) :]
+        return loop.with_values(parameters, {read: read_row(rows, row) for read, rows in zip(reads, chunks)})
+
+    def one_chunk(chunk: Value, *given: Value) -> Sequence[Value]:
+        return build.counted_loop(length, iteration, *given, *(_chunk_of(r, loop, length, chunk, given) for r in reads))
+
+    carries = build.counted_loop(loop.iterations // length, one_chunk, *loop.operands)
+    return _rest(body, loop.iterations % length, [*carries, *loop.operands[count:]])
+
+
+def _rest(body: Graph, iterations: int, operands: Sequence[Value]) -> Sequence[Value]:
+    if not iterations:
+        return operands[: len(body.results)]
+    return build.counted_loop(iterations, lambda _, *given: inline(body, given), *operands)
+
+
+def prefetch_inputs(graph: Graph, team: Team, tuning: Tuning, room: int) -> Graph:
+    """The team may use `room` bytes of shared memory."""
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        return (isinstance(op, ops.While) and _in_blocks(op, operands, most_iterations)) or make(op, *operands)
+        found = None
+        if isinstance(op, ops.While) and team.threads == 1:
+            found = _in_blocks(op, operands, tuning.prefetched_iterations)
+        elif loop := CountedLoop.of(op, operands, MemoryBudget()):
+            found = _in_chunks(loop, tuning.chunk_iterations, min(room, _CHUNK_BYTES * team.threads))
+        return found or make(op, *operands)
 
-    return rebuild(graph, rule)
+    return rebuild(graph, rule) if team.threads == 1 else rewrite(graph, lambda _: rule)

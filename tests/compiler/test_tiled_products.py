@@ -66,6 +66,7 @@ FUSED = {
     "bias, gelu and residual": (lambda x, w, b, r: jax.nn.gelu(x @ w + b) + r, [X, W, (328,), (200, 328)], 1),
     "two results": (lambda x, w: (y := x @ w, jnp.tanh(y).astype(float)), [X, W], 1),
     "a gate": (_gated, [X, W, W], 1),
+    "a gate in one matrix": (lambda x, w, b: jax.nn.glu(x @ w + b), [X, (72, 272), (272,)], 1),
     "heads moved outwards": (lambda x, w: (x @ w).reshape(200, 3, 64).swapaxes(0, 1) * 2, [X, (72, 192)], 1),
     "sums down columns": (_statistics, [X, W], 3),
     "maxima along rows": (lambda x, w: (x @ w).max(1), [(200, 264), (264, 328)], 2),

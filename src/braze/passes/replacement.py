@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from braze.ir import build
-from braze.ir.graph import Graph, Node, Op, Value, rewrite
+from braze.ir import build, ops
+from braze.ir.graph import Graph, Node, Op, Rule, Value, make, once_for_each, rebuild, rewrite
 
 
 def contains(graph: Graph, kinds: Any) -> bool:
@@ -18,3 +18,18 @@ def replace_ops(graph: Graph, kinds: Any, replacement: Callable[..., Sequence[Va
         return replacement(op, *operands) if isinstance(op, kinds) else build.remake(op, operands)
 
     return rewrite(graph, lambda old: rule) if contains(graph, kinds) else graph
+
+
+def rebuild_with_inner(graph: Graph, rule: Rule | None, lowered: Callable[[Graph, bool], Graph]) -> Graph:
+    """`rebuild`, with each inner graph `lowered` first, which is told whether that is a loop's.
+
+    Without a rule, a graph whose inner graphs all stay is returned as it is.
+    """
+    lower = once_for_each(lowered)
+
+    def inner_first(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        op = op.map_graphs(lambda inner: lower(inner, isinstance(node.op, ops.While))) if op.graphs else op
+        return rule(node, op, operands) if rule else make(op, *operands)
+
+    inside = ((inner, isinstance(node.op, ops.While)) for node in graph.nodes for inner in node.op.graphs)
+    return rebuild(graph, inner_first) if rule or any(lower(*each) is not each[0] for each in inside) else graph

@@ -17,18 +17,19 @@ from braze.ir import build, movement, ops
 from braze.ir.expr import delinearise
 from braze.ir.factors import factorise, invert
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BF16, F16, F32, I32, DType
 from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
 from braze.passes.contractions.groups import grouped_product, summed_product
+from braze.passes.contractions.halves import split_halves
 from braze.passes.contractions.operands import for_tma, is_in_place, is_light_conversion
 from braze.passes.contractions.ops import TiledDot
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, only_user
-from braze.passes.products import goes_to_library, has_ragged_short_rows, loop_bodies
-from braze.passes.replacement import contains
+from braze.passes.products import goes_to_library, has_ragged_short_rows
+from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
 _TF32_PRODUCTS_PER_CLOCK = 1024
@@ -145,28 +146,32 @@ def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
     return _transposed(product) if choice.swapped else product
 
 
-def tile_products(graph: Graph, target: Target, tuning: Tuning) -> Graph:
+def tile_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = False) -> Graph:
     if not (target.has_warpgroup_products and tuning.tiled_products is not False and contains(graph, ops.Dot)):
         return graph
-    looped = loop_bodies(graph)
 
-    def rule_for(old: Graph) -> Rule:
-        def is_wanted(node: Node) -> bool:
-            is_large = isinstance(node.op, ops.Dot) and goes_to_library(node, target, in_loop=id(old) in looped)
-            is_large = is_large and not has_ragged_short_rows(node, target)
-            return bool(is_large or tuning.tiled_products) and suits_tensor_cores(node, target)
+    def is_wanted(node: Node) -> bool:
+        if not suits_tensor_cores(node, target):
+            return False
+        is_large = goes_to_library(node, target, in_loop=in_loop) and not has_ragged_short_rows(node, target)
+        return is_large or bool(tuning.tiled_products)
 
-        grouped = {product: node for node in old.nodes if (product := summed_product(node, old)) and is_wanted(product)}
+    graph = split_halves(graph, is_wanted)
+    grouped = {product: node for node in graph.nodes if (product := summed_product(node, graph)) and is_wanted(product)}
+    wanted = {node for node in graph.nodes if is_wanted(node)}
 
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            if isinstance(op, ops.Scatter) and grouped.get(node.operands[1].node) is node:
-                return [grouped_product(operands[0], *operands[1].operands, *operands[2:])]
-            if node not in grouped and is_wanted(node):
-                choice = _choose(node, old, target)
-                if tuning.tiled_products or choice.beats_library:
-                    return [_tiled(node.results[0].dtype, *_terms_in_memory_order(*operands), choice)]
-            return build.remake(op, operands)
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if isinstance(op, ops.Scatter) and grouped.get(node.operands[1].node) is node:
+            return [grouped_product(operands[0], *operands[1].operands, *operands[2:])]
+        if (
+            node in wanted
+            and node not in grouped
+            and ((choice := _choose(node, graph, target)).beats_library or tuning.tiled_products)
+        ):
+            return [_tiled(node.results[0].dtype, *_terms_in_memory_order(*operands), choice)]
+        return build.remake(op, operands)
 
-        return rule
+    def lowered(inner: Graph, looped: bool) -> Graph:
+        return tile_products(inner, target, tuning, in_loop or looped)
 
-    return rewrite(graph, rule_for)
+    return rebuild_with_inner(graph, rule if wanted else None, lowered)

@@ -20,7 +20,7 @@ from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.dependencies import Dependencies
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, once_for_each, rebuild, trace
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
 from braze.passes.contractions.direct import direct_clocks
@@ -35,7 +35,7 @@ from braze.passes.contractions.softmax import Softmax, find_softmax, quickened
 from braze.passes.library_products import dimensions
 from braze.passes.patterns import parameters_read
 from braze.passes.precision import precision, wide_combiner, widen
-from braze.passes.replacement import contains
+from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
 _SMALLEST, _SMALLEST_IN_LOOP = 1 << 19, 1 << 21
@@ -351,7 +351,6 @@ def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bo
             openers |= {end.node: (end, group) for end, group in found.items()}
             taken |= nodes
     groups = _grouped(graph, openers, target) if openers else {}
-    inner = once_for_each(lambda each, looped: sweep_products(each, target, tuning, rewrites=rewrites, in_loop=looped))
     new: dict[Value, Value] = {}
     swept: dict[_Group, Mapping[End | tuple[End, str], Sequence[Value]]] = {}
 
@@ -364,8 +363,11 @@ def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bo
                 swept[group] = _as_sweep(group, new)
             results: Sequence[Value] = _finished(group, openers[node][0], swept[group], new)
         else:
-            results = make(op.map_graphs(lambda each: inner(each, in_loop or isinstance(op, ops.While))), *operands)
+            results = make(op, *operands)
         new.update(zip(node.results, results))
         return results
 
-    return rebuild(_in_order(graph, groups) if groups else graph, rule)
+    def lowered(inner: Graph, looped: bool) -> Graph:
+        return sweep_products(inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped)
+
+    return rebuild_with_inner(_in_order(graph, groups) if groups else graph, rule if groups else None, lowered)

@@ -104,6 +104,8 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     steps = _steps(op)
     if op.routine == "syevd" and op.count >= _HUGE_BATCH:  # the library then has the quicker method
         return steps <= _TINY
+    if op.routine == "gesvd" and steps > _SMALL_IN_BATCH:  # it no longer fits shared memory
+        return op.count >= _LARGE_BATCH // 2 and steps <= _MOST_STEPS["gesvd"]
     if op.routine in _MOST_STEPS:
         return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
     if op.count < _LARGE_BATCH or (op.routine == "trsm" and elimination.has_many_sides(op)):

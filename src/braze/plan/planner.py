@@ -29,6 +29,8 @@ from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs
 from braze.runtime.target import Target
 
+_MOST_TRIED_TEAMS = 3
+
 
 def scheduler_for(target: Target, tuning: Tuning) -> Scheduler:
     return (GpuScheduler if target.is_gpu else HostScheduler)(target, tuning)
@@ -73,7 +75,7 @@ def _call(node: Node, graph: Graph, scheduler: Scheduler, inner_plan: Callable[.
         unused = {result.index for result in node.results if not graph.users.get(result)}
         is_whole_gpu = isinstance(scheduler, GpuScheduler)
         options = ranked_teams(node, unused, scheduler.target, scheduler.tuning) if is_whole_gpu else []
-        for sliced, team in options[:3]:
+        for sliced, team in options[:_MOST_TRIED_TEAMS]:
             if step := plan_team(node, sliced, team, scheduler, make_plan):
                 return step
         carries = [(index, index) for index in range(len(node.results))]

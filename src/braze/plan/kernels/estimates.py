@@ -35,8 +35,9 @@ class Task(NamedTuple):
     private: bool
     serial: int
     """The updates that one thread must make in turn."""
+    blocks: float
     threads: float
-    """The most that it can use of each block."""
+    """The most that it can use, of blocks and of each block's threads."""
 
 
 @dataclass
@@ -58,10 +59,11 @@ class Profile:
             reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
             private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
             cost, threads = stage.cost + len(stage.reads), math.inf
+            blocks = math.inf if private else size_of(stage.axes) // reduced  # only a few long rows are split
             if isinstance(op := stage.node.op, RowOp):
-                cost, threads = cost + op.cost, op.launch([operand.shape for operand in stage.node.operands])[1]
+                cost, (blocks, threads) = cost + op.cost, op.launch([each.shape for each in stage.node.operands])
                 self.fewest_threads = max(self.fewest_threads, math.inf if private else threads)
-            self.tasks.append(Task(runs, size_of(stage.axes), reduced, cost, touched, private, serial, threads))
+            self.tasks.append(Task(runs, size_of(stage.axes), reduced, cost, touched, private, serial, blocks, threads))
         for node in staging.calls:
             self._add_call(node.op, runs)
         return self
@@ -91,10 +93,11 @@ def between_kernels(profile: Profile, target: Target, machine: Machine) -> list[
 
 
 def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine) -> list[Work]:
-    cycles = issued = streamed = 0.0
+    cycles = issued = streamed = through_one = 0.0
     barriers = [0.0] * len(Scope)
     for task in profile.tasks:
-        workers = int(min(team.threads, task.threads)) * team.blocks
+        blocks = int(min(team.blocks, task.blocks))
+        workers = int(min(team.threads, task.threads)) * blocks
         if team.threads == 1 or (task.private and (task.reduced == 1 or task.domain <= 2 * PRIVATE_ELEMENTS)):
             own, busy = task.domain * task.cost * (1 if task.domain <= 64 else 2), team.threads
             cycles += task.runs * 2 * own
@@ -109,6 +112,7 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
         issued += task.runs * own * busy / WARP
         if team.blocks > 1 or task.bytes > target.max_scratch_bytes // 2:
             streamed += task.runs * task.bytes
+            through_one += task.runs * task.bytes / blocks
     per_core = ceil_div(team.kernel_blocks, target.cores) * team.per_block
     slowdown = max(1.0, per_core * team.threads / 1024)  # the blocks run in waves
     slowdown *= 1.25 if team.blocks == 1 and team.threads > 256 else 1  # there are few registers to hide latency with
@@ -116,5 +120,5 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
     barriers[Scope.BLOCK] += 2 * profile.collectives
     barriers[team.meeting] += profile.collectives
     is_cached = max((task.bytes for task in profile.tasks), default=0) <= machine.cache_bytes
-    core_bytes, all_bytes = per_core * streamed / team.blocks, streamed * (team.slices if team.blocks > 1 else 1)
+    core_bytes, all_bytes = per_core * through_one, streamed * (team.slices if team.blocks > 1 else 1)
     return [Work(0, 0, barriers[1:], cycles * slowdown, per_core * issued, core_bytes, all_bytes, is_cached)]

@@ -1,7 +1,7 @@
 """Lists the ways to run a loop in one kernel, and ranks them by their price against a kernel for each step."""
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Hashable, Iterator, Set
 from typing import NamedTuple
 
 from braze.cost.machine import Work
@@ -53,7 +53,8 @@ def _teams(slices: int, profile: Profile, target: Target) -> Iterator[Team]:
                 team = Team(slices, threads, block_threads, 1, meeting)
                 if (team.kernel_blocks == 1) == (meeting == Scope.BLOCK):
                     yield team
-    cluster = min(target.cluster_blocks, target.cores if slices == 1 else floor_power_of_two(target.cores // slices))
+    usable = target.cores - target.cores // 10  # a cluster lies within one GPC, which leaves some multiprocessors over
+    cluster = min(target.cluster_blocks, target.cores if slices == 1 else floor_power_of_two(usable // slices))
     for threads in (256, 512, 1024):
         if slices == 1 and target.cores > 1:
             yield Team(1, threads, threads, target.cores, Scope.GRID)
@@ -111,7 +112,10 @@ def candidates(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> 
 
 def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
     """The ways to run a loop in one kernel that should beat a kernel a step, the best first."""
-    return [(sliced, team) for _, sliced, team in _prices(node, unused, target, tuning)[1]]
+    best: dict[Hashable, tuple[Sliced, Team]] = {}
+    for _, sliced, team in _prices(node, unused, target, tuning)[1]:  # if one team of blocks fails, so would its like
+        best.setdefault((id(sliced), team.meeting) if team.blocks > 1 else (id(sliced), team), (sliced, team))
+    return list(best.values())
 
 
 def _saved_by_inner_kernels(loop: ops.While, target: Target, tuning: Tuning) -> float:

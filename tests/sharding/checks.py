@@ -10,6 +10,7 @@ import pytest
 from fuzz import sharded as fuzzer
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.backend import get_backend, get_compile_options
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -182,6 +183,62 @@ def test_custom_partitioning_gets_the_layouts_that_it_asks_for_and_is_never_stal
         with mesh():
             found = jax.jit(total)(jax.device_put(numbers(8, 4), BOTH))
         np.testing.assert_array_equal(found, scale * numbers(8, 4).sum(0))
+
+
+def test_the_sharding_of_an_intermediate_can_be_inspected():
+    seen = []
+
+    def function(x):
+        jax.debug.inspect_array_sharding(x.T, callback=lambda sharding: seen.append(sharding.shard_shape((4, 8))))
+        return x
+
+    with mesh():
+        jax.jit(function)(jax.device_put(numbers(8, 4), ROWS))
+    assert seen == [(4, 4)]
+
+
+def test_an_export_for_a_mesh_can_be_called():
+    with mesh():
+        x = jax.device_put(numbers(4, 4), BOTH)
+        exported = jax.export.export(jax.jit(lambda x: lax.with_sharding_constraint(x @ x, ROWS)))(x)
+        np.testing.assert_array_equal(
+            jax.export.deserialize(exported.serialize()).call(x), numbers(4, 4) @ numbers(4, 4)
+        )
+
+
+@pytest.mark.parametrize("spec", [BOTH, P(None, "x", "y"), P(None, None, ("x", "y"))])
+def test_operations_that_shardy_describes(spec):
+    def function(x):
+        spectrum = jnp.fft.rfft2(x)
+        narrow = lax.bitcast_convert_type(x, jnp.uint8)
+        rest = jnp.fft.irfft(spectrum), jnp.fft.ifft(x).imag, jnp.clip(x, -1, x.max()), lax.approx_max_k(x, 2)[0]
+        return spectrum.real, narrow, lax.bitcast_convert_type(narrow, jnp.int32), jnp.argsort(x, 1), *rest
+
+    agrees(function, (numbers(4, 8, 8), spec), tolerance=1e-4)
+
+
+def test_grouped_products_need_no_collective_by_batch_or_by_column():
+    sizes = np.array([[3, 0, 13], [8, 4, 4]], np.int32)
+    arguments = (numbers(2, 16, 8), ROWS), (numbers(2, 3, 8, 4), P("x", None, None, "y")), (sizes, ROWS)
+    assert not collectives(agrees(jax.vmap(lax.ragged_dot), *arguments))
+
+
+def test_replicas_count_as_ranks():
+    text = """module attributes {mhlo.num_replicas = 4 : i32} {
+      func.func @main(%x: tensor<1xui32>) -> tensor<1xui32> {
+        %sent = "stablehlo.collective_broadcast"(%x) {replica_groups = dense<[[2, 0, 1]]> : tensor<1x3xi64>}
+          : (tensor<1xui32>) -> tensor<1xui32>
+        %id = stablehlo.replica_id : tensor<ui32>
+        %ids = stablehlo.reshape %id : (tensor<ui32>) -> tensor<1xui32>
+        %sum = stablehlo.add %sent, %ids : tensor<1xui32>
+        return %sum : tensor<1xui32>
+    }}"""
+    options = get_compile_options(num_replicas=4, num_partitions=1, device_assignment=np.arange(4)[:, None])
+    program = get_backend().compile_and_load(text, jax.devices(), options)
+    with mesh():
+        x = jax.device_put(np.arange(10, 50, 10, np.uint32), ALL)
+    (shards,) = program.execute_sharded([x]).disassemble_into_single_device_arrays()
+    assert [shard.item() for shard in shards] == [30, 31, 32, 3]
 
 
 def test_the_older_partitioner_is_refused():

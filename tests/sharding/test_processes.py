@@ -1,7 +1,9 @@
 """Several processes. On a GPU they share it, over NCCL."""
 
+import importlib.util
+
 import pytest
-from pjrt_support import output_of
+from pjrt_support import output_of, run_script
 from sharding.jobs import free_address, run_job, run_together
 from test_examples import losses, train_gpt2
 
@@ -93,3 +95,25 @@ def test_a_process_that_never_starts_braze_is_named():
             print(error)
     """
     assert "Process 1 has not started Braze" in run_job(script, BRAZE_DEVICE="host")[0].stdout
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("orbax"), reason="needs orbax-checkpoint")
+def test_a_checkpoint_of_two_processes_resumes_on_another_mesh_of_one(tmp_path):
+    save = f"""
+        import orbax.checkpoint as ocp
+        jax.set_mesh(jax.make_mesh((2, 2), ("x", "y")))
+        weights = jax.jit(lambda: jnp.arange(64.0).reshape(8, 8), out_shardings=P("x", "y"))()
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save({str(tmp_path / "step")!r}, {{"weights": weights}})
+    """
+    for process in run_job(save, BRAZE_DEVICE="host", BRAZE_DEVICE_COUNT="2"):
+        assert process.returncode == 0, process.stderr
+    resume = f"""
+        import jax, numpy as np, orbax.checkpoint as ocp
+        by_columns = jax.NamedSharding(jax.make_mesh((8,), ("z",)), jax.P(None, "z"))
+        wanted = {{"weights": jax.ShapeDtypeStruct((8, 8), np.float32, sharding=by_columns)}}
+        weights = ocp.StandardCheckpointer().restore({str(tmp_path / "step")!r}, wanted)["weights"]
+        print(weights.addressable_data(3).ravel().tolist(), jax.jit(lambda w: w.sum())(weights))
+    """
+    resumed = run_script(resume, BRAZE_DEVICE="host", BRAZE_DEVICE_COUNT="8")
+    assert resumed.stdout == f"{[3.0 + 8 * row for row in range(8)]} 2016.0\n", resumed.stderr

@@ -19,6 +19,8 @@ _LARGEST_STRIPPED_BYTES = 4 << 20
 """A larger program is mostly constants, which are not worth copying and hashing for a second key."""
 _LARGEST_SMALL_BYTES = 16 << 10
 """A longer program is not worth reading to see if a generic kernel serves it."""
+_CALLING_PYTHON = b"CustomSPMDPartitioning", b"InspectSharding"
+"""Custom calls for which the compiler calls a user's function. No key could cover its code, so each gets a new one."""
 
 
 def _users_code(source: bytes | str, target: Target) -> list[bytes]:
@@ -33,8 +35,8 @@ def _users_code(source: bytes | str, target: Target) -> list[bytes]:
 def context_of(source: bytes | str, target: Target, options: Options | None = None) -> str:
     """A digest of all that an executable depends on, besides the bytes of its program."""
     context = recent_digest(target_key(target), (options or Options.from_environment()).text)
-    if isinstance(source, bytes) and b"CustomSPMDPartitioning" in source:
-        return digest(context, os.urandom(16))  # it names a Python function, whose code no key could cover
+    if isinstance(source, bytes) and any(target in source for target in _CALLING_PYTHON):
+        return digest(context, os.urandom(16))
     return digest(context, *users_code) if (users_code := _users_code(source, target)) else context
 
 

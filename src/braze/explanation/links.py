@@ -1,9 +1,9 @@
-"""Estimates the time of a sharded program from the rated figures of its GPUs and of the links between them."""
+"""Estimates the time of a sharded program from the machine model and the bandwidth of the links between its GPUs."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from braze.cost.machine import Machine, Work
 from braze.explanation.limits import rates_at
 from braze.explanation.report import Estimate, Step
 from braze.explanation.rows import Row
@@ -11,26 +11,13 @@ from braze.ir.collective import Collective
 from braze.runtime.executable.thunks import CaseThunk, LibraryThunk, RepeatThunk, Thunk, sequences
 from braze.runtime.target import Target
 
-
-class _Rating(NamedTuple):
-    """Of the usual card of a generation. Bandwidths are in bytes a second, and a link's is in one direction."""
-
-    memory: float
-    hertz: float
-    link: str
-    bandwidth: float
-
-
-_RATINGS = {
-    80: _Rating(2.0e12, 1.41e9, "NVLink", 300e9),
-    90: _Rating(3.35e12, 1.83e9, "NVLink", 450e9),
-    100: _Rating(8e12, 1.85e9, "NVLink", 900e9),
-}
-_OTHER_RATING = _Rating(0.9e12, 1.7e9, "PCIe", 32e9)
-_NETWORK = "a 400 Gb/s network", 50e9
+_NVLINK = {80: 300e9, 90: 450e9, 100: 900e9}
+"""Bytes a second in one direction, by compute capability."""
+_PCIE, _NETWORK = ("PCIe", 32e9), ("a 400 Gb/s network", 50e9)
 _EFFICIENCY = 0.7
-"""The share of any rated figure that a step is taken to reach."""
-_LAUNCH_SECONDS, _COLLECTIVE_SECONDS = 1e-6, 20e-6
+"""The share of its rated figure that a link or the arithmetic is taken to reach."""
+_COLLECTIVE_SECONDS = 20e-6
+_MACHINE = Machine()
 
 
 def received_bytes(thunks: Sequence[Thunk]) -> int:
@@ -51,9 +38,9 @@ def received_bytes(thunks: Sequence[Thunk]) -> int:
 class _Clock:
     """Steps run one after another on two streams, one for collectives and one for the rest."""
 
-    def __init__(self, rows: Sequence[Row], steps: Sequence[Step], target: Target, rating: _Rating, bandwidth: float):
-        self._rows, self._steps, self._rating, self._bandwidth = rows, steps, rating, bandwidth
-        self._rates = rates_at(target, rating.hertz)
+    def __init__(self, rows: Sequence[Row], steps: Sequence[Step], target: Target, bandwidth: float) -> None:
+        self._rows, self._steps, self._bandwidth = rows, steps, bandwidth
+        self._rates = rates_at(target, 1e6 * _MACHINE.cycles_per_us)
 
     def times(self, parent: Row | None) -> tuple[float, float, float]:
         """For one run of the steps directly in `parent`: to compute, to communicate, and in all."""
@@ -70,14 +57,15 @@ class _Clock:
                 own, shared, whole = (trips * seconds for seconds in self.times(row))
                 computing, communicating, now = computing + own, communicating + shared, max(now, link_is_free) + whole
             else:
-                least = max(step.bytes / self._rating.memory, step.operations / self._rates.get(step.unit, math.inf))
-                computing += (seconds := _LAUNCH_SECONDS + least / _EFFICIENCY)
+                moving = 1e-6 * _MACHINE.price(Work(launches=1, bytes=step.bytes))
+                arithmetic = step.operations / self._rates.get(step.unit, math.inf) / _EFFICIENCY
+                computing += (seconds := max(moving, arithmetic))
                 now = max([now, *(arrivals.get(read.step, 0) for read in step.reads)]) + seconds
         return computing, communicating, max(now, link_is_free)
 
 
 def estimates(rows: Sequence[Row], steps: Sequence[Step], target: Target) -> list[Estimate]:
     """Within a host and between hosts. A loop of unknown length counts once, and a choice as all its branches."""
-    rating = _RATINGS.get(target.capability, _OTHER_RATING)
-    links = [(rating.link, rating.bandwidth), _NETWORK] if target.is_gpu else []
-    return [Estimate(*link, *_Clock(rows, steps, target, rating, link[1]).times(None)) for link in links]
+    near = ("NVLink", _NVLINK[target.capability]) if target.capability in _NVLINK else _PCIE
+    links = [near, _NETWORK] if target.is_gpu else []
+    return [Estimate(*link, *_Clock(rows, steps, target, link[1]).times(None)) for link in links]

@@ -71,6 +71,7 @@ def register_capabilities() -> None:
     from braze.jax_compat.buffer_callbacks import register_buffer_callbacks
     from braze.jax_compat.callbacks import register_callbacks
     from braze.jax_compat.identity import register_identity
+    from braze.jax_compat.inspect_sharding import register_inspection
     from braze.jax_compat.layouts import register_layouts
     from braze.jax_compat.linalg import register_linalg
     from braze.jax_compat.originals import register_originals
@@ -91,6 +92,7 @@ def register_capabilities() -> None:
     register_buffer_callbacks(PLATFORM)
     register_callbacks(PLATFORM)
     register_identity()
+    register_inspection()
     register_layouts()
     register_linalg(PLATFORM)
     register_originals()

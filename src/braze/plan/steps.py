@@ -135,6 +135,7 @@ class Junction(CallStep):
 
 
 Step = KernelStep | CallStep
+_OVERLAPPED_BYTES = 512 << 20
 MOST_PAIRS = 4096
 """With more pairs of a value's writers and readers than this, each pair does not get a dependency of its own."""
 
@@ -151,6 +152,11 @@ def inputs(step: Step) -> list[Value]:
 
 def is_collective(step: Step) -> bool:
     return isinstance(step, CallStep) and isinstance(step.node.op, Collective)
+
+
+def is_overlapped(step: Step) -> bool:
+    """Whether it is a collective that other steps should run beside. That keeps its arrays for longer."""
+    return is_collective(step) and sum(value.type.nbytes for value in step.reads + step.writes) <= _OVERLAPPED_BYTES
 
 
 def outputs(step: Step) -> list[Value]:

@@ -4,6 +4,7 @@ import ctypes
 
 from braze.errors import DeviceError
 from braze.native.memory import memory_at
+from braze.runtime.distributed.peers import DIFFERENT_PROGRAMS
 
 
 class MainMemoryMover:
@@ -13,7 +14,7 @@ class MainMemoryMover:
     def take(self, addresses: list[int], sizes: list[int], offer: list[int] | bytes) -> bool:
         if isinstance(offer, bytes):
             if len(offer) != sum(sizes):
-                raise DeviceError("The processes are running different programs")
+                raise DeviceError(DIFFERENT_PROGRAMS)
             start = ctypes.cast(ctypes.c_char_p(offer), ctypes.c_void_p).value or 0
             sources = [start + sum(sizes[:index]) for index in range(len(sizes))]
         else:

@@ -38,6 +38,10 @@ class Factors(NamedTuple):
     operands: tuple[Dimensions, ...]
     results: tuple[Dimensions, ...]
 
+    def unpadded(self) -> "Factors":
+        """For code that might trip over what padding holds."""
+        return self._replace(roles=tuple(role | Role.EVEN for role in self.roles))
+
 
 class Shapes(NamedTuple):
     operands: Sequence[Shape]

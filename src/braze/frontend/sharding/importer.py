@@ -127,7 +127,7 @@ class ShardImporter(Importer):
             return None
         if (rule := operation.attributes[RULE]) not in self._rules:
             self._rules[rule] = from_shardy(rule)
-        return Sharder(lambda *_: self._rules[rule])
+        return Sharder(lambda *_: self._rules[rule].unpadded() if key.startswith("@") else self._rules[rule])
 
     def _array(self, value: Any, item: Any, type: TensorType, passed: Axes) -> Array:
         layout = self.layouts[value]

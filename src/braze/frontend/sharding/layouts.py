@@ -89,7 +89,7 @@ class Layout(NamedTuple):
 
     dimensions: tuple[Axes, ...]
     unreduced: Axes = ()
-    """The array is the sum of the shards along these. They are sorted."""
+    """The array is the sum of the shards along these. They are in the order of the mesh."""
 
     @staticmethod
     def whole(rank: int) -> "Layout":
@@ -116,7 +116,7 @@ class Layout(NamedTuple):
         return Layout(tuple(dimensions), unreduced)
 
     def also_unreduced(self, axes: Axes) -> "Layout":
-        return Layout(self.dimensions, tuple(sorted(self.unreduced + axes, key=lambda axis: axis.stride)))
+        return Layout(self.dimensions, tuple(sorted(self.unreduced + axes, key=lambda axis: -axis.stride)))
 
     def unpadded(self, shape: Shape) -> "Layout":
         return Layout(tuple(map(dividing, self.dimensions, shape)), self.unreduced)

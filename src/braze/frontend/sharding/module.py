@@ -82,4 +82,5 @@ class Part:
 
     def finished(self, module: Module) -> Module:
         graph, parameters = with_rank_parameter(module.graph), (*module.parameters, RANK)
-        return replace(module, graph=graph, parameters=parameters, partitioning=self._partitioning)
+        reused = frozenset(parameter for _, parameter in module.aliases)  # as with XLA, the caller keeps the others
+        return replace(module, graph=graph, parameters=parameters, donated=reused, partitioning=self._partitioning)

@@ -1,5 +1,7 @@
 """Builds the collectives that bring a shard into another layout."""
 
+import operator
+
 import numpy as np
 
 from braze.frontend.sharding.layouts import Axes, Layout, count, groups_along, moved_to, places
@@ -59,6 +61,9 @@ def _moved(shard: Value, before: Layout, move: Move) -> Value:
         case "slice":
             shape = tuple(extent // number for extent, number in zip(shard.shape, pieces))
             return movement.dynamic_slice(shard, list(map(offset, cuts, shape)), shape)
+        case "embed":
+            zeros = build.full(tuple(map(operator.mul, shard.shape, parts)), no_term(shard.dtype))
+            return movement.dynamic_update_slice(zeros, shard, list(map(offset, joins, shard.shape)))
         case "unreduce":
             return only_in_first(shard, after.without(before.unreduced).unreduced)
         case "all_reduce":

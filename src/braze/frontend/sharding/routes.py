@@ -13,7 +13,7 @@ from braze.ir.types import Shape
 
 
 class Move(NamedTuple):
-    kind: Kind | Literal["slice", "unreduce"]
+    kind: Kind | Literal["slice", "embed", "unreduce"]
     after: Layout
 
 
@@ -43,6 +43,13 @@ def _reduce(now: Layout, goal: Layout) -> Move | None:
     if dimensions == now.dimensions:
         return Move("all_reduce", now.without(summed))
     return Move("reduce_scatter", Layout(dimensions, now.without(sum(dimensions, ())).unreduced))
+
+
+def _embed(now: Layout, goal: Layout) -> Move | None:
+    """Shards are the terms of a sum once each stands among zeros."""
+    ends = (takewhile(goal.unreduced.__contains__, reversed(axes)) for axes in now.dimensions)
+    embedded = tuple(axis for end in ends for axis in end)
+    return Move("embed", now.without(embedded).also_unreduced(embedded)) if embedded else None
 
 
 def _exchange(now: Layout, goal: Layout) -> Move | None:
@@ -104,7 +111,7 @@ def stopover(shape: Shape, source: Layout, goal: Layout) -> Layout | None:
 def route(source: Layout, goal: Layout) -> tuple[Move, ...]:
     moves, now = [], source
     while now != goal:
-        found = (step(now, goal) for step in (_slice, _reduce, _exchange, _permute, _gather))
+        found = (step(now, goal) for step in (_slice, _reduce, _embed, _exchange, _permute, _gather))
         moves.append(next(filter(None, found), Move("unreduce", goal)))
         now = moves[-1].after
     return tuple(moves)
@@ -121,6 +128,6 @@ def elements_received(shape: Shape, source: Layout, goal: Layout) -> float:
         summed = count(now.unreduced) / count(after.unreduced)
         exchanged = max((new / old for old, new in zip(now.counts, after.counts)), default=1)
         costs = {"all_reduce": 2 * had * (1 - 1 / summed), "all_to_all": had * (1 - 1 / exchanged), "permute": had}
-        total += 0 if kind in ("slice", "unreduce") else costs.get(kind, abs(has - had))
+        total += 0 if kind in ("slice", "embed", "unreduce") else costs.get(kind, abs(has - had))
         now = after
     return total

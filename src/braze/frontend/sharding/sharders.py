@@ -26,11 +26,6 @@ def _alike(op: Instruction, given: Shapes) -> Factors:
     return given.sharing(range(len([*given.results, *given.operands][0])))
 
 
-def _alike_unpadded(op: Instruction, given: Shapes) -> Factors:
-    factors = _alike(op, given)
-    return factors._replace(roles=tuple(role | Role.EVEN for role in factors.roles))
-
-
 def _iota(site: Site) -> Tensor:
     dimension, shape = site.value("iota_dimension"), site.type.shape
     if not (axes := site.made[0].dimensions[dimension]):
@@ -130,7 +125,7 @@ SHARDERS: Sharders = {
     **dict.fromkeys(("chlo.top_k", "mhlo.topk", "@mhlo.topk", "@braze_lu_pivots_to_permutation"), _batched(1)),
     **dict.fromkeys(("@braze_attention", "@braze_attention_gradient"), Sharder(_attention_factors)),
     "@ApproxTopK": Sharder(_approximate_top_k_factors),
-    "@xla_ffi_partitioned_python_cpu_callback": Sharder(_alike_unpadded),
+    "@xla_ffi_partitioned_python_cpu_callback": Sharder(lambda op, given: _alike(op, given).unpadded()),
     "stablehlo.broadcast_in_dim": Sharder(_broadcast_factors),
     "stablehlo.dot_general": Sharder(_product_factors, multiplies=True),
     "stablehlo.iota": Sharder(_alike, _iota),

@@ -111,6 +111,14 @@ def _custom_partitioning(importer: ShardImporter, op: Instruction) -> list[Place
     return list(zip(results, layouts[len(values) :], strict=True))
 
 
+def _inspect(importer: ShardImporter, op: Instruction) -> list[Placed]:
+    from braze.jax_compat.inspect_sharding import report_sharding
+
+    operands = _operands(importer, op)
+    report_sharding(op.attribute("backend_config").value_bytes, hlo_sharding(operands[0][1]))
+    return operands
+
+
 def _refuse_gspmd(importer: ShardImporter, op: Instruction) -> list[Placed]:
     raise Refusal(WITHOUT_SHARDY)
 
@@ -127,5 +135,6 @@ STRUCTURES: dict[str, Structure] = {
     "sdy.named_computation": _named_computation,
     "stablehlo.while": _while,
     "@CustomSPMDPartitioning": _custom_partitioning,
+    "@InspectSharding": _inspect,
     "@xla_ffi_python_cpu_callback": _callback,
 }

@@ -12,7 +12,7 @@ from braze.ir.placement import OnHost
 from braze.ir.types import BOOL, U8, TensorType
 from braze.plan.fusion.partition import storage
 from braze.plan.schedules.schedule import Schedule
-from braze.plan.steps import CallStep, KernelStep, Plan, Step, TiledStep, inputs, is_collective, outputs
+from braze.plan.steps import CallStep, KernelStep, Plan, Step, TiledStep, inputs, is_collective, is_overlapped, outputs
 from braze.runtime.executable.kernel import Slice
 
 _SLIGHT_COPY = 1024  # bytes
@@ -264,7 +264,7 @@ class _Walk:
     def _spare_collective(self, step: Step) -> None:
         """The last collective runs beside later steps until one needs it. So they must leave its operands alone."""
         if is_collective(step):
-            self._under_way = step
+            self._under_way = step if is_overlapped(step) else None
         elif self._under_way and not set(self._under_way.writes).isdisjoint(inputs(step)):
             self._under_way = None
         elif self._under_way:

@@ -13,6 +13,7 @@ from braze.plan.steps import (
     dependencies_of,
     inputs,
     is_collective,
+    is_overlapped,
     outputs,
     users_and_writers,
     without_junctions,
@@ -48,7 +49,8 @@ def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[t
     arrivals = itertools.count()
 
     collectives = sorted(filter(is_collective, steps), key=lambda step: step.serial)
-    following = {value: later for earlier, later in itertools.pairwise(collectives) for value in earlier.writes}
+    pairs = (pair for pair in itertools.pairwise(collectives) if all(map(is_overlapped, pair)))
+    following = {value: later for earlier, later in pairs for value in earlier.writes}
     done: set[Step] = set()
 
     def rank(step: Step) -> tuple[bool, float]:

@@ -15,6 +15,7 @@ from braze.ir.collective import Collective
 if TYPE_CHECKING:
     from braze.runtime.distributed.network import Network
 
+DIFFERENT_PROGRAMS = "The processes are running different programs. All must make the same calls in the same order"
 ECHO = "A collective needs"
 """How the message starts of an error that only follows from another device's."""
 _GLANCE_SECONDS = 0.2
@@ -97,15 +98,18 @@ class Peers:
             raise DeviceError(self._failure)
 
     def meet(self, group: Sequence[int], message: bytes = b"") -> bytes:
-        """Wait until all of the group are here, and give each the message of the first."""
+        """Wait until all of the group are here, and give each the first's message. Others that have one must agree."""
         first, *others = group
         if self.rank != first:
-            self.send(first, b"")
+            self.send(first, message)
             message = self.receive(first)
-        for other in others if self.rank == first else ():
-            self.receive(other)
+            self.check()
+            return message
+        claims = set(map(self.receive, others))
         self.check()
-        for other in others if self.rank == first else ():
+        if claims - {b"", message}:
+            raise DeviceError(DIFFERENT_PROGRAMS)
+        for other in others:
             self.send(other, message)
         return message
 

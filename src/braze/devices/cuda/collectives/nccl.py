@@ -59,12 +59,15 @@ class Communicators:
         self._processes: dict[Group, set[int]] = {}
         self._is_watching = False
 
-    def prepare(self, collectives: Sequence[Collective], peers: Peers) -> None:
-        """NCCL would wait for ever for a rank that never comes. So all meet first, where a failure has a name."""
+    def prepare(self, collectives: Sequence[Collective], summary: bytes, peers: Peers) -> None:
+        """NCCL would wait for ever for a rank that never comes. So all meet first, where a failure has a name.
+
+        `summary` stands for all the program's collectives, on which the ranks must agree.
+        """
         if peers.network and not self._is_watching:
             self._is_watching = True
             peers.network.on_loss.append(partial(self._abandon, peers.blame))
-        peers.meet(range(len(peers.places)))
+        peers.meet(range(len(peers.places)), summary)
         for group in dict.fromkeys(_group_of(collective, peers) for collective in collectives):
             if (ids := tuple(peers.places[rank].id for rank in group)) not in self._open:
                 self._processes[ids] = {peers.places[rank].process for rank in group}

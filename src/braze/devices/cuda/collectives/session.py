@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from braze.devices.cuda.collectives.lane import Lane
 from braze.devices.cuda.driver.context import Context, EventFence
 from braze.ir.collective import Collective
+from braze.runtime.cache.store import digest
 from braze.runtime.distributed.peers import Peers, require_peers
 
 
@@ -13,6 +14,7 @@ class Session:
     def __init__(self, context: Context, lane: Lane, collectives: Sequence[Collective], has_nccl: bool) -> None:
         self._context, self._lane, self._has_nccl = context, lane, has_nccl
         self._kinds = list({(each.kind, each.groups): each for each in collectives}.values())
+        self._summary = digest(repr(collectives)).encode() if has_nccl else b""
         self._peers: Peers | None = None
         self._started: dict[object, EventFence] = {}
 
@@ -22,7 +24,7 @@ class Session:
         self._peers = peers = require_peers(peers)
         with peers.taking_part():
             if self._has_nccl:
-                self._lane.communicators.prepare(self._kinds, peers)
+                self._lane.communicators.prepare(self._kinds, self._summary, peers)
             try:
                 yield
             finally:

@@ -108,6 +108,8 @@ def _is_generated(op: Linalg, target: Target) -> bool:
         return op.count >= _LARGE_BATCH // 2 and steps <= _MOST_STEPS["gesvd"]
     if op.routine in _MOST_STEPS:
         return steps <= min(_STEPS_PER_MEMBER * op.count, _MOST_STEPS[op.routine])
+    if op.routine == "trsm" and op.sides < _SOME_SIDES:
+        return steps <= _LARGEST_SUBSTITUTED // 2
     if op.count < _LARGE_BATCH or (op.routine == "trsm" and elimination.has_many_sides(op)):
         return steps <= _SMALL
     return steps <= (_SMALL_IN_BATCH // 2 if _suits_substitution(op, target) else _SMALL_IN_BATCH)

@@ -217,6 +217,23 @@ def test_operations_that_shardy_describes(spec):
     agrees(function, (numbers(4, 8, 8), spec), tolerance=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name", ["bool", "int4", "uint8", "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu", "float16"]
+)
+def test_narrow_types_move_unchanged(name):
+    def function(x, index):
+        return x[index], x[1:, :5][::-1], lax.dynamic_slice_in_dim(x, index[0], 3), jnp.concatenate([x, x[:1]])
+
+    agrees(function, ((2 ** abs(numbers(64, 8) // 2)).astype(name), ALL), (np.array([5, 63, 17]), P()), out=P())
+
+
+def test_a_look_up_keeps_the_sign_of_zero_and_what_is_not_finite():
+    table = np.resize(np.array([-0.0, np.inf, 0.0, np.nan, -np.inf], np.float32), (256, 1))
+    with mesh():
+        found = jax.jit(lambda table, index: table[index])(jax.device_put(table, ALL), np.arange(100, 105))
+    assert str(found.ravel().tolist()) == "[-0.0, inf, 0.0, nan, -inf]"
+
+
 def test_grouped_products_need_no_collective_by_batch_or_by_column():
     sizes = np.array([[3, 0, 13], [8, 4, 4]], np.int32)
     arguments = (numbers(2, 16, 8), ROWS), (numbers(2, 3, 8, 4), P("x", None, None, "y")), (sizes, ROWS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -112,6 +112,15 @@ class Peers:
         for other in others:
             self.send(other, message)
         return message
+
+    def greet(self, others: Collection[int]) -> None:
+        """Wait for those of them that are in this process. Each must greet this rank too."""
+        near = list(filter(self.is_near, others))
+        for peer in near:
+            self.send(peer, b"")
+        for peer in near:
+            self.receive(peer)
+        self.check()
 
     def leave(self, failure: str = "") -> None:
         """End this device's part, so that nobody waits for it in vain. Other processes hear only of failures."""

@@ -115,3 +115,5 @@ class Communicators:
                     for function, start, routes in ("send", source, sent), ("recv", destination, received):
                         for peer, number in routes:
                             call_nccl(function, start + number * size, size, _BYTE, group.index(peer), *rest)
+        # A library may wait for this GPU while it holds the GIL, which the other devices need to enqueue their halves.
+        peers.greet({peer for peer, _ in sent + received})

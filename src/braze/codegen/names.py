@@ -26,7 +26,7 @@ def sanitised(name: str) -> str:
 
 
 class Names:
-    """Those of one program's kernels."""
+    """The names of one program's kernels."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()

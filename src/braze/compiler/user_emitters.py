@@ -67,7 +67,7 @@ _FOREIGN_EMITTERS: dict[str, Callable[[ForeignCall, Composite], Emitter[Context]
 
 
 class Emissions:
-    """Those of one program. Uses of a composite with equal types and attributes share one."""
+    """The emissions of one program. Uses of a composite with equal types and attributes share one."""
 
     def __init__(self, target: Target) -> None:
         self._target, self._names = target, Names()

@@ -19,9 +19,9 @@ class Work(NamedTuple):
     barriers: Sequence[float] = ()
     """How many it waits at in turn: those of a warp, a block, a cluster and the grid."""
     cycles: float = 0
-    """Along its longest chain of dependent instructions."""
+    """The time along its longest chain of dependent instructions."""
     instructions: float = 0
-    """Of whole warps, on the busiest multiprocessor."""
+    """What the busiest multiprocessor issues, counted for whole warps."""
     core_bytes: float = 0
     """What the busiest multiprocessor loads and stores."""
     bytes: float = 0

@@ -108,7 +108,7 @@ class Tuning:
     longest_looped_row: int = 64
     """In a loop, a scan or sort up to this length is decomposed, so that a thread or a warp can run it."""
     most_consumed_cost: int = 96
-    """Of the maps that a scan or a sort applies to its results before it stores them."""
+    """A scan or a sort applies maps up to this cost to its results before it stores them."""
     tiled_products: bool | None = None
     """Whether products and sweeps run on Hopper's tensor cores wherever they can, or nowhere. None: where that pays."""
     finisher_cost: int = 160

@@ -21,6 +21,7 @@ from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.rows import RowStep
 from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.steps import CallStep, KernelStep, Step, inputs
 from braze.runtime.target import Target
@@ -123,9 +124,8 @@ class Stops:
         if not self._tuning.fuse:
             return Stop(f"{apart} fusion is turned off")
         for inner in self._rows[row.number + 1 : row.last + 1]:
-            if isinstance(inner.step, CallStep) and not (
-                inner.is_control or isinstance(inner.step, TeamStep | RecordStep)
-            ):
+            may_nest = inner.is_control or (isinstance(inner.step, RowStep) and inner.step.op.is_nestable)
+            if isinstance(inner.step, CallStep) and not (may_nest or isinstance(inner.step, TeamStep | RecordStep)):
                 return Stop(f"{apart} it holds {_stranger(inner.step)}", inner.number)
         if ranked_teams(step.node, set(), self._target, self._tuning):
             return Stop(f"{apart} no team of work items can hold its state without large copies")

@@ -160,7 +160,7 @@ def is_overlapped(step: Step) -> bool:
 
 
 def outputs(step: Step) -> list[Value]:
-    """Those that go to memory."""
+    """The values that a step stores in memory."""
     return step.stored if isinstance(step, KernelStep) else step.writes
 
 

@@ -20,7 +20,7 @@ from braze.runtime.target import WARP
 
 _MAP_THREADS, _REDUCTION_THREADS = 256, WARP * WARP
 _MOST_ITERATIONS = 16
-"""Of a thread's loop over its share of a reduction. Each waits for memory."""
+"""A thread's loop over its share of a reduction has at most so many iterations. Each waits for memory."""
 _ANY = 1 << 62
 """The extent of what only the launch knows."""
 

@@ -56,7 +56,7 @@ class Separated(NamedTuple):
     buffers: tuple[Slice, ...]
     size: int
     length: int
-    """Of the results, and of the reduction."""
+    """The number of results, and the length of the reduction."""
 
 
 class _Unsuited(Exception):

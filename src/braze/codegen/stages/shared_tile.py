@@ -43,7 +43,7 @@ class StagedKernel(RowKernel):
         return Layout({axis: minimum(at, const(axis.high)) for axis, at in coordinates}, excesses)
 
     def staged_layout(self, flat: Expr) -> Layout:
-        """Of the element that has the place `flat` among the block's."""
+        """The layout of the element that has the place `flat` among the block's."""
         return self.layout(self.first_row + flat // self.tile, self.tile_start + flat % self.tile)
 
     @contextmanager

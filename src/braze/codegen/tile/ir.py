@@ -60,7 +60,7 @@ class Memory(NamedTuple):
     space: typing.Literal["buffer", "shared", "exchange", "private"]
     """One of the kernel's buffers; the block's shared memory, for long or for one exchange; or the thread's own."""
     number: int = 0
-    """Of the buffer, or of the private array."""
+    """Which buffer or private array it is."""
     offset: int = 0
     size: int = 0
     """Where it matters: for private arrays, and for deriving barriers."""
@@ -318,7 +318,7 @@ class Copies(NamedTuple):
 
     copies: int
     blocks: int
-    """Of each."""
+    """The blocks of each copy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -335,7 +335,7 @@ class TileKernel:
     barrier_buffer: int | None = None
     """The buffer that counts arrivals at grid barriers, if there are any."""
     min_blocks: int | None = None
-    """If so few blocks at a time on a multiprocessor will do."""
+    """How many blocks must fit on a multiprocessor at a time: PTX's `minnctapersm`."""
     copies: Copies | None = None
     whole_lines: bool = False
     """Whether a load of a vector should bring its whole cache line into L2."""

@@ -26,7 +26,7 @@ class EachSlice(ops.While):
 @dataclass(frozen=True)
 class Sliced:
     count: int
-    """Of slices."""
+    """The number of slices."""
     graph: Graph
     """The loop on one slice. It takes each carry's slice, each invariant whole, then the slice's number as an
     int32 scalar, and returns each carry's slice.

@@ -251,7 +251,7 @@ class _Stager:
                 self.in_memory.add(source)
 
     def _copy_part(self, update: Value, base: Value) -> None:
-        """Likewise if it is a small part of the base, now or a few updates ago, as a boundary's values often are."""
+        """Store an update that is a small part of the base, now or a few updates ago, as a boundary often is."""
         if isinstance(update.op, ops.View) and 2 * update.type.size <= base.type.size:
             versions = [storage(base)]
             while isinstance((last := versions[-1]).op, ops.Scatter) and len(versions) < _MOST_VERSIONS:

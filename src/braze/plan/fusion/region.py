@@ -69,7 +69,10 @@ class Region:
 
     @cached_property
     def inner_axes(self) -> frozenset[Var]:
-        """Those of a reduction that is used here; else of one along the rows, not all axes if possible."""
+        """The axes that the main reduction reduces.
+
+        That is one whose result is read in the region, or else one that keeps some axes and reduces the minor one.
+        """
         used = {producer for producer, _, _ in self.edges}
         minor = self.ordered_axes[-1:] if len({stage.reduced_axes for stage in self.reductions}) > 1 else []
 

@@ -71,7 +71,7 @@ def _inputs(regions: list[Region]) -> list[Value]:
 
 
 def record_values(regions: list[Region], batch: Var) -> dict[Value, None]:
-    """Those that have a part for each record, unlike a matrix that all share."""
+    """The values that have a part for each record, unlike a matrix that all share."""
     accesses = (access for region in regions for stage in region.stages for access in stage.reads + stage.writes)
     return {value: None for value, position in accesses if batch in position.variables}
 

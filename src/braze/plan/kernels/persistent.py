@@ -38,7 +38,7 @@ class TeamStep(CallStep):
     team: Team
     kernel: Kernel
     operands: list[Value]
-    """Those of the kernel, and its results, in the order of the tree's buffers."""
+    """The kernel's operands and results, in the order of the tree's buffers."""
     in_place: list[tuple[Value, Value]]
     """The carries that stay in memory, and the counter of grid barriers. Others are read once and written once."""
     workspace: int

@@ -38,7 +38,7 @@ class Placement:
         self.sliced, self.assignment, self.scheduler, self.team = sliced, assignment, scheduler, scheduler.team
         self.room, self.shared_bytes, self.workspace_bytes = room, 0, 0
         self.private_bytes = 0
-        """Of the arrays that each thread has, leaving out those of a few elements."""
+        """The size of the arrays that each thread has, leaving out those of a few elements."""
         self.numbers: dict[Value, int] = {}
         """The kernel's operands and results, with the numbers of their buffers."""
         self.homes: dict[Buffer, Home] = {}
@@ -106,7 +106,7 @@ class Placement:
         return fit
 
     def _place_overflowing(self, buffers: Sequence[Buffer]) -> None:
-        """Those with the most uses for their size take the shared memory that is left, and the rest the workspace."""
+        """The buffers with the most uses for their size take the free shared memory, and the rest the workspace."""
         uses = _uses(self.assignment.actions, 1, Counter())
         ranked = sorted(buffers, key=lambda buffer: -uses[buffer] / max(buffer.size, 1))
         room = min(self.room, self.shared_bytes + self.scheduler.tuning.hot_bytes * self.team.per_block)
@@ -118,7 +118,7 @@ class Placement:
         self.workspace_bytes = (number.high + 1) * size
 
     def _load_invariants(self) -> Body:
-        """The smallest come first."""
+        """Moves the invariants that loops reread to shared memory, smallest first, and returns the leaves that copy."""
         reread = {
             placed.buffers[load.value].root: None
             for call in placed_steps(self.assignment.actions)

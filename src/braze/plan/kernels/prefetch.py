@@ -24,11 +24,11 @@ from braze.plan.fusion.recompute import cost_of
 from braze.plan.kernels.team import Team
 
 _MOST_COST = 96
-"""Of an iteration. The code is repeated for each."""
+"""A thread unrolls only iterations that cost no more than this."""
 _MOST_ELEMENTS = 48
 _SHORTEST_CHUNK = 4
 _CHUNK_BYTES = 128
-"""For each thread of a team."""
+"""A chunk may have this many bytes for each thread of its team."""
 _ARITHMETIC = (ops.Constant, ops.Iota, ops.View, ops.Elementwise)
 
 

@@ -82,7 +82,7 @@ def _can_run_in_kernel(graph: Graph) -> bool:
 
 
 def is_unbounded(op: ops.Op) -> bool:
-    """Whether it is or holds a loop whose number of trips is not known."""
+    """Whether it is or holds a loop whose number of iterations is not known."""
     inner = (node.op for graph in op.graphs for node in graph.nodes)
     return (isinstance(op, ops.While) and op.trip_count is None) or any(map(is_unbounded, inner))
 

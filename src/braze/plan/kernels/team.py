@@ -21,11 +21,11 @@ def is_private(type: TensorType) -> bool:
 class Team:
     slices: int
     threads: int
-    """In each of its blocks."""
+    """The threads that it has in each of its blocks."""
     block_threads: int
-    """Of the kernel's blocks, which may hold several teams."""
+    """The threads in each of the kernel's blocks, which may hold several teams."""
     blocks: int = 1
-    """For each team. Several slices can have several each only as clusters."""
+    """The blocks of one team. If there are several teams, each that has several blocks is a cluster."""
     meeting: Scope = Scope.BLOCK
     """Where the blocks of a team meet, or else all those of the kernel. `BLOCK` if no blocks need to."""
 

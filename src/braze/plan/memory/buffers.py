@@ -129,7 +129,7 @@ def may_double(body: Plan) -> bool:
 
 
 def alternating_carries(body: Plan, in_kernel: bool) -> set[int]:
-    """Those whose old value is still needed when the new one is written, so that an iteration would end with a copy.
+    """The carries whose old value is still needed when the new one is written, so that they would need a copy.
 
     Between kernels the counter alternates too: in place, it would wait for one iteration and hold up the next.
     """

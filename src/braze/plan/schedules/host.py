@@ -20,7 +20,7 @@ _FEW_VECTORS = 4
 _CHEAP_UPDATE = 4
 """An ordered scatter that costs no more gains nothing from vectors."""
 _FOLD_COST = 12
-"""Of combining the elements of a vector."""
+"""The cost of combining the elements of a vector."""
 
 
 class HostScheduler(Scheduler):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas
-from pjrt_support import jax_device
+from pjrt_support import jax_device, output_of, put
 
+import braze
 from braze.errors import UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -35,7 +36,8 @@ def test_a_triton_kernel_in_a_loop(device, aliases):
         add_rows, compiler_params=skip_without_triton(device).CompilerParams(), input_output_aliases=aliases
     )
     program = jax.jit(lambda x: jax.lax.fori_loop(0, 3, lambda _, y: kernel(x, y) + 1, x))
-    result = program(jax.device_put(X, jax_device(device)))
+    with jax.default_device(jax_device(device)):  # which Pallas asks for its compute capability
+        result = program(X)
     np.testing.assert_array_equal(result, X + 3 * (X * np.arange(4)[:, None] + 1))
 
 
@@ -75,3 +77,20 @@ def test_a_mosaic_kernel_with_asynchronous_copies_needs_a_gpu(device, mosaic):
         return
     results = [program(x + step) for step in range(8)]  # each at new addresses, which its tensor maps must follow
     np.testing.assert_array_equal(results, [2 * (X + step + 1) for step in range(8)])
+
+
+@pytest.mark.gpu
+def test_a_saved_mosaic_kernel_runs_without_jax(tmp_path):
+    pytest.importorskip("jax_cuda13_plugin")
+    mosaic = pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
+
+    def exponential(x, out):
+        out[...] = jnp.exp(x[...])  # which needs libdevice
+
+    lowered = jax.jit(mosaic.kernel(exponential, out_type=jax.typeof(X))).lower(put(X))
+    braze.compile(lowered.as_text(), "cuda").save(path := tmp_path / "kernel.braze")
+    script = f"""
+        import sys, braze, numpy as np
+        print(braze.load({str(path)!r})(np.ones({X.shape}, "f"))[0].mean().round(3), "jax" in sys.modules)
+    """
+    assert output_of(script, MOSAIC_GPU_RUNTIME_LIB_PATH=None) == ["2.718 False"]

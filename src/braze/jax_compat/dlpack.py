@@ -53,8 +53,11 @@ class _Interchange:
 
     def to_interface(self, x: Any) -> dict[str, object]:
         """Not every consumer heeds a stream, so the array is finished first."""
-        if x.dtype.isbuiltin != 1 or x.is_deleted():
-            raise AttributeError(f"An array that is deleted, or of {x.dtype}, has no __cuda_array_interface__")
+        if x.is_deleted():
+            raise AttributeError("An array that is deleted has no __cuda_array_interface__")
+        if x.dtype.isbuiltin != 1:
+            name = x.dtype.name.replace("bfloat", "BF")  # as XLA spells it
+            raise AttributeError(f"__cuda_array_interface__ is not supported for {name} arrays")
         data = x.block_until_ready().unsafe_buffer_pointer() if x.size else 0
         return {"version": 2, "shape": x.shape, "typestr": x.dtype.str, "strides": None, "data": (data, False)}
 

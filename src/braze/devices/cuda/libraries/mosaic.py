@@ -5,6 +5,7 @@ the kernel's own MLIR. What they give is a host function that encodes the kernel
 """
 
 import ctypes
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -17,7 +18,7 @@ from braze.devices.cuda.driver.context import Context
 from braze.errors import DeviceError
 from braze.ir.foreign import ForeignCall
 
-_PLUGIN = "jax-cuda13-pjrt"
+_PLUGIN, _EXTENSIONS = "jax-cuda13-pjrt", "jax-cuda13-plugin"
 _FIRST_THAT_WORKS, _FIRST_WITH_ORDINAL = (0, 11, 1), (0, 12)
 """Releases of the plugin. Earlier ones than the first forget to start LLVM; the second changed the host function."""
 
@@ -25,9 +26,13 @@ _FIRST_THAT_WORKS, _FIRST_WITH_ORDINAL = (0, 11, 1), (0, 12)
 @cache
 def _release() -> tuple[int, ...]:
     try:
-        return tuple(map(int, re.findall(r"\d+", metadata.version(_PLUGIN))[:3]))
+        return min(tuple(map(int, re.findall(r"\d+", metadata.version(name))[:3])) for name in (_PLUGIN, _EXTENSIONS))
     except metadata.PackageNotFoundError:
         return ()
+
+
+def _installed_file(distribution: str, path: str) -> str:
+    return str(metadata.distribution(distribution).locate_file(path))
 
 
 @cache
@@ -37,7 +42,10 @@ def _compiler() -> Any:
         raise DeviceError(
             f'A Mosaic GPU kernel needs its compiler: install "braze[pallas]", with jax {oldest} or later'
         )
-    library = ctypes.CDLL(str(metadata.distribution(_PLUGIN).locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")))
+    # Importing Mosaic sets this, but an export or a saved executable gets here without that.
+    runtime = _installed_file(_EXTENSIONS, "jax_cuda13_plugin/libmosaic_gpu_runtime.so")
+    os.environ.setdefault("MOSAIC_GPU_RUNTIME_LIB_PATH", runtime)
+    library = ctypes.CDLL(_installed_file(_PLUGIN, "jax_plugins/xla_cuda13/xla_cuda_plugin.so"))
     library.MosaicGpuCompile.restype = ctypes.POINTER(ctypes.c_void_p)
     return library
 

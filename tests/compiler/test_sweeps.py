@@ -168,3 +168,13 @@ def test_the_gradient_of_a_learned_scale(gpu):
         return attention(lambda scores: jax.nn.softmax(causal(scores * scale)))(q, k, v)
 
     check(gpu, with_gradients(attend), [*inputs(72, 136), normal(2, 1, 1)], 4)
+
+
+@pytest.mark.parametrize("widened", [False, True])
+def test_float32_scores_of_bfloat16_inputs(gpu, widened):
+    def attend(q, k, v):
+        q, k = (q.astype(float), k.astype(float)) if widened else (q, k)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=float) / 4
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(causal(scores)).astype(v.dtype), v)
+
+    check(gpu, with_gradients(attend), inputs(256, 256, heads=1, key_heads=1), 4)

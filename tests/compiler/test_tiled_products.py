@@ -1,5 +1,7 @@
 """Products on Hopper's tensor cores, with the work that their kernels take in."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import pytest
 from compiled_functions import compiled, error, in_float64, normal, run, shaped
 from jax import lax
 
+from braze.cost.tensor_cores import Tiling
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
+from braze.plan.contractions import finishers
 from braze.runtime.executable.thunks import KernelThunk, leaves
 from braze.runtime.target import H100
 
@@ -18,17 +22,19 @@ FORCED = Tuning(tiled_products=True)
 def launches(executable):
     thunks = list(leaves(executable.thunks))
     assert all(isinstance(thunk, KernelThunk) for thunk in thunks), thunks
-    return len(thunks), sum(bool(thunk.spec.tensor_maps) for thunk in thunks)
+    return len(thunks), sum("tiled_dot" in thunk.spec.name or "sweep" in thunk.spec.name for thunk in thunks)
 
 
-def check(gpu, function, arguments, kernels=None, tolerance=6e-3):
+def check(gpu, function, arguments, kernels=None, tolerance=6e-3, cores=None):
     if not gpu.target.has_warpgroup_products:
         pytest.skip("needs Hopper")
     with jax.default_matmul_precision("tensorfloat32"):
-        executable = compiled(function, arguments, gpu.target, tuning=FORCED)
-    for got, wanted in zip(run(executable, gpu, arguments), in_float64(function, arguments), strict=True):
+        executable = compiled(function, arguments, replace(gpu.target, cores=cores or gpu.target.cores), tuning=FORCED)
+    for got, wanted in zip(
+        run(replace(executable, target=gpu.target), gpu, arguments), in_float64(function, arguments), strict=True
+    ):
         assert error(got, wanted) < tolerance
-    assert any(thunk.spec.tensor_maps for thunk in leaves(executable.thunks) if isinstance(thunk, KernelThunk))
+    assert launches(executable)[1]
     assert kernels is None or launches(executable)[0] == kernels
 
 
@@ -85,6 +91,17 @@ def test_the_work_around_a_product_is_in_its_kernel(gpu, name):
     function, shapes, kernels = FUSED[name]
     arguments = [normal(*shape, dtype=BF16, mean=index / 16, spread=0.5) for index, shape in enumerate(shapes)]
     check(gpu, function, arguments, kernels, 1e-2)
+
+
+@pytest.mark.parametrize("name", ["bias, gelu and residual", "a gate", "sums down columns"])
+@pytest.mark.parametrize("cores", [1, 3])
+def test_every_tiling(gpu, name, cores, monkeypatch):
+    function, shapes, _ = FUSED[name]
+    arguments = [normal(*shape, dtype=BF16, spread=0.5) for shape in shapes]
+    tilings = [Tiling(2, 128, 64, 0, 1, alternates=True), Tiling(2, 64, 64, 0, 1), Tiling(1, 64, 64, 0, 2)]
+    for tiling in tilings:
+        monkeypatch.setattr(finishers, "best_tiling", lambda *_, tiling=tiling: (0, tiling))
+        check(gpu, function, arguments, tolerance=1e-2, cores=cores)
 
 
 def test_a_paged_operand_is_read_in_place(gpu):

@@ -21,7 +21,7 @@ BARRIER_BYTES = 512
 LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 CLOCKS_PER_US = 1700
 
-_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 64
+_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 72
 _LATENCY, _START = 800, 3500
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
@@ -54,7 +54,10 @@ class Work(NamedTuple):
     """For a sweep, what threads compute for each column ahead of the consumers."""
     side_bytes: int = 0
     """For a sweep, what it loads for each element."""
-    computes_operands: bool = False
+    split_widths: int = 0
+    """For a sweep, the columns of the products whose left operand is the sum of two."""
+    computed: tuple[bool, bool] = (False, False)
+    """Whether workers compute the left operands, and the right ones."""
     bounded: bool = False
     finishing: Finishing = Finishing()
 
@@ -70,15 +73,17 @@ class Tiling(NamedTuple):
     """The threads that compute what TMA cannot copy."""
     resident: int
     """The blocks on each multiprocessor."""
+    alternates: bool = False
+    """Whether the consumers take whole tiles in turn, so that one multiplies while the other finishes (ping-pong)."""
 
     @property
     def rows(self) -> int:
-        return WARPGROUP_ROWS * self.consumers
+        return WARPGROUP_ROWS * (1 if self.alternates else self.consumers)
 
     @property
     def warps(self) -> int:
         """Of the consumers."""
-        return self.rows // WARP_ROWS
+        return self.consumers * WARPGROUP_ROWS // WARP_ROWS
 
     @property
     def reallocates(self) -> bool:
@@ -118,7 +123,11 @@ class Tiling(NamedTuple):
 
 def spare_registers(work: Work, tiling: Tiling) -> int:
     """What is left beside the accumulators and what a sweep's function or a finisher holds."""
-    computed = tiling.depth * max(work.itemsize * bool(work.transients and work.widths), work.side_bytes) // 8
+    computed = (
+        tiling.depth
+        * max(work.itemsize * (bool(work.transients and work.widths) + bool(work.split_widths)), work.side_bytes)
+        // 8
+    )
     finishing = work.finishing.registers - len(work.transients) * tiling.depth // 2
     return tiling.registers - tiling.accumulators(work) - max(computed, finishing) - _SPARE_REGISTERS
 
@@ -136,8 +145,8 @@ def _slots(work: Work, tiling: Tiling, target: Target) -> int:
 
 def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
     line = LINE_BYTES // work.itemsize
-    depths = {128, 64, line} if work.transients else {line, 2 * line, 4 * line} if work.computes_operands else {line}
-    crews = (8 * WARP, 2 * WARP) if work.computes_operands else (2 * WARP * bool(work.staged_bytes),)
+    depths = {128, 64, line} if work.transients else {line, 2 * line, 4 * line} if any(work.computed) else {line}
+    crews = (8 * WARP, 2 * WARP) if any(work.computed) else (2 * WARP * bool(work.staged_bytes),)
     columns = [WIDEST] if work.transients else range(WIDEST, 0, -64)
     for consumers, most, depth, workers, resident in itertools.product((2, 1), columns, sorted(depths), crews, (1, 2)):
         tiling = Tiling(consumers, most, depth, workers, resident)
@@ -147,24 +156,28 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
         )
         if fits and (resident == 1 or tiling.threads <= 8 * WARP) and not (work.bounded and depth > GRANULE):
             yield tiling
+            if tiling.reallocates and not (work.transients or work.bounded or workers):
+                yield tiling._replace(alternates=True)
 
 
 def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
     """For one step of all the blocks on a multiprocessor."""
-    widths, groups = [tiling.width(width) for width in work.widths], tiling.consumers * tiling.resident
+    widths, groups = [tiling.width(width) for width in work.widths], tiling.rows // WARPGROUP_ROWS * tiling.resident
 
     def multiplying(columns: int, depth: int) -> float:
         """A narrow product waits for its left operand's bytes."""
         return max(columns / 2, 16 + columns / 4) * ceil_div(depth * work.itemsize, 32)
 
     tensor = sum(multiplying(width, min(tiling.depth, work.depth)) for width in widths)
+    tensor += work.split_widths / 2 * tiling.depth / 16
     tensor += sum(multiplying(tiling.depth, depth) for depth in work.transients)
-    loaded = sum(map(min, widths, work.widths)) + (sum(work.transients) or min(tiling.rows, work.rows))
+    left, right = sum(work.transients) or min(tiling.rows, work.rows), sum(map(min, widths, work.widths))
+    loaded = left + right
     feeding = tiling.resident * loaded * min(tiling.depth, work.depth) * work.itemsize / _CORE_BYTES_PER_CLOCK
     waiting = _LATENCY / min(_slots(work, tiling, target) - 1, 8)
-    if work.computes_operands:  # Each worker has about eight vectors under way, and several instructions an element.
-        vectors = loaded * tiling.depth * work.itemsize / 16
-        waiting = max(_LATENCY * math.ceil(vectors / (8 * tiling.workers)), tiling.resident * vectors / 3)
+    if any(work.computed):  # Each worker has about eight vectors under way, and several instructions an element.
+        vectors = (tiling.rows * work.computed[0] + sum(widths) * work.computed[1]) * tiling.depth * work.itemsize / 16
+        waiting = _LATENCY * math.ceil(vectors / (8 * tiling.workers)) + tiling.resident * vectors / 3
     if not work.transients:
         return max(groups * tensor, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
@@ -177,13 +190,14 @@ def clocks(work: Work, tiling: Tiling, target: Target) -> float:
     tiles, size = math.prod(tiling.tiles(work)), work.itemsize
     steps = ceil_div(work.depth, tiling.depth) * _step_clocks(work, tiling, target)
     elements = (
-        sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + max(-spare_registers(work, tiling), 0))
+        sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + 4 * max(-spare_registers(work, tiling), 0))
     )
-    # Two blocks on a multiprocessor finish at different times, so one multiplies meanwhile.
-    finishing = _LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.consumers - 1))
-    busy = ceil_div(tiles, tiling.resident * target.cores) * max(
-        steps + finishing / tiling.resident**2, finishing * 1.3
-    )
+    finishing = _LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.rows > WARPGROUP_ROWS))
+    turns = ceil_div(tiles, tiling.resident * target.cores)
+    if tiling.alternates:
+        busy = steps + finishing + (turns - 1) * max(steps + finishing / 16, (steps + 1.3 * finishing) / 2)
+    else:  # Two blocks on a multiprocessor finish at different times, so one multiplies meanwhile.
+        busy = turns * max(steps + finishing / tiling.resident, 1.3 * finishing)
     streamed = sum(work.widths + work.transients)
     moved = work.depth * (streamed + work.rows * (not work.transients)) + work.rows * streamed
     extra = work.rows * sum(work.widths) * work.finishing.moved_bytes

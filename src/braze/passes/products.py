@@ -77,7 +77,10 @@ def loop_bodies(graph: Graph, inside: bool = False) -> set[int]:
     return found
 
 
-def goes_to_library(node: Node, target: Target, generate: bool | None = None, in_loop: bool = False) -> bool:
+def goes_to_library(
+    node: Node, target: Target, generate: bool | None = None, in_loop: bool = False, small: int = _SMALL
+) -> bool:
+    """A float32 product of at most `small` multiplications does not."""
     batch, m, n, k = dimensions(node)
     dtype = node.operands[0].dtype
     integers = (dtype, node.results[0].dtype) == (I8, I32) and target.is_gpu and k < _LONGEST_INT8
@@ -91,7 +94,7 @@ def goes_to_library(node: Node, target: Target, generate: bool | None = None, in
     skinny |= m * n * k <= _TINY
     skinny |= dtype == F32 and max(m, n) <= _NARROWEST_TILE and k >= _NARROWEST_TILE**2
     skinny |= dtype == F32 and max(m, n, k) <= _SMALL_RAGGED and bool(n % 4 or k % 4)
-    return generate is False or not (skinny or batch * m * n * k <= (_SMALL if dtype == F32 else _SMALL_NARROW))
+    return generate is False or not (skinny or batch * m * n * k <= (small if dtype == F32 else _SMALL_NARROW))
 
 
 def has_ragged_short_rows(node: Node, target: Target) -> bool:

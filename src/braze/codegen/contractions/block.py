@@ -26,6 +26,7 @@ from braze.passes.contractions.ops import Contraction
 from braze.plan.contractions.loads import Operand, operands_of
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.stage import size_of
+from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import WARP
 
 
@@ -68,6 +69,8 @@ class Block:
         for ring in rings:
             self.rings.append(PlacedRing(ring, start, barriers))
             start, barriers = start + ring.slots * ring.slot_bytes, barriers + self.rings[-1].barrier_bytes
+        self.turns = barriers
+        """Where the two mbarriers lie by which warpgroups that alternate let each other multiply."""
         self.lane = site.thread % WARP
         self.warp = self._uniform(self.builder.index(site.thread // WARP, I32), self.tiling.threads // WARP)
 
@@ -134,15 +137,17 @@ class Block:
         return [member, major * band + minor, column]
 
     @contextmanager
-    def each_tile(self) -> Iterator[ResultTile]:
+    def each_tile(self, consumer: Expr | None = None) -> Iterator[ResultTile]:
         """The loop over this block's tiles. Under a causal mask a tile's work grows with its row, so each block of a
-        bounded sweep takes them in pairs, from both ends.
+        bounded sweep takes them in pairs, from both ends. A warpgroup that alternates gives its number as `consumer`.
         """
         builder, blocks, (batch, rows, columns) = self.builder, self.blocks, self.tiling.tiles(self.work)
         is_paired = self.work.bounded and self.work.transients and rows % 2 == 0 and batch * rows >= 2 * blocks
         count = batch * rows * columns // (2 if is_paired else 1)
         turns = const(count // blocks) if count % blocks == 0 else (count + blocks - 1 - self.site.block) // blocks
-        with builder.loop(turns * (2 if is_paired else 1)) as turn:
+        own = (turns + 1 - consumer) // 2 if consumer else turns * (1 + bool(is_paired))
+        with builder.loop(own) as self.turn:
+            turn = self.turn * 2 + consumer if consumer else self.turn
             if is_paired:
                 member, near = delinearise(clamped(turn // 2 * blocks + self.site.block, count), [batch, rows // 2])
                 ends = [builder.index(each, I32) for each in (rows - 1 - near, near)]
@@ -161,16 +166,15 @@ class Block:
             for bound in self.op.bounds(self.step.node.operands)
         )
         first, stop = (builder.call(Fn.DIV, each, depth) for each in (first, builder.call(Fn.ADD, stop, depth - 1)))
-        # One more than is possible keeps the loop from being taken for one that always runs once.
         count = builder.call(Fn.MAX, builder.call(Fn.SUB, stop, first), 0)
-        return self._uniform(first, steps + 1), self._uniform(count, steps + 2)
+        return self._uniform(first, steps + 1), self._uniform(count, steps + 1)
 
     def depth_start(self, tile: ResultTile, step: Expr) -> Expr:
         return clamped(tile.first + step, ceil_div(self.work.depth, self.tiling.depth)) * self.tiling.depth
 
     def warp_row(self, tile: ResultTile) -> Expr:
         """The first of a consumer warp's rows."""
-        return tile.row * self.tiling.rows + self.consumer * WARP_ROWS
+        return tile.row * self.tiling.rows + self.consumer * WARP_ROWS % self.tiling.rows
 
     def fragment(self, half: Fragment | None, columns: int) -> Fragment:
         """The variables for so many columns of accumulators. Fragments of the same rows must share their `half`."""
@@ -184,7 +188,11 @@ class Block:
     def matrix(self, placed: PlacedRing, slot: Expr, operand: Operand, *, is_left: bool = False) -> tuple[Expr, Panels]:
         """Where a warpgroup finds an operand. Of a left one it takes its own 64 rows."""
         _, panel_bytes = operand.load.panels(self.tiling)
-        own = self.consumer // 4 * (64 * 128 if operand.depth_is_minor else panel_bytes) if is_left else ZERO
+        own = (
+            self.consumer // 4 % (self.tiling.rows // 64) * (64 * LINE_BYTES if operand.depth_is_minor else panel_bytes)
+            if is_left
+            else ZERO
+        )
         return placed.offset(slot) + placed.ring.offsets[operand.load] + own, Panels(
             operand.depth_is_minor, panel_bytes
         )

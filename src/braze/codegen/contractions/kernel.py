@@ -7,12 +7,23 @@ loaders run ahead, into the next tile while the consumers finish this one.
 from braze.codegen.contractions.block import Block
 from braze.codegen.contractions.finishing import Finishing
 from braze.codegen.contractions.loaders import Copier, Workers, computed_parts, copied_loads
-from braze.codegen.contractions.rings import Cursor
+from braze.codegen.contractions.rings import MBARRIER_BYTES, Cursor
 from braze.codegen.contractions.sweeps import consume_sweep
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
-from braze.codegen.tile.asynchronous import AwaitProducts, Fence, Multiply, SetRegisters, WriteAccumulators
-from braze.cost.tensor_cores import CONSUMER_REGISTERS, LOADER_REGISTERS
+from braze.codegen.tile.asynchronous import (
+    Arrive,
+    AwaitProducts,
+    Fence,
+    InitBarrier,
+    Multiply,
+    SetRegisters,
+    Wait,
+    WriteAccumulators,
+)
+from braze.cost.tensor_cores import CONSUMER_REGISTERS, LOADER_REGISTERS, WARP_ROWS
+from braze.ir.expr import const
+from braze.ir.sizes import ceil_div
 from braze.ir.types import F32
 from braze.passes.contractions.ops import Sweep
 from braze.plan.contractions.step import ContractionStep
@@ -26,9 +37,10 @@ def emit_contraction(step: ContractionStep, site: Site) -> None:
     worker_warps = tiling.workers // WARP
     with builder.when(site.thread):
         for placed in block.rings:
-            placed.initialise(
-                builder, bool(copied_loads(placed)) + worker_warps * bool(computed_parts(placed)), tiling.warps
-            )
+            fillers = bool(copied_loads(placed)) + worker_warps * bool(computed_parts(placed))
+            placed.initialise(builder, fillers, tiling.rows // WARP_ROWS)
+        for group in range(2 * tiling.alternates):
+            builder.issue(InitBarrier(const(block.turns + group * MBARRIER_BYTES), tiling.rows // WARP_ROWS))
         builder.issue(Fence())
     builder.issue(ir.Barrier(Scope.BLOCK))
     with builder.when(tiling.warps - warp, uniform=True):
@@ -54,10 +66,15 @@ def _consume_products(block: Block) -> None:
     cursor, (left, *rights) = Cursor(builder, placed, fills=False), block.changing
     columns, depth = tiling.width(results[0].shape[2]), block.multiplied_depth(min(tiling.depth, block.work.depth))
     firsts = {result: index * columns // 2 for index, result in enumerate(results)}
-    with block.each_tile() as tile:
+    group = block.consumer // 4 if tiling.alternates else None
+    if group:
+        cursor.skip(ceil_div(block.work.depth, tiling.depth), builder.mask([1 - group]))
+    with block.each_tile(group) as tile:
         finishing = Finishing(block, tile, results)
         for first in firsts.values():
             builder.issue(WriteAccumulators(first, block.fragment(None, columns)), block.zero(F32))
+        if group:  # The first warpgroup's first turn has come already.
+            builder.issue(Wait(group * MBARRIER_BYTES + block.turns, (block.turn + group + 1) % 2))
         with builder.loop(tile.steps) as step:
             slot = cursor.acquire()
             for first, right in zip(firsts.values(), rights):
@@ -65,6 +82,10 @@ def _consume_products(block: Block) -> None:
                 builder.issue(Multiply(first, columns, depth, block.dtype, True, *operands))
             builder.issue(AwaitProducts(len(rights)))
             cursor.release(cursor.latest(1), builder.mask([block.lane, 1 - step]))
+        if group:
+            builder.issue(Arrive((1 - group) * MBARRIER_BYTES + block.turns), builder.mask([block.lane]))
         builder.issue(AwaitProducts())
         cursor.release(cursor.latest(), builder.mask([block.lane, 1 - tile.steps]))
+        if group:
+            cursor.skip(tile.steps.constant, builder.mask([]))
         finishing.run(firsts, {})

@@ -11,13 +11,13 @@ from braze.codegen.tile.asynchronous import Elect, Fence, TensorCopy
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
 from braze.ir.accesses import Access
-from braze.ir.expr import ZERO, Expr, Lookup, const
+from braze.ir.expr import ZERO, Expr, Lookup, const, delinearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BOOL, F32, I32
-from braze.passes.contractions.boxes import ALIGNMENT, SWIZZLED_LINES, Boxes, window_variables
+from braze.passes.contractions.boxes import ALIGNMENT, SWIZZLED_LINES, Boxes, contiguous_axis, window_variables
 from braze.passes.contractions.ops import Sweep
 from braze.plan.contractions.loads import Along, Load
 from braze.plan.schedules.schedule import Scope
@@ -171,7 +171,12 @@ class Workers:
         )
         width = ALIGNMENT // load.itemsize
         element, (vector, surplus) = self.builder.variable(ir.VECTOR, width).expr, self._dealt(length * height // width)
-        across, along = vector // (length // width), vector % (length // width) * width
+        # Neighbouring threads go along the axis on which the source is contiguous, even if their vectors do not.
+        is_turned = contiguous_axis(operand) != minor
+        across, along = (
+            (vector % height, vector // height) if is_turned else delinearise(vector, [height, length // width])
+        )
+        along *= width
         variables, whole = axis_variables(operand.shape), Access(operand, identity_position(operand.shape))
 
         def layout(step: Expr) -> Layout:

@@ -12,7 +12,7 @@ from braze.ir.functions import Fn
 from braze.ir.types import I32
 from braze.plan.contractions.loads import Ring
 
-_BARRIER_BYTES = 8
+MBARRIER_BYTES = 8
 
 
 class PlacedRing(NamedTuple):
@@ -22,16 +22,16 @@ class PlacedRing(NamedTuple):
 
     @property
     def barrier_bytes(self) -> int:
-        return 2 * _BARRIER_BYTES * self.ring.slots
+        return 2 * MBARRIER_BYTES * self.ring.slots
 
     def offset(self, slot: Expr) -> Expr:
         return slot * self.ring.slot_bytes + self.start
 
     def full(self, slot: Expr) -> Expr:
-        return slot * (2 * _BARRIER_BYTES) + self.barriers
+        return slot * (2 * MBARRIER_BYTES) + self.barriers
 
     def empty(self, slot: Expr) -> Expr:
-        return self.full(slot) + _BARRIER_BYTES
+        return self.full(slot) + MBARRIER_BYTES
 
     def initialise(self, builder: TileBuilder, fillers: int, emptiers: int) -> None:
         for slot in map(const, range(self.ring.slots)):
@@ -56,6 +56,18 @@ class Cursor:
         builder.assign(self._slot, builder.call(Fn.SELECT, wraps, 0, builder.call(Fn.ADD, slot, 1)))
         builder.assign(self._parity, builder.call(Fn.SELECT, wraps, builder.call(Fn.XOR, parity, 1), parity))
         return number
+
+    def skip(self, count: int, condition: Tile) -> None:
+        """If the condition holds, passes over so many slots, which are for other consumers."""
+        builder, slots = self.builder, self.placed.ring.slots
+        slot, parity = builder.read(self._slot), builder.read(self._parity)
+        total = builder.call(
+            Fn.ADD, slot, builder.call(Fn.SELECT, condition, count % (2 * slots), builder.literal(np.zeros((), I32)))
+        )
+        builder.assign(self._slot, builder.call(Fn.REM, total, slots))
+        builder.assign(
+            self._parity, builder.call(Fn.AND, builder.call(Fn.ADD, parity, builder.call(Fn.DIV, total, slots)), 1)
+        )
 
     def release(self, slot: Expr, mask: Tile, expected_bytes: int = 0) -> None:
         """Hands a slot to the other side. `mask` must hold in one lane at most."""

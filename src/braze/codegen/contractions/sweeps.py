@@ -122,17 +122,18 @@ class _SweptTile:
 
         products = []
         for total, taken, made in self.totals:
-            values = [block.evaluate(each, self.known, other) for each in taken[: len(made)]]
+            values = [block.evaluate(each, self.known, other) for each in taken[: len(made) + total.is_split]]
             factor = self.rescaling if total.online else None
             if total.combiner:
                 self._reduce(Combiner.of(total.combiner), self._valid(values, self._identities(taken)), made, factor)
             else:
-                products.append((made[0], as_terms(builder, values[0], self.excess)))
+                products.append((made[0], [as_terms(builder, each, self.excess) for each in values]))
                 self._rescale(made[0], factor)
-        for (result, left), right in zip(products, block.changing[self.op.transients :], strict=True):
+        for (result, lefts), right in zip(products, block.changing[self.op.transients :], strict=True):
             operands = block.matrix(placed, slot, right)
             shape = self.firsts[result], self._width(result), block.tiling.depth
-            builder.issue(Multiply(*shape, block.dtype, True, *operands, fragment=fragment), left)
+            for left in lefts:
+                builder.issue(Multiply(*shape, block.dtype, True, *operands, fragment=fragment), left)
 
     def _valid(self, values: Sequence[Tile], identities: Sequence[Tile]) -> Sequence[Tile]:
         """With the identities in the columns past the end."""

@@ -157,7 +157,7 @@ class TileBuilder:
     @contextmanager
     def loop(self, count: Expr) -> Iterator[Expr]:
         """Yields the counter. A count of one makes no loop."""
-        if count.high == 1:
+        if count.low == count.high == 1:
             yield ZERO
             return
         counter = self.variable(ir.COUNTER, count.high)

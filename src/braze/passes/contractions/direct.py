@@ -8,7 +8,8 @@ has too few tiles to fill the GPU, so it is also cut along its depth (split-K):
     %2 = convert (reduce add %3)
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
@@ -19,12 +20,13 @@ from braze.ir.factors import factorise, invert
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.indexing import axes, axis_variables
+from braze.ir.interning import memoised
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BF16, F16, F32, I32, DType
 from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
 from braze.passes.contractions.groups import grouped_product, summed_product
 from braze.passes.contractions.halves import split_halves
-from braze.passes.contractions.operands import for_tma, is_in_place, is_light_conversion
+from braze.passes.contractions.operands import for_tma, for_workers, is_in_place, is_light_conversion
 from braze.passes.contractions.ops import TiledDot
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, only_user
@@ -32,6 +34,8 @@ from braze.passes.products import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
+_SMALL_TF32 = (1 << 24) - 1
+"""The multiplications up to which float32 is better left to ordinary kernels."""
 _TF32_PRODUCTS_PER_CLOCK = 1024
 _LIBRARY_SLOWING = (0.0, 0.45, 1.0)
 """The share by which cuBLASLt's TF32 misses the limit, by how many operands are contiguous across the sum."""
@@ -59,6 +63,7 @@ class _Choice(NamedTuple):
     beats_library: bool
 
 
+@memoised
 def direct_clocks(work: Work, target: Target) -> tuple[float, int]:
     """The clocks that a product takes at best, and the parts into which its depth is then cut."""
 
@@ -97,19 +102,30 @@ def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
     product, user = node.results[0], only_user(node.results[0], graph)
     landing = invert(user.op.map, product.shape) if user and isinstance(user.op, ops.View) else None
     swapped = landing is not None and axis_of_unit_stride(landing, product.shape) == 1
-    # An operand is worth computing in the kernel if that happens once, for one tile of the other.
-    computed = (n <= GRANULE < m and is_light_conversion(left), m <= GRANULE < n and is_light_conversion(right))
-    copied = [each for each, axis, own in zip((left, right), (2, 1), computed) if not (own or is_in_place(each, axis))]
     rows, columns = (n, m) if swapped else (m, n)
-    work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computes_operands=any(computed))
-    _, parts = direct_clocks(work, target)
-    # The library takes aligned float32 in any order, though at a lower rate. Here it would have to be copied.
-    transposed = [each for each in copied if each.dtype == F32 and is_in_place(each, contiguous_axis(each))]
-    slowing = _LIBRARY_SLOWING[len(transposed)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
-    beats_library = (
-        len(transposed) < len(copied) or sum(pass_clocks(2 * each.type.nbytes) for each in copied) <= slowing
-    )
-    return _Choice(swapped, computed, parts, beats_library)
+
+    def ways(operand: Value, axis: int) -> Iterator[tuple[bool, float]]:
+        """Whether the kernel computes it, and the clocks that it takes beforehand."""
+        storing, is_light = pass_clocks(2 * operand.type.nbytes), is_light_conversion(operand)
+        in_place = is_in_place(operand, axis)
+        yield False, storing if is_light or not in_place else 0
+        if is_light or not in_place:
+            yield True, 0
+
+    def outcome(left_way: tuple[bool, float], right_way: tuple[bool, float]) -> tuple[float, tuple[bool, bool], int]:
+        computed = left_way[0], right_way[0]
+        work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computed=computed[::-1] if swapped else computed)
+        clocks, parts = direct_clocks(work, target)
+        return clocks + left_way[1] + right_way[1], computed, parts
+
+    clocks, computed, parts = min(itertools.starmap(outcome, itertools.product(ways(left, 2), ways(right, 1))))
+    # The library takes aligned float32 in any order, at a lower rate, but cannot finish the result.
+    unplaced = [each for each, axis in ((left, 2), (right, 1)) if not is_in_place(each, axis)]
+    if not unplaced or not all(each.dtype == F32 and is_in_place(each, contiguous_axis(each)) for each in unplaced):
+        return _Choice(swapped, computed, parts, True)
+    slowing = _LIBRARY_SLOWING[len(unplaced)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
+    library = outcome((False, slowing), (False, pass_clocks(product.type.nbytes)))[0]
+    return _Choice(swapped, computed, parts, clocks <= library)
 
 
 def _transposed(matrices: Value) -> Value:
@@ -135,7 +151,8 @@ def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
 
 def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
     left, right = (
-        each if own else for_tma(each, axis) for each, axis, own in zip((left, right), (2, 1), choice.computed)
+        for_workers(each) if own else for_tma(each, axis)
+        for each, axis, own in zip((left, right), (2, 1), choice.computed)
     )
     if choice.swapped:
         left, right = _transposed(right), _transposed(left)
@@ -153,7 +170,9 @@ def tile_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = 
     def is_wanted(node: Node) -> bool:
         if not suits_tensor_cores(node, target):
             return False
-        is_large = goes_to_library(node, target, in_loop=in_loop) and not has_ragged_short_rows(node, target)
+        is_large = goes_to_library(node, target, in_loop=in_loop, small=_SMALL_TF32) and not has_ragged_short_rows(
+            node, target
+        )
         return is_large or bool(tuning.tiled_products)
 
     graph = split_halves(graph, is_wanted)

@@ -4,8 +4,8 @@ logits[i, label[i]]                   =>    max over j of select(j == label[i], 
 zeros.at[i, label[i]].add(g)          =>    select(j == label[i], g[i], 0)
 sum(f(concatenate(scores, sink)))     =>    sum(f(scores)) + sum(f(sink))
 
-It also spares sweeps some work: a costly mask that several would compute is stored as bits, and a power of two moves
-from an operand to the product.
+It also spares sweeps some work: a costly mask that several would compute is stored as bits, a power of two moves
+from an operand to the product, and operands that were both widened from 16 bits are taken as they were.
 """
 
 import math
@@ -18,6 +18,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
 from braze.ir.indexing import axes, identity_position, start_variables
 from braze.ir.types import BOOL, F32, U32, is_float
+from braze.passes.contractions.operands import narrow_source, narrowed
 from braze.passes.expansion.slices import read_through
 from braze.passes.expansion.windows import along_a_diagonal, as_select, placements, select_diagonal
 from braze.passes.patterns import as_view, function_of, number
@@ -126,6 +127,11 @@ def _is_costly_shared_mask(mask: Value, graph: Graph, scores: set[Value]) -> boo
     return len({user for value in spread for user in graph.users[value] if user and user.results[0] in scores}) > 1
 
 
+def _is_narrow_product(node: Node) -> bool:
+    left, right = map(narrow_source, node.operands)
+    return bool(left and right and left.dtype == right.dtype and node.results[0].dtype == F32)
+
+
 def _scaled_afterwards(operands: Sequence[tuple[Unscaled, float]], node: Node) -> list[Value]:
     bare = [
         operand if factor == 1 else build.view_at(as_view(operand)[0].operands[0], unscaled.shape, unscaled.position)
@@ -154,6 +160,8 @@ def _respellings(graph: Graph, products: set[Value], rewrites: bool) -> Iterator
         elif isinstance(op, ops.Elementwise) and result.type.size in sizes:
             if _is_costly_shared_mask(result, graph, scores):
                 yield node, _through_bits
+        elif isinstance(op, ops.Dot) and op.precision != "full" and _is_narrow_product(node):
+            yield node, lambda new: make(ops.Dot(new.results[0].dtype), *map(narrowed, new.operands))
         elif rewrites and result in products and result.dtype == F32:
             operands = [without_power_of_two(operand, graph) for operand in node.operands]
             if any(factor != 1 for _, factor in operands):
@@ -170,7 +178,7 @@ def _respellings(graph: Graph, products: set[Value], rewrites: bool) -> Iterator
 
 def expose(graph: Graph, products: set[Value], *, rewrites: bool) -> Graph:
     """`products` are the results that sweeps might do without. It does not enter inner graphs."""
-    if not (chosen := dict(_respellings(graph, products, rewrites)) if products else {}):
+    if not (chosen := dict(_respellings(graph, products, rewrites))):
         return graph
     simplifier = Simplifier()
 

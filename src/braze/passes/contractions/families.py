@@ -17,8 +17,9 @@ from braze.ir.factors import factorise, fresh_axis, invert
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Value, make, trace
 from braze.ir.indexing import IndexMap
-from braze.ir.types import TensorType
+from braze.ir.types import BF16, TensorType
 from braze.passes.contractions.direct import suits_tensor_cores
+from braze.passes.contractions.operands import narrow_source
 from braze.passes.patterns import function_of
 from braze.passes.precision import precision
 from braze.runtime.target import Target
@@ -107,6 +108,13 @@ class _Search:
         same_type = node.operands[0].dtype == self.first.operands[0].dtype if node.operands else False
         return suits_tensor_cores(node, self.target) and same_type and node not in self.taken
 
+    def _may_end_in(self, node: Node, member: Value) -> bool:
+        """A float32 member can meet bfloat16 as the sum of two such numbers, which is more exact than TF32."""
+        if self._multiplies(node) or not suits_tensor_cores(node, self.target) or node in self.taken:
+            return self._multiplies(node)
+        source = narrow_source(node.operands[node.operands[0] is member])
+        return bool(source and source.dtype == BF16 == self.first.operands[0].dtype)
+
     def _follow(self, value: Value, position: Expr) -> None:
         """Forwards, from a value that depends on a transient."""
         if value in self.positions:
@@ -124,7 +132,7 @@ class _Search:
                 self.ends.setdefault(user, value)
                 for each in user.operands[: len(user.results)]:
                     self._inline(Access(each, position))
-            elif user and self._multiplies(user) and self.ends.setdefault(user, value) is value:
+            elif user and self._may_end_in(user, value) and self.ends.setdefault(user, value) is value:
                 self._inline(Access(value, position))
             else:
                 raise _Refused

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from braze.ir import build, movement, ops
+from braze.ir.functions import Fn
 from braze.ir.graph import Parameter, Value, make
 from braze.ir.indexing import axes, identity_position
-from braze.ir.types import F32
+from braze.ir.types import BF16, F16, F32
 from braze.passes.contractions.boxes import ALIGNMENT, contiguous_axis, find_boxes, source_of
 from braze.passes.matrices import is_wasteful_base
+from braze.passes.patterns import as_view, function_of
 
 _MOST_COST = 12
 
@@ -65,6 +67,23 @@ def for_tma(operand: Value, depth_axis: int) -> Value:
     if is_in_place(operand, depth_axis):
         return _on_stored_base(operand)
     return _copied(operand, minor_axes(operand, depth_axis)[0])
+
+
+def for_workers(operand: Value) -> Value:
+    """The same matrices, with no more work left for the kernel than a light conversion."""
+    return operand if is_light_conversion(operand) else _on_stored_base(operand)
+
+
+def narrow_source(operand: Value) -> Value | None:
+    """The array of 16-bit floats that it is a widened view of, if it is one."""
+    base = as_view(operand)[0]
+    is_widened = base.dtype == F32 and function_of(base) is Fn.CONVERT and base.operands[0].dtype in (BF16, F16)
+    return base.operands[0] if is_widened else None
+
+
+def narrowed(operand: Value) -> Value:
+    source = narrow_source(operand)
+    return build.view_at(source, operand.shape, as_view(operand)[1]) if source else operand
 
 
 def for_register_operand(right: Value) -> Value:

@@ -53,10 +53,12 @@ class Total(NamedTuple):
     """
     online: bool = False
     """Whether it is a sum of multiples of exp(-pivot), and so is rescaled whenever the pivot grows."""
+    is_split: bool = False
+    """Whether a product takes two left operands, and adds up both."""
 
     @property
     def arity(self) -> int:
-        return len(self.combiner.parameters) if self.combiner else 1
+        return len(self.combiner.parameters) if self.combiner else 1 + self.is_split
 
 
 class SweepBody(NamedTuple):
@@ -89,7 +91,7 @@ class Sweep(Contraction):
     def result_types(self, operands: Types) -> Results:
         rows, rights = operands[0].shape[:2], iter(self.partition(operands)[1])
         types: list[TensorType] = []
-        for combiner, _ in self.body.totals:
+        for combiner, *_ in self.body.totals:
             if combiner:
                 types += [TensorType(rows, result.dtype) for result in combiner.results]
             else:

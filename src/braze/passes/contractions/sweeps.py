@@ -23,12 +23,13 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
+from braze.ir.types import BF16
 from braze.passes.contractions.direct import direct_clocks
 from braze.passes.contractions.exposure import expose
 from braze.passes.contractions.families import End, Family, find_family, is_shallow
 from braze.passes.contractions.frames import Frame, frame_for
 from braze.passes.contractions.functions import Varies, part_of, side_variation, variation, with_function
-from braze.passes.contractions.operands import for_register_operand, for_tma
+from braze.passes.contractions.operands import for_register_operand, for_tma, narrowed
 from braze.passes.contractions.ops import Sweep, SweepBody, Total
 from braze.passes.contractions.skipping import Proof, find_mask, open_columns
 from braze.passes.contractions.softmax import Softmax, find_softmax, quickened
@@ -73,6 +74,9 @@ class _Group:
     def is_online(self, end: End) -> bool:
         return bool(self.softmax and end in self.softmax.weights)
 
+    def is_split(self, end: End) -> bool:
+        return end.is_product and end.member.dtype != self.family.transients[0].node.operands[0].dtype
+
     def taken(self) -> list[Value]:
         """The values of `function` that the ends take."""
         return [self.function.results[index] for end in self.ends for index in end.results]
@@ -84,6 +88,7 @@ class _Group:
         widths = tuple(end.width for end in self.ends if end.is_product)
         (batch, rows, columns), depths = self.frame.shape, tuple(operand.shape[2] for operand in operands)
         work = Work(batch, rows, columns, operands[0].dtype.itemsize, widths, depths, bounded=self.is_bounded)
+        work = work._replace(split_widths=sum(end.width for end in self.ends if self.is_split(end)))
         return with_function(work, function, [sides[index - count] for index in kept if index >= count])
 
     def clocks(self, target: Target) -> float:
@@ -104,13 +109,18 @@ class _Group:
         return self.inputs(self.taken()) + [end.factor for end in self.ends if end.is_product]
 
 
+def _in_two_parts(value: Value) -> list[Value]:
+    high = build.convert(value, BF16)
+    return [high, build.convert(build.apply(Fn.SUB, value, widen(high)), BF16)]
+
+
 def _as_sweep(group: _Group, new: Mapping[Value, Value]) -> dict[End | tuple[End, str], Sequence[Value]]:
     """Builds the sweep. Returns the results of each end, and under (end, "kept") whether it kept any element."""
     family, frame, softmax = group.family, group.frame, group.softmax
     count, totals, choices = len(family.transients), [], []
     for end in group.ends:
         combiner = None if end.is_product else precision(wide_combiner(end.node.op.combiner))  # type: ignore[attr-defined]
-        totals.append(Total(combiner, group.is_online(end)))
+        totals.append(Total(combiner, group.is_online(end), group.is_split(end)))
     if softmax:
         conditions = iter(softmax.function.results[len(family.function.results) :])
         every = {
@@ -122,7 +132,8 @@ def _as_sweep(group: _Group, new: Mapping[Value, Value]) -> dict[End | tuple[End
     def finished(*given: Value) -> list[Value]:
         values, results = iter(inline(whole, given)), []
         for end in group.ends:
-            results += [next(values) if end.is_product else widen(next(values)) for _ in end.results]
+            taken = [next(values) if end.is_product else widen(next(values)) for _ in end.results]
+            results += _in_two_parts(taken[0]) if group.is_split(end) else taken
         for each in choices:
             holds = [next(values) if truth else build.apply(Fn.NOT, next(values)) for _, truth in each]
             results += [reduce(lambda a, b: build.apply(Fn.AND, a, b), holds), build.constant(False)]
@@ -132,7 +143,10 @@ def _as_sweep(group: _Group, new: Mapping[Value, Value]) -> dict[End | tuple[End
     flags = [Total(build.combiner(Fn.OR, build.constant(False).dtype))] * len(choices)
     transients = [family.transients[index] for index in kept if index < count]
     pairs = [frame.transient_operands(each, [new[operand] for operand in each.node.operands]) for each in transients]
-    rights = {end: frame.right_operand(end, new[end.factor]) for end in group.ends if end.is_product}
+    factors = {end: new[end.factor] for end in group.ends if end.is_product}
+    rights = {
+        end: frame.right_operand(end, narrowed(each) if group.is_split(end) else each) for end, each in factors.items()
+    }
     accesses = [family.sides[index - count] for index in kept if index >= count]
     sides = [frame.side(new[value], position) for value, position in accesses]
     bounds = _bounds(group, function, kept, [*pairs, *sides], rights, new) if group.is_bounded else []
@@ -172,7 +186,7 @@ def _bounds(
 
     proof, tests, first = Proof(function, mask, inputs), [], 0
     for end in group.ends:
-        term, first = function.results[first], first + len(end.results)
+        term, first = function.results[first], first + len(end.results) + group.is_split(end)
         tests += proof.is_never_greatest(term) if end.function is Fn.MAX else proof.adds_nothing(term, rights.get(end))
     holds = reduce(lambda a, b: build.apply(Fn.AND, a, b), dict.fromkeys(tests))
     member, granule = axes(shape := (frame.shape[0], ceil_div(frame.shape[1], GRANULE)))

@@ -105,15 +105,20 @@ def _staged(node: Node) -> list[Value]:
 
 
 def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
-    (first, *_), operands = nodes, [each for group in operands_of(nodes, stored) for each in group]
+    first, (staying, changing) = nodes[0], operands_of(nodes, stored)
     op, (left, right) = first.op, first.operands[:2]
     assert isinstance(op, Contraction)
     widths = tuple(result.shape[2] for node in nodes for result in node.results if len(result.shape) == 3)
-    computes = not all(isinstance(each.load.source, Boxes) for each in operands)
+    lefts, rights = (staying, changing) if staying else (changing[:1], changing[1:])
+    computed = tuple(not all(isinstance(each.load.source, Boxes) for each in group) for group in (lefts, rights))
     batch, rows, depth = left.shape
-    work = Work(batch, rows, depth, left.dtype.itemsize, widths, computes_operands=computes, bounded=op.bounded)
+    work = Work(
+        batch, rows, depth, left.dtype.itemsize, widths, computed=(computed[0], computed[1]), bounded=op.bounded
+    )
     if not isinstance(op, Sweep):
         return work
+    products = (total for total in op.body.totals if not total.combiner)
+    work = work._replace(split_widths=sum(width for width, total in zip(widths, products) if total.is_split))
     depths = tuple(each.shape[2] for each, _ in op.partition(first.operands)[0])
     return with_function(
         work._replace(depth=right.shape[2], transients=depths), op.body.function, side_variations(first)

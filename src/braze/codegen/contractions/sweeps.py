@@ -16,12 +16,12 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import AwaitProducts, Fragment, Multiply, ReadAccumulators, WriteAccumulators
 from braze.codegen.tile.ir import Combiner, Tile
 from braze.ir import build
-from braze.ir.expr import Expr
+from braze.ir.expr import Expr, Var
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.types import F32
 from braze.passes.contractions.functions import Varies
-from braze.passes.contractions.ops import Pivot, Sweep
+from braze.passes.contractions.ops import Pivot, Sweep, Total
 from braze.passes.patterns import as_view
 from braze.plan.contractions.loads import side_variations
 from braze.plan.schedules.schedule import Scope
@@ -63,11 +63,15 @@ class _SweptTile:
         for total, taken, made in self.totals:
             if total.combiner:
                 for result, identity in zip(made, self._identities(taken)):
-                    self.carried[result] = self.builder.declare(identity, [self.fragment.half])
+                    self.carried[result] = self.builder.declare(identity, [self.fragment.half, *self._apart(total)])
             else:
                 self.firsts[made[0]], first = first, first + self._width(made[0]) // 2
                 self.builder.issue(WriteAccumulators(self.firsts[made[0]], self._fragment(made[0])), block.zero(F32))
         self.pivot = self.builder.declare(self.builder.literal(np.asarray(-_LARGEST, F32)), [self.fragment.half])
+
+    def _apart(self, total: Total) -> list[Var]:
+        """The two columns of a pair keep their own shares if the order matters, so that each meets only later ones."""
+        return [self.fragment.element] if total.in_order else []
 
     def _width(self, product: Value) -> int:
         return self.block.tiling.width(product.shape[2])
@@ -125,7 +129,7 @@ class _SweptTile:
             values = [block.evaluate(each, self.known, other) for each in taken[: len(made) + total.is_split]]
             factor = self.rescaling if total.online else None
             if total.combiner:
-                self._reduce(Combiner.of(total.combiner), self._valid(values, self._identities(taken)), made, factor)
+                self._reduce(total, self._valid(values, self._identities(taken)), made, factor)
             else:
                 products.append((made[0], [as_terms(builder, each, self.excess) for each in values]))
                 self._rescale(made[0], factor)
@@ -152,16 +156,14 @@ class _SweptTile:
         self.rescaling = builder.call(Fn.EXP2, builder.call(Fn.MUL, builder.call(Fn.SUB, old, new), math.log2(math.e)))
         return new
 
-    def _reduce(
-        self, combiner: Combiner, values: Sequence[Tile], results: Sequence[Value], factor: Tile | None
-    ) -> None:
-        builder = self.builder
+    def _reduce(self, total: Total, values: Sequence[Tile], results: Sequence[Value], factor: Tile | None) -> None:
+        assert total.combiner
+        builder, combiner = self.builder, Combiner.of(total.in_order or total.combiner)
         so_far = [builder.read(self.carried[result]) for result in results]
         so_far = [builder.call(Fn.MUL, each, factor) for each in so_far] if factor else so_far
-        for result, total in zip(
-            results, builder.combine(combiner, so_far, builder.fold(combiner, values, self.fragment[1:]))
-        ):
-            builder.assign(self.carried[result], total)
+        folded = builder.fold(combiner, values, set(self.fragment[1:]).difference(self._apart(total)))
+        for result, combined in zip(results, builder.combine(combiner, so_far, folded)):
+            builder.assign(self.carried[result], combined)
 
     def _rescale(self, product: Value, factor: Tile | None) -> None:
         if factor:
@@ -174,7 +176,9 @@ class _SweptTile:
         for total, _, made in self.totals:
             if total.combiner:
                 shares = [builder.read(self.carried[result]) for result in made]
-                rows.update(zip(made, builder.fold(Combiner.of(total.combiner), shares, [], _QUAD_MASKS)))
+                rows.update(
+                    zip(made, builder.fold(Combiner.of(total.combiner), shares, self._apart(total), _QUAD_MASKS))
+                )
         finish_rows(self.block, self.tile, self.fragment, rows)
         for shape in dict.fromkeys(product.shape for product in self.firsts):
             alike = [product for product in self.firsts if product.shape == shape]

@@ -55,6 +55,8 @@ class Total(NamedTuple):
     """Whether it is a sum of multiples of exp(-pivot), and so is rescaled whenever the pivot grows."""
     is_split: bool = False
     """Whether a product takes two left operands, and adds up both."""
+    in_order: Graph | None = None
+    """A cheaper combiner, which is right if its left operands come from earlier columns."""
 
     @property
     def arity(self) -> int:

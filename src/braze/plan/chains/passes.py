@@ -10,13 +10,14 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.types import F32, Shape
+from braze.passes.contractions.extremes import first_extreme
 from braze.passes.patterns import as_expression, is_broadcast
 from braze.passes.precision import precision, wide_combiner
 from braze.plan.chains.finding import Chain, End, Side
 from braze.plan.chains.landing import find_landing, is_own_total
 from braze.plan.chains.model import Work
 from braze.plan.chains.ops import ChainPass, Consumer, Consumers, Pivot, Reduction, SecondProduct, Stored, Tiling
-from braze.plan.chains.scalars import ChainMap, first_extreme
+from braze.plan.chains.scalars import ChainMap
 from braze.plan.chains.softmax import Weight
 from braze.plan.fusion.recompute import INLINABLE, cost_of
 

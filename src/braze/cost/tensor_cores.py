@@ -38,7 +38,7 @@ class Finishing(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a kernel computes. For each of `batch * rows` rows it sums along `depth`."""
+    """What a kernel computes. For each of `batch * rows` rows it sums `depth` terms, on average."""
 
     batch: int
     rows: int

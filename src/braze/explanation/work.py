@@ -69,7 +69,7 @@ def kernel_operations(step: KernelStep | RecordStep) -> int:
 
 
 def contraction_work(step: ContractionStep) -> tuple[int, int, Unit]:
-    """Its bytes, and its arithmetic with the unit for that. Terms outside any bounds count too."""
+    """Its bytes, and its arithmetic with the unit for that. Tiles that a sweep skips count too."""
     assert step.schedule
     work, touched = step.schedule.work, dict.fromkeys(step.reads, 0)
     for load in step.loads:

@@ -60,6 +60,7 @@ class Block:
         self.loaded = {value: site.places[value] for value in step.reads}
         stored = {read.value for root in step.roots for read in root.reads}
         self.staying, self.changing = operands_of([root.node for root in step.roots], stored)
+        self.depth = step.node.operands[1].shape[2 if self.work.transients else 1]
         self.dtype = step.node.operands[0].dtype
 
         start = round_up(site.shared_bytes, 1024)
@@ -157,12 +158,12 @@ class Block:
             yield ResultTile(member, row, column, *self._steps(member, row))
 
     def _steps(self, member: Expr, row: Expr) -> tuple[Expr, Expr]:
-        builder, depth, steps = self.builder, self.tiling.depth, ceil_div(self.work.depth, self.tiling.depth)
+        builder, depth, steps = self.builder, self.tiling.depth, ceil_div(self.depth, self.tiling.depth)
         if not self.op.bounded:
             return ZERO, const(steps)
         granule = row * self.tiling.rows // GRANULE
         first, stop = (
-            builder.call(Fn.MIN, builder.call(Fn.MAX, self.element(bound, member, granule), 0), self.work.depth)
+            builder.call(Fn.MIN, builder.call(Fn.MAX, self.element(bound, member, granule), 0), self.depth)
             for bound in self.op.bounds(self.step.node.operands)
         )
         first, stop = (builder.call(Fn.DIV, each, depth) for each in (first, builder.call(Fn.ADD, stop, depth - 1)))
@@ -170,7 +171,7 @@ class Block:
         return self._uniform(first, steps + 1), self._uniform(count, steps + 1)
 
     def depth_start(self, tile: ResultTile, step: Expr) -> Expr:
-        return clamped(tile.first + step, ceil_div(self.work.depth, self.tiling.depth)) * self.tiling.depth
+        return clamped(tile.first + step, ceil_div(self.depth, self.tiling.depth)) * self.tiling.depth
 
     def warp_row(self, tile: ResultTile) -> Expr:
         """The first of a consumer warp's rows."""

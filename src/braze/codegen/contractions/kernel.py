@@ -64,11 +64,11 @@ def _consume_products(block: Block) -> None:
     """A step's products run on while the next step's are started, so each slot is released one step late."""
     builder, tiling, results, (placed,) = block.builder, block.tiling, block.step.results, block.rings
     cursor, (left, *rights) = Cursor(builder, placed, fills=False), block.changing
-    columns, depth = tiling.width(results[0].shape[2]), block.multiplied_depth(min(tiling.depth, block.work.depth))
+    columns, depth = tiling.width(results[0].shape[2]), block.multiplied_depth(min(tiling.depth, block.depth))
     firsts = {result: index * columns // 2 for index, result in enumerate(results)}
     group = block.consumer // 4 if tiling.alternates else None
     if group:
-        cursor.skip(ceil_div(block.work.depth, tiling.depth), builder.mask([1 - group]))
+        cursor.skip(ceil_div(block.depth, tiling.depth), builder.mask([1 - group]))
     with block.each_tile(group) as tile:
         finishing = Finishing(block, tile, results)
         for first in firsts.values():

@@ -203,7 +203,7 @@ class Workers:
         if not values or not isinstance(op, Sweep):
             return []
         (own, surplus), function = self._dealt(block.tiling.depth), op.body.function
-        column = clamped(block.depth_start(tile, step) + own, block.work.depth)
+        column = clamped(block.depth_start(tile, step) + own, block.depth)
         sides = dict(zip(function.parameters[op.transients :], op.partition(block.step.node.operands)[2]))
         known: dict[Value, Tile] = {}
 

@@ -104,7 +104,7 @@ class _SweptTile:
     def _step(self, steps: Cursor, slot: Expr, start: Expr) -> None:
         block, builder, fragment, placed = self.block, self.builder, self.fragment, steps.placed
         within = block.fragment_point(fragment)[1]
-        column, self.excess = vector_in(start + within, fragment.element.expr, block.work.depth)
+        column, self.excess = vector_in(start + within, fragment.element.expr, block.depth)
         self.known: dict[Value, Tile] = {}
         self.rescaling: Tile | None = None
         for parameter, side in self.sides.items():  # These loads are under way while the transients are made.

@@ -143,7 +143,7 @@ def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
 
     shape = parts * batch, ceil_div(rows, GRANULE)
     bounds = (build.iota(shape, (axes(shape)[0] // batch + end) * length, I32) for end in (0, 1))
-    (partials,) = make(TiledDot(True, F32), repeated(left), repeated(right), *bounds)
+    (partials,) = make(TiledDot(True, F32, parts), repeated(left), repeated(right), *bounds)
     return build.convert(
         build.reduce(Fn.ADD, movement.reshape(partials, (parts, batch, rows, right.shape[2])), [0]), dtype
     )

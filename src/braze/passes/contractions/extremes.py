@@ -1,6 +1,7 @@
 """Recognises argmin and argmax, which take fewer instructions where a thread meets its elements in order."""
 
 import itertools
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from braze.ir.types import TensorType, is_float, is_integer
 _CHOOSING = COMPARISONS | {Fn.AND, Fn.OR, Fn.NOT, Fn.SELECT}
 
 
+@lru_cache(64)
 def first_extreme(combiner: Graph) -> Graph | None:
     """If it takes a value and an index as argmin or argmax does: a combiner for indices that do not fall.
 

@@ -61,4 +61,4 @@ def grouped_product(base: Value, left: Value, right: Value, mask: Value, start: 
         in_order(left, 2, (groups, rows, members * depth)),
         in_order(right, 1, (groups, members * depth, columns)),
     )
-    return make(TiledDot(True, base.dtype), *operands, bound(Fn.LT), bound(Fn.LE))[0]
+    return make(TiledDot(True, base.dtype, groups), *operands, bound(Fn.LT), bound(Fn.LE))[0]

@@ -30,6 +30,8 @@ class TiledDot(Contraction):
     """[batch, rows, depth] times [batch, depth, columns]."""
 
     dtype: DType
+    shared_by: int = 1
+    """How many members of the batch the bounds divide the depth between."""
 
     def result_types(self, operands: Types) -> Results:
         left, right = operands[:2]

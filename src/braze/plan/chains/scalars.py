@@ -2,22 +2,17 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-
-import numpy as np
 
 from braze.ir import build, ops
-from braze.ir.evaluate import evaluate
 from braze.ir.expr import Expr
-from braze.ir.functions import COMPARISONS, Fn
-from braze.ir.graph import Graph, Parameter, Value, trace
+from braze.ir.functions import Fn
+from braze.ir.graph import Graph, Value, trace
 from braze.ir.indexing import IndexMap
-from braze.ir.types import F32, TensorType, is_float, is_integer
+from braze.ir.types import F32, TensorType
 from braze.passes.patterns import reachable
 from braze.passes.precision import precision
 from braze.plan.chains.finding import Chain, End, Side
 from braze.plan.chains.softmax import Softmax
-
 
 
 class ChainMap:
@@ -83,6 +78,3 @@ class ChainMap:
             if isinstance(member.op, ops.View) and members[member] in found:
                 found.setdefault(members[member.operands[0]], member.op.map.at(found[members[member]]))
         return found
-
-
-@lru_cache(64)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from braze.cost.tensor_cores import Tiling, Work
+from braze.cost.tensor_cores import GRANULE, Tiling, Work
 from braze.ir import ops
 from braze.ir.graph import Node, Value
 from braze.ir.indexing import axis_variables
@@ -12,7 +12,7 @@ from braze.ir.sizes import ceil_div, round_up
 from braze.passes.contractions.boxes import Boxes, find_boxes
 from braze.passes.contractions.functions import Varies, side_variation, staged_values, variation, with_function
 from braze.passes.contractions.operands import minor_axes
-from braze.passes.contractions.ops import Contraction, Sweep
+from braze.passes.contractions.ops import Sweep, TiledDot
 from braze.passes.patterns import as_view
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import Target
@@ -107,7 +107,7 @@ def _staged(node: Node) -> list[Value]:
 def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
     first, (staying, changing) = nodes[0], operands_of(nodes, stored)
     op, (left, right) = first.op, first.operands[:2]
-    assert isinstance(op, Contraction)
+    assert isinstance(op, TiledDot | Sweep)
     widths = tuple(result.shape[2] for node in nodes for result in node.results if len(result.shape) == 3)
     lefts, rights = (staying, changing) if staying else (changing[:1], changing[1:])
     computed = tuple(not all(isinstance(each.load.source, Boxes) for each in group) for group in (lefts, rights))
@@ -115,8 +115,8 @@ def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
     work = Work(
         batch, rows, depth, left.dtype.itemsize, widths, computed=(computed[0], computed[1]), bounded=op.bounded
     )
-    if not isinstance(op, Sweep):
-        return work
+    if isinstance(op, TiledDot):
+        return work._replace(depth=min(round_up(ceil_div(depth, op.shared_by), GRANULE), depth))
     products = (total for total in op.body.totals if not total.combiner)
     work = work._replace(split_widths=sum(width for width, total in zip(widths, products) if total.is_split))
     depths = tuple(each.shape[2] for each, _ in op.partition(first.operands)[0])

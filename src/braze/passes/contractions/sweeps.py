@@ -19,10 +19,10 @@ from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.dependencies import Dependencies
-from braze.ir.expr import linearise
+from braze.ir.expr import ZERO, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
-from braze.ir.indexing import axes, axis_variables
+from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BF16
 from braze.passes.contractions.direct import direct_clocks
@@ -116,15 +116,13 @@ def _in_two_parts(value: Value) -> list[Value]:
     return [high, build.convert(build.apply(Fn.SUB, value, widen(high)), BF16)]
 
 
-def _total(group: _Group, end: End, new: Mapping[Value, Value]) -> Total:
+def _total(group: _Group, end: End) -> Total:
     if not isinstance(op := end.node.op, ops.Reduce):
         return Total(None, group.is_online(end), group.is_split(end))
     combiner, index = precision(wide_combiner(op.combiner)), end.node.operands[len(end.node.results) - 1]
-    numbering = group.frame.side(new[index], linearise(end.coordinates, end.member.shape)).op
-    rises = (
-        isinstance(numbering, ops.Iota)
-        and (numbering.map.position.stride(axis_variables(group.frame.shape)[2]) or 0) > 0
-    )
+    position = index.op.map.at(linearise(end.coordinates, end.member.shape)) if isinstance(index.op, ops.Iota) else ZERO
+    columns = group.frame.columns
+    rises = len(columns) == 1 and (position.stride(columns[0]) or 0) > 0
     return Total(combiner, group.is_online(end), in_order=first_extreme(combiner) if rises else None)
 
 
@@ -162,7 +160,7 @@ def _as_sweep(group: _Group, new: Mapping[Value, Value]) -> dict[End | tuple[End
     sides = [frame.side(new[value], position) for value, position in accesses]
     bounds = _bounds(group, function, kept, [*pairs, *sides], rights, new) if group.is_bounded else []
     operands = [for_tma(each, axis) for pair in pairs for each, axis in zip(pair, (2, 1))]
-    totals = [_total(group, end, new) for end in group.ends]
+    totals = [_total(group, end) for end in group.ends]
     op = Sweep(bool(bounds), len(pairs), SweepBody(function, (*totals, *flags)))
     results = iter(make(op, *operands, *map(for_register_operand, rights.values()), *sides, *bounds))
     found = {end: [next(results) for _ in end.node.results] for end in group.ends}

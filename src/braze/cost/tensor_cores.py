@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ BARRIER_BYTES = 512
 LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 CLOCKS_PER_US = 1700
 
-_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 72
+_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 82
 _LATENCY, _START = 800, 3500
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
@@ -56,8 +57,8 @@ class Work(NamedTuple):
     """For a sweep, what it loads for each element."""
     split_widths: int = 0
     """For a sweep, the columns of the products whose left operand is the sum of two."""
-    computed: tuple[bool, bool] = (False, False)
-    """Whether workers compute the left operands, and the right ones."""
+    computed: tuple[float, float] = (0, 0)
+    """The clocks that workers take for each vector of the left operands and of the right ones, if they compute those."""
     bounded: bool = False
     finishing: Finishing = Finishing()
 
@@ -176,8 +177,9 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
     feeding = tiling.resident * loaded * min(tiling.depth, work.depth) * work.itemsize / _CORE_BYTES_PER_CLOCK
     waiting = _LATENCY / min(_slots(work, tiling, target) - 1, 8)
     if any(work.computed):  # Each worker has about eight vectors under way, and several instructions an element.
-        vectors = (tiling.rows * work.computed[0] + sum(widths) * work.computed[1]) * tiling.depth * work.itemsize / 16
-        waiting = _LATENCY * math.ceil(vectors / (8 * tiling.workers)) + tiling.resident * vectors / 3
+        vectors = [lines * tiling.depth * work.itemsize / 16 for lines in (tiling.rows, sum(widths))]
+        batches = math.ceil(sum(itertools.compress(vectors, work.computed)) / (8 * tiling.workers))
+        waiting = _LATENCY * batches + tiling.resident * sum(map(operator.mul, vectors, work.computed))
     if not work.transients:
         return max(groups * tensor, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
@@ -213,5 +215,5 @@ def best_tiling(work: Work, target: Target) -> tuple[float, Tiling] | None:
 
 
 def pass_clocks(moved_bytes: float) -> float:
-    """For a kernel that only streams memory."""
-    return _START + moved_bytes / _MEMORY_BYTES_PER_CLOCK
+    """For a kernel that only streams memory. Its start overlaps with the end of the one before."""
+    return _START / 2 + moved_bytes / _MEMORY_BYTES_PER_CLOCK

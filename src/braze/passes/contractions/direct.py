@@ -26,7 +26,7 @@ from braze.ir.types import BF16, F16, F32, I32, DType
 from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
 from braze.passes.contractions.groups import grouped_product, summed_product
 from braze.passes.contractions.halves import split_halves
-from braze.passes.contractions.operands import for_tma, for_workers, is_in_place, is_light_conversion
+from braze.passes.contractions.operands import for_tma, for_workers, is_in_place, is_light_conversion, worker_clocks
 from braze.passes.contractions.ops import TiledDot
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, only_user
@@ -114,7 +114,8 @@ def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
 
     def outcome(left_way: tuple[bool, float], right_way: tuple[bool, float]) -> tuple[float, tuple[bool, bool], int]:
         computed = left_way[0], right_way[0]
-        work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computed=computed[::-1] if swapped else computed)
+        costs = computed[0] * worker_clocks(left), computed[1] * worker_clocks(right)
+        work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computed=costs[::-1] if swapped else costs)
         clocks, parts = direct_clocks(work, target)
         return clocks + left_way[1] + right_way[1], computed, parts
 

@@ -69,6 +69,12 @@ def for_tma(operand: Value, depth_axis: int) -> Value:
     return _copied(operand, minor_axes(operand, depth_axis)[0])
 
 
+def worker_clocks(operand: Value) -> float:
+    """For each vector. A conversion to 16 bits loads whole vectors, and the rest goes element by element."""
+    is_converted = isinstance(source_of(operand, identity_position(operand.shape))[0].value.op, ops.Elementwise)
+    return 1 / 3 if is_converted and operand.dtype != F32 else 1
+
+
 def for_workers(operand: Value) -> Value:
     """The same matrices, with no more work left for the kernel than a light conversion."""
     return operand if is_light_conversion(operand) else _on_stored_base(operand)

@@ -11,7 +11,7 @@ from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div, round_up
 from braze.passes.contractions.boxes import Boxes, find_boxes
 from braze.passes.contractions.functions import Varies, side_variation, staged_values, variation, with_function
-from braze.passes.contractions.operands import minor_axes
+from braze.passes.contractions.operands import minor_axes, worker_clocks
 from braze.passes.contractions.ops import Sweep, TiledDot
 from braze.passes.patterns import as_view
 from braze.runtime.executable.kernel import LINE_BYTES
@@ -110,7 +110,8 @@ def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
     assert isinstance(op, TiledDot | Sweep)
     widths = tuple(result.shape[2] for node in nodes for result in node.results if len(result.shape) == 3)
     lefts, rights = (staying, changing) if staying else (changing[:1], changing[1:])
-    computed = tuple(not all(isinstance(each.load.source, Boxes) for each in group) for group in (lefts, rights))
+    sources = ([each.load.source for each in group] for group in (lefts, rights))
+    computed = [max(0 if isinstance(each, Boxes) else worker_clocks(each[0]) for each in group) for group in sources]
     batch, rows, depth = left.shape
     work = Work(
         batch, rows, depth, left.dtype.itemsize, widths, computed=(computed[0], computed[1]), bounded=op.bounded

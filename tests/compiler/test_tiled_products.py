@@ -121,7 +121,7 @@ def test_quantised_weights_are_converted_as_they_are_loaded(gpu, transposed):
         w = (w.astype(x.dtype).reshape(3, 128, -1) * scales).reshape(w.shape)
         return x[:, :264] @ w.T if transposed else x @ w
 
-    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1)
+    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1, cores=1)
 
 
 def test_a_carry_is_replaced_in_place(gpu):

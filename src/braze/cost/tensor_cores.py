@@ -58,7 +58,7 @@ class Work(NamedTuple):
     split_widths: int = 0
     """For a sweep, the columns of the products whose left operand is the sum of two."""
     computed: tuple[float, float] = (0, 0)
-    """The clocks that workers take for each vector of the left operands and of the right ones, if they compute those."""
+    """The clocks that workers take for each vector of the left operands and of the right ones, or zero."""
     bounded: bool = False
     finishing: Finishing = Finishing()
 

@@ -24,12 +24,12 @@ from braze.ir.interning import memoised
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BF16, F16, F32, I32, DType
 from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
-from braze.passes.contractions.groups import grouped_product, summed_product
 from braze.passes.contractions.halves import split_halves
 from braze.passes.contractions.operands import for_tma, for_workers, is_in_place, is_light_conversion, worker_clocks
 from braze.passes.contractions.ops import TiledDot
+from braze.passes.contractions.segments import grouped_product, summed_product
 from braze.passes.library_products import allows_tf32, dimensions
-from braze.passes.patterns import as_view, only_user
+from braze.passes.patterns import as_view, function_of, only_user
 from braze.passes.products import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
@@ -108,7 +108,9 @@ def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
         """Whether the kernel computes it, and the clocks that it takes beforehand."""
         storing, is_light = pass_clocks(2 * operand.type.nbytes), is_light_conversion(operand)
         in_place = is_in_place(operand, axis)
-        yield False, storing if is_light or not in_place else 0
+        # What is computed must be stored in any case, and its kernel can as well write it in another layout.
+        is_relaid = not in_place and not function_of(as_view(operand)[0])
+        yield False, storing if is_light or is_relaid else storing / 2 * (not in_place)
         if is_light or not in_place:
             yield True, 0
 

@@ -57,7 +57,7 @@ def branching(x, trips):
 @pytest.mark.parametrize("scope", ["thread", "warp", "block", "cluster", "grid"])
 @pytest.mark.parametrize("function", [zero_trips, swapped, rotated, uneven, lockstep, branching])
 def test_a_loop_at_each_scope(gpu, function, scope):
-    target = replace(gpu.target, cores=5) if gpu.target.device == "sim" else gpu.target
+    target = replace(gpu.target, cores=5) if gpu.target.device == "sim" else replace(gpu.target, has_watchdog=False)
     trips = np.minimum(TRIPS, 20) if scope in ("cluster", "grid") else TRIPS  # there all slices wait for the longest
     executable = compiled(function, (STATE, trips), target, tuning=Tuning(loop_scope=scope))
     assert any(f"braze_loop_{scope}" in kernel.entry for kernel in executable.kernels)

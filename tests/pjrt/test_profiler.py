@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections import defaultdict
 
 import pytest
@@ -50,7 +51,7 @@ def test_each_trace_has_every_run_and_trip_under_its_scopes(name, tmp_path):
     output_of(f"\n    ROOT = {str(tmp_path)!r}" + PROGRAM, BRAZE_DEVICE=name)
     for lines in map(lines_of, (tmp_path / "first", tmp_path / "second")):
         assert [event["name"] for event in lines["Programs"]] == ["jit_model", "jit__lambda"] * 2
-        products = [event["args"]["scope"] for event in lines["Kernels"] if event["name"].startswith("matmul")]
+        products = [event["args"]["scope"] for event in lines["Kernels"] if re.search("matmul|_dot_", event["name"])]
         dense, cell = 'Encoder "é"/Dense', 'Encoder "é"/Cell'
         assert products == [dense, cell, dense, cell, cell, cell]
         assert any(event["name"].startswith("braze_exp") for event in lines["Kernels"])

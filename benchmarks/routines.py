@@ -69,7 +69,11 @@ ROUTINES = {
     ),
     "fft": (jnp.fft.fft, "c64", "16384x1024 65536x64 1024x8192 8192x1000 4096"),
     "rfft": (jnp.fft.rfft, "f32 f64", "16384x1024"),
-    "irfft": (jnp.fft.irfft, "c64", "16384x513"),
+    "irfft": (
+        lambda z: jnp.fft.irfft(jnp.where(np.arange(z.shape[-1]) % (z.shape[-1] - 1), z, z.real)),
+        "c64",
+        "16384x513",
+    ),
     "fft2": (jnp.fft.fft2, "c64", "2048x2048 256x128x128"),
     "rfftn": (jnp.fft.rfftn, "f32", "1024x1024 256x256x256"),
     "tridiagonal": (

@@ -20,7 +20,7 @@ from braze.ir.types import C64, C128, F32, F64
 from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import substitution, tridiagonal
+from braze.passes.linear_algebra import fourier, substitution, tridiagonal
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
@@ -368,6 +368,8 @@ def test_fourier_transforms(device, dtype):
         ("ifft", (3, 143), C128),
         ("rfft2", (70, 45), F32),
         ("irfft2", (2, 64, 11), C64),
+        ("rfft2", (2, 6, 66), F32),
+        ("irfft2", (2, 6, 35), C64),
         ("fft", (2, 8192), C64),
     ],
     ids=str,
@@ -379,6 +381,12 @@ def test_a_transform_takes_a_kernel_for_each_axis_with_its_operand(gpu, name, sh
     x = sample(shape, dtype)
     check(gpu, transform, x)
     assert len(compile_source(lowered(transform, x), gpu.target).thunks) == 1 + name.endswith("2")
+
+
+def test_an_operand_of_several_arrays_is_stored_for_the_pass_along_columns(gpu, monkeypatch):
+    monkeypatch.setattr(fourier, "_FEWEST_STORED_BYTES", 0)
+    arguments = [sample((4, 6, 33), C64, seed) for seed in range(3)]
+    check(gpu, lambda a, b, c: (jnp.fft.irfft2(a * b + c), jnp.fft.rfftn(jnp.fft.irfftn(a * b - c))), *arguments)
 
 
 def test_independent_transforms_share_their_launches(gpu):

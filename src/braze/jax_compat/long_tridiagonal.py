@@ -19,7 +19,7 @@ from jax import Array
 
 from braze.ir.sizes import ceil_div
 
-_LONGEST_CHUNK = 32
+_LONGEST_CHUNK = 16
 
 
 def size(x: Array) -> Array:

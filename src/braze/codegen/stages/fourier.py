@@ -136,9 +136,9 @@ class FourierKernel(RowKernel):
 
         last, part = passes[-1], self.builder.variable(ir.UNROLLED if op.planar else ir.VECTOR, op.parts).expr
         (tile,) = self.stack([[each] for each in tiles[::order]], part)
-        place = [last.place, line % after]
+        place = [last.place, minimum(line % after, const(op.width - 1))]
         position = linearise([line // after, *([part, *place] if op.planar else [*place, part])], step.writes[0].shape)
-        mask = self.builder.mask([excess, last.excess, last.place - (op.kept - 1)])
+        mask = self.builder.mask([excess, last.excess, last.place - (op.kept - 1), line % after - (op.width - 1)])
         for number, result in enumerate(step.writes):
             with self._only_for(number):
                 self.builder.store(ir.Store((self.memory(result),), position), [tile], mask)

@@ -10,20 +10,21 @@ becomes the following. Each kernel computes its operands as it reads them, so no
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from braze.frontend.items import stack, unstack
 from braze.ir import build, movement, ops
-from braze.ir.expr import minimum
+from braze.ir.expr import const, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.linalg import Fft
 from braze.ir.ops import Results, Types
-from braze.ir.sizes import ceil_div, floor_power_of_two
+from braze.ir.sizes import ceil_div, floor_power_of_two, round_up
 from braze.ir.types import DType, Shape, TensorType, component_type
 from braze.passes.rows.ops import RowOp
 from braze.runtime.target import Target
@@ -32,7 +33,8 @@ _LARGEST_RADIX = 16
 _FEWEST_THREADS, _MOST_THREADS = 128, 512
 _STRIP_BYTES = 32
 """Of each part, for the neighbouring columns that a block transforms together. Half as much still works."""
-_MOST_SEARCHED = 64
+_MOST_SEARCHED = 128
+_FEWEST_STORED_BYTES, _MOST_STORED_BYTES = 1 << 20, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class TransformLines(RowOp):
     """For each block."""
     kept: int
     """How many of a line's results are stored."""
-    parts: int
+    width: int
+    """Of the result's third axis. The operands' further columns are dropped."""
+    parts: int = 2
     """One drops the imaginary part."""
     planar: bool = False
     """Whether the parts are the result's second axis instead."""
@@ -58,8 +62,8 @@ class TransformLines(RowOp):
         return len(operands) // 2 * ceil_div(before * after, self.lines), self.lines * length // self.radices[0]
 
     def result_types(self, operands: Types) -> Results:
-        before, _, after = operands[0].shape
-        shape = (before, self.parts, self.kept, after) if self.planar else (before, self.kept, after, self.parts)
+        plane = self.kept, self.width
+        shape = (operands[0].shape[0], *((self.parts, *plane) if self.planar else (*plane, self.parts)))
         return (TensorType(shape, operands[0].dtype),) * (len(operands) // 2)
 
 
@@ -94,17 +98,42 @@ def _twiddles(radices: Sequence[int], dtype: DType) -> Value:
     return build.constant(np.stack([np.cos(2 * np.pi * turns), -np.sin(2 * np.pi * turns)], -1), dtype)
 
 
+def _inlined(values: Sequence[Value]) -> list[Value]:
+    """The nearest of the values that a kernel would compute them from."""
+    found = list(values)
+    for each in found:
+        if isinstance(each.op, ops.View | ops.Elementwise) and len(found) < _MOST_SEARCHED:
+            found += (operand for operand in each.operands if operand not in found)
+    return found
+
+
 def _reads_across(value: Value) -> bool:
     """Whether it is computed from a transposed array, which a kernel of its own would read in tiles."""
-    pending = [value]
-    for each in pending:
+    for each in _inlined([value]):
         if isinstance(each.op, ops.View) and 2 * each.op.map.footprint >= value.type.size:
             minor = [axis for axis in axis_variables(each.shape) if axis.extent > 1][-1:]
             if any(abs(each.op.map.position.coefficient(axis)) > 2 for axis in minor):
                 return True
-        if isinstance(each.op, ops.View | ops.Elementwise) and len(pending) < _MOST_SEARCHED:
-            pending += each.operands
     return False
+
+
+def _is_better_stored(parts: Sequence[Value]) -> bool:
+    """Whether a pass along columns would take narrow strips of several arrays, though one copy would stay in L2."""
+    sources = [each for each in _inlined(parts) if not isinstance(each.op, ops.View | ops.Elementwise | ops.Iota)]
+    large = sum(2 * each.type.size >= parts[0].type.size for each in sources)
+    return large > 2 and _FEWEST_STORED_BYTES <= 2 * parts[0].type.nbytes <= _MOST_STORED_BYTES
+
+
+def _aligned(columns: int, dtype: DType) -> int:
+    """The width at which rows of complex numbers start on sectors, if that adds little."""
+    unit = _STRIP_BYTES // (2 * dtype.itemsize)
+    return round_up(columns, unit) if columns >= 8 * unit else columns
+
+
+def _widened(part: Value, width: int) -> Value:
+    """The last column repeats."""
+    *point, column = axes(shape := (*part.shape[:-1], width))
+    return movement.view(part, shape, [*point, minimum(column, const(part.shape[-1] - 1))])
 
 
 def _mirrored(real: Value, imag: Value, length: int) -> list[Value]:
@@ -125,31 +154,53 @@ def _two_in_one(real: Value, imag: Value) -> list[Value]:
     return [build.apply(Fn.SUB, a, d), build.apply(Fn.ADD, b, c)]
 
 
+def _along(op: Fft, parts: Sequence[Value], axis: int, target: Target, /, **fields: Any) -> Value | None:
+    """One pass, whose result has the axes of `TransformLines`. `fields` are those that differ from a complex pass's."""
+    whole, dtype = parts[0].shape, parts[0].dtype
+    before, length, after = shape = math.prod(whole[:axis]), whole[axis], math.prod(whole[axis + 1 :])
+    if not (tiling := _tiling(before * after, length, after, dtype, target)):
+        return None
+    lines = replace(TransformLines(op.kind.startswith("I"), *tiling, length, after), **fields)
+    return make(lines, *(movement.reshape(part, shape) for part in parts), _twiddles(lines.radices, dtype))[0]
+
+
+def _along_rows(op: Fft, parts: Sequence[Value], target: Target) -> Value | None:
+    *outer, _ = parts[0].shape
+    length, fields = op.lengths[-1], dict[str, Any]()
+    if op.kind == "RFFT":
+        fields["kept"] = _aligned(length // 2 + 1, parts[0].dtype) if len(op.lengths) > 1 else length // 2 + 1
+    elif op.kind == "IRFFT":
+        parts, fields = _mirrored(parts[0], parts[1], length), {"parts": 1}
+        # Two rows share their rounding errors and NaNs, which is harmless only if an earlier pass has mixed them.
+        if len(op.lengths) > 1 and op.lengths[-2] % 2 == 0:
+            parts, fields = _two_in_one(*parts), {"planar": True}
+    result = _along(op, parts, len(outer), target, **fields)
+    return result and movement.reshape(result, (*outer, length) if op.kind == "IRFFT" else (*outer, result.shape[1], 2))
+
+
+def _along_columns(op: Fft, parts: Sequence[Value], axis: int, target: Target) -> Value | None:
+    """Half a spectrum has an odd width. Between this pass and that along the rows, it has spare columns."""
+    shape, fields = parts[0].shape, {}
+    parts = make(ops.Barrier(), *parts) if _is_better_stored(parts) else parts
+    if "R" in op.kind and axis == len(shape) - 2:
+        half = op.lengths[-1] // 2 + 1
+        parts = [_widened(part, _aligned(half, part.dtype)) for part in parts]
+        shape = (*shape[:-1], half) if op.kind == "RFFT" else parts[0].shape
+        fields["width"] = shape[-1]
+    result = _along(op, parts, axis, target, **fields)
+    return result and movement.reshape(result, (*shape, 2))
+
+
 def transform_by_lines(op: Fft, operand: Value, target: Target) -> Value | None:
     """None if an axis is too long, or has a large prime factor."""
     dtype, last = component_type(op.dtype), len(op.batch) + len(op.lengths) - 1
     parts = [operand, build.full(operand.shape, 0, dtype)] if op.kind == "RFFT" else _parts(operand)
     parts = [make(ops.Barrier(), part)[0] if _reads_across(part) else part for part in parts]
+    result = None
     for axis in range(len(op.batch), last + 1)[:: 1 if op.kind == "IRFFT" else -1]:
-        length, real_kind = op.lengths[axis - len(op.batch)], op.kind if axis == last else ""
-        if real_kind == "IRFFT":
-            parts = _mirrored(parts[0], parts[1], length)
-        # Two rows share their rounding errors and NaNs, which is harmless only if an earlier pass has mixed them.
-        if in_pairs := real_kind == "IRFFT" and len(op.lengths) > 1 and op.lengths[-2] % 2 == 0:
-            parts = _two_in_one(parts[0], parts[1])
-        before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
-        shape = math.prod(before), length, math.prod(after)
-        if not (tiling := _tiling(shape[0] * shape[2], length, shape[2], dtype, target)):
-            return None
-        kept, count = (
-            length // 2 + 1 if real_kind == "RFFT" else length,
-            1 if real_kind == "IRFFT" and not in_pairs else 2,
-        )
-        lines = TransformLines(op.kind.startswith("I"), *tiling, kept, count, in_pairs)
-        (result,) = make(lines, *(movement.reshape(part, shape) for part in parts), _twiddles(lines.radices, dtype))
-        if real_kind == "IRFFT":
-            return movement.reshape(result, (*op.batch, *op.lengths))
-        parts = unstack(result := movement.reshape(result, (*before, kept, *after, count)))
+        parts = unstack(result) if result else parts
+        if not (result := _along_rows(op, parts, target) if axis == last else _along_columns(op, parts, axis, target)):
+            break
     return result
 
 

@@ -8,7 +8,7 @@ from braze.frontend.matrices import load_all
 from braze.ir import build
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.linalg import Fft, Linalg, Routine
-from braze.ir.types import F32, F64
+from braze.ir.types import F32, F64, component_type
 from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra import elimination, fourier, householder, in_registers, jacobi, tridiagonal
 from braze.passes.linear_algebra.loops import Results
@@ -20,6 +20,9 @@ from braze.runtime.target import Target
 _TINY, _SMALL, _SMALL_IN_BATCH = 11, 16, 64
 _LARGE_BATCH, _HUGE_BATCH = 32, 256
 _SOME_SIDES, _SIDES_TO_FILL, _LARGEST_SUBSTITUTED = 16, 4096, 256
+_BATCHED_SVD = range(29, 33)
+"""The orders at which cuSOLVER's batched routine is the quicker."""
+_LARGEST_LONE_LU = 384
 _STEPS_PER_MEMBER = 16
 _MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": 32}
 """cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
@@ -83,6 +86,8 @@ def _suits_registers(op: Linalg, target: Target) -> bool:
     """Small matrices stay ordinary operations, which can join the kernel of a loop."""
     smallest = (_SMALL_IN_BATCH // 2 if op.count >= _LARGE_BATCH else _SMALL) + 1
     kernel = op.routine in _IN_REGISTERS and _steps(op) >= smallest and in_registers.tiling(op, target)
+    if op.routine == "getrf" and op.count == 1 and _steps(op) > _LARGEST_LONE_LU:
+        return False
     return bool(kernel and (kernel.blocks == 1 or op.routine != "potrf"))
 
 
@@ -104,6 +109,10 @@ def _is_generated(op: Linalg, target: Target) -> bool:
     steps = _steps(op)
     if op.routine == "syevd" and op.count >= _HUGE_BATCH:  # the library then has the quicker method
         return steps <= _TINY
+    if op.routine == "syevd" and component_type(op.dtype) == F64:
+        return steps <= _SMALL
+    if op.routine == "gesvd" and op.count >= _HUGE_BATCH and op.rows == steps in _BATCHED_SVD:
+        return False
     if op.routine == "gesvd" and steps > _SMALL_IN_BATCH:  # it no longer fits shared memory
         return op.count >= _LARGE_BATCH // 2 and steps <= _MOST_STEPS["gesvd"]
     if op.routine in _MOST_STEPS:

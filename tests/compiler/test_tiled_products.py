@@ -12,6 +12,7 @@ from jax import lax
 from braze.cost.tensor_cores import Tiling
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
+from braze.passes.contractions import direct
 from braze.plan.contractions import finishers
 from braze.runtime.executable.thunks import KernelThunk, leaves
 from braze.runtime.target import H100
@@ -113,7 +114,20 @@ def test_a_paged_operand_is_read_in_place(gpu):
     check(gpu, scores, [normal(2, 24, 64, dtype=BF16), pages, table], 1)
 
 
+@pytest.fixture
+def without_copies(monkeypatch):
+    """At these sizes a copy of an operand would be quicker than the kernel's workers are."""
+    monkeypatch.setattr(direct, "pass_clocks", lambda _: 1e9)
+
+
+@pytest.mark.usefixtures("without_copies")
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_workers_transpose_and_align_operands(gpu, dtype):
+    check(gpu, lambda a, b: a.T @ b, [normal(203, 135, dtype=dtype), normal(203, 77, dtype=dtype)], 1)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("without_copies")
 def test_quantised_weights_are_converted_as_they_are_loaded(gpu, transposed):
     weights = np.random.default_rng(0).integers(-128, 128, (384, 264), np.int8)
 
@@ -121,7 +135,7 @@ def test_quantised_weights_are_converted_as_they_are_loaded(gpu, transposed):
         w = (w.astype(x.dtype).reshape(3, 128, -1) * scales).reshape(w.shape)
         return x[:, :264] @ w.T if transposed else x @ w
 
-    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1, cores=1)
+    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1)
 
 
 def test_a_carry_is_replaced_in_place(gpu):

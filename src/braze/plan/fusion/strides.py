@@ -9,6 +9,7 @@ from braze.ir.expr import Expr, Lookup, Var
 from braze.plan.fusion.stage import size_of
 
 _SCATTERED = 1 << 20
+_SECTOR_BYTES, _LARGEST_NEAR = 32, 1 << 15
 
 
 def usual_stride(position: Expr, axis: Var) -> int:
@@ -33,6 +34,15 @@ def is_transposed_load(load: Access, minor: Var, other: Var) -> bool:
 def traffic(access: Access) -> int:
     """The bytes that an access touches."""
     return min(size_of(access.position.variables), access.value.type.size) * access.value.dtype.itemsize
+
+
+def scattered_traffic(access: Access) -> int:
+    """The bytes that an access moves if each element lies in another sector of a large array, as on a diagonal."""
+    position, value = access.position, access.value
+    if value.type.nbytes <= _LARGEST_NEAR or not position.variables:
+        return 0
+    closest = min(usual_stride(position, axis) for axis in position.variables) * value.dtype.itemsize
+    return traffic(access) // value.dtype.itemsize * _SECTOR_BYTES if closest >= _SECTOR_BYTES else 0
 
 
 def axis_order(axes: Iterable[Var], loads: Sequence[Access], stores: Sequence[Access]) -> list[Var]:

@@ -13,7 +13,7 @@ from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import AllReduce, EachSlice
 from braze.plan.fusion.partition import find_stages
 from braze.plan.fusion.stage import size_of
-from braze.plan.fusion.strides import traffic
+from braze.plan.fusion.strides import scattered_traffic, traffic
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.scheduler import colliding_axes
@@ -48,6 +48,8 @@ class Profile:
     tasks: list[Task] = field(default_factory=list)
     conditionals: float = 0
     collectives: float = 0
+    scattered: float = 0
+    """The bytes of the sectors that its scattered reads move."""
     diverges: bool = False
     fewest_threads: float = 0
     """What its tiled stages need of each block. If there are any, a block holds one team."""
@@ -56,6 +58,7 @@ class Profile:
         staging = find_stages(graph, self.tuning)
         for stage in staging.stages:
             touched = sum(map(traffic, stage.reads + stage.writes))
+            self.scattered += runs * sum(map(scattered_traffic, stage.reads))
             reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
             private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
             cost, threads = stage.cost + len(stage.reads), math.inf
@@ -113,6 +116,7 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
         if team.blocks > 1 or task.bytes > target.max_scratch_bytes // 2:
             streamed += task.runs * task.bytes
             through_one += task.runs * task.bytes / blocks
+    through_one += profile.scattered / team.blocks
     per_core = ceil_div(team.kernel_blocks, target.cores) * team.per_block
     slowdown = max(1.0, per_core * team.threads / 1024)  # the blocks run in waves
     slowdown *= 1.25 if team.blocks == 1 and team.threads > 256 else 1  # there are few registers to hide latency with

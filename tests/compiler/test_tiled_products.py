@@ -81,6 +81,7 @@ FUSED = {
     "a loss": (lambda x, w, y: jnp.square(x @ w - y).astype(float).mean(), [X, W, (200, 328)], 2),
     "a concatenation": (lambda x, w, r: jnp.concatenate([x @ w, r], 1), [X, W, (200, 8)], 2),
     "an update of a stack": (_written_into_a_stack, [X, W, (3, 200, 328)], None),
+    "an update of the result": (lambda x, w, r: (x @ w).at[jnp.argmax(r[:3])].add(r), [X, W, (328,)], None),
     "a slice of a stack": (lambda x, w: x @ w[jnp.argmax(x[0, :3])], [X, (3, *W)], 1),
     "a broadcast batch": (lambda x, w: jnp.broadcast_to(x, (3, *X)) @ w, [X, (3, *W)], 1),
     "heads as the depth": (lambda x, w: jnp.einsum("htd,hdn->tn", x, w), [(3, 200, 64), (3, 64, 40)], 1),

@@ -43,7 +43,9 @@ def _stride_within(position: Expr, axis: Var, span: int) -> int | None:
 
 def _aligned(stage: Stage, held: dict[Value, tuple[Expr, int]]) -> Finisher | None:
     """The stage over a frame, if each thread would need only the elements that it holds."""
-    value, position = max((read for read in stage.reads if read.value in held), key=lambda read: read.value.type.size)
+    if not (inputs := [read for read in stage.reads if read.value in held]):  # It only updates a result in place.
+        return None
+    value, position = max(inputs, key=lambda read: read.value.type.size)
     (flat, columns), coordinates, size = held[value], {}, 1
     if not position.is_affine or position.constant or position.variables != stage.axes:
         return None

@@ -20,6 +20,14 @@ def test_a_scan_that_would_store_its_wider_elements_stays_a_tree():
     check_real_case(draw_real_case(53, "cumulative"), open_device("host"))
 
 
+def test_a_long_recurrence_in_float16_takes_its_factors_unrounded():
+    check_real_case(draw_real_case(3467, "cumulative"), open_device("host"))
+
+
+def test_a_thread_does_not_chain_all_its_squares(gpu):
+    check_real_case(draw_real_case(3125, "statistics"), gpu)
+
+
 def check_statistics():
     for seed in range(60):
         check_real_case(draw_real_case(seed, "statistics"), open_device("host"))

@@ -27,6 +27,7 @@ from braze.plan.fusion.stage import Stage, size_of
 # GPU cannot spare when it holds many results of a matrix product.
 _LONGEST_ON_HOST, _LONGEST_ON_GPU, _LONGEST_IN_PRODUCT = 32, 64, 1024
 _FEW_RESULTS = 8
+_FEWEST_APART = 8
 
 
 def _adds_floats(combiner: Combiner) -> bool:
@@ -56,9 +57,13 @@ class Accumulator:
         """The totals of the chunks that have ended, then those of the chunks of chunks, and so on."""
         self._longest = max(self.splits, key=lambda digits: digits.split.loop, default=grid.inner)
         self._chunk = iterations = self._longest.split.loop
+        self._sums_apart = False
+        """Whether each iteration sums its own products first. Otherwise a chunk would be a chain of all their terms."""
         if self.splits and iterations > 1:
             dims = {dim for split in (grid.inner, *grid.outer) for dim in split.registers} - self._early
             is_product = self._contracts and size_of(dims) > _FEW_RESULTS
+            terms = size_of(self._early)
+            self._sums_apart = not is_product and terms >= _FEWEST_APART and iterations * terms > _LONGEST_ON_GPU
             most = _LONGEST_ON_HOST if keeps_vectors else _LONGEST_IN_PRODUCT if is_product else _LONGEST_ON_GPU
             depth = ceil_div((iterations - 1).bit_length(), most.bit_length() - 1) if _adds_floats(self.combiner) else 1
             self._chunk = 1 << ceil_div((iterations - 1).bit_length(), depth)
@@ -77,10 +82,13 @@ class Accumulator:
             neutral = [builder.literal(np.zeros((), values[0].dtype))] * 2 if self._contracts else self._identities
             values = builder.select(builder.mask(masking.excesses), values, neutral)
         dims = self._early & masking.variables
-        if self._contracts:
+        if self._contracts and not self._sums_apart:
             self._totals = [builder.contract(values[0], values[1], self._so_far()[0], dims)]
         else:
-            folded = builder.fold(self.combiner, values, dims)
+            if self._contracts:
+                folded: Sequence[Tile] = [builder.contract(values[0], values[1], self._identities[0], dims)]
+            else:
+                folded = builder.fold(self.combiner, values, dims)
             self._totals = builder.combine(self.combiner, self._so_far(), folded)
         for carried, total in zip(self._carried, self._totals):
             builder.assign(carried, total)

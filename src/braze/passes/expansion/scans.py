@@ -15,9 +15,10 @@ from braze.ir.functions import COMPARISONS, Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.indexing import axes
 from braze.ir.types import F32, F64, DType, TensorType
-from braze.passes.patterns import function_of
+from braze.passes.patterns import as_view, function_of, rounds_by_context
 from braze.passes.precision import wide_combiner, widen
 
+_LONGEST_ROUNDED = 128
 _BLOCK = 8
 _EXACT = COMPARISONS | {Fn.SELECT, Fn.MAX, Fn.MIN, Fn.NEG, Fn.ABS, Fn.CONVERT}
 
@@ -53,9 +54,19 @@ def in_float64(combiner: Graph, operands: Sequence[Value]) -> tuple[Graph, list[
 
 
 def expand_scan(op: ops.Scan, operands: Sequence[Value]) -> list[Value]:
-    combiner, values = wide_combiner(op.combiner), [widen(operand) for operand in operands]
+    combiner, values = wide_combiner(op.combiner), [_widened(operand, op) for operand in operands]
     prefixes = _prefixes(*in_float64(combiner, values) if op.wide else (combiner, values), op.axis)
     return [build.convert(prefix, operand.dtype) for prefix, operand in zip(prefixes, operands)]
+
+
+def _widened(operand: Value, op: ops.Scan) -> Value:
+    """A long recurrence compounds the rounding of its factors, so those that are computed are stored unrounded.
+
+    Without the barrier the conversion would have many uses, and its operand would be rounded and stored instead.
+    """
+    wide, is_computed = widen(operand), rounds_by_context(as_view(operand)[0])
+    compounds = len(op.combiner.results) > 1 and operand.shape[op.axis] > _LONGEST_ROUNDED
+    return make(ops.Barrier(), wide)[0] if wide is not operand and is_computed and compounds else wide
 
 
 def _along(values: Sequence[Value], axis: int, length: int, index: Callable[[Expr], Expr]) -> list[Value]:

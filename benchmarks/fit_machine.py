@@ -58,6 +58,8 @@ SHAPES = {
     "branch": [(1, 256), (1, 1 << 16)],
 }
 ITERATIONS = 100
+CALL_US = 20
+"""Every timing includes the launch from Python and the wait for its end."""
 FITTED = [name for name in vars(Machine()) if name != "cache_bytes"]
 HOPELESS = 5
 """A plan is not timed if the model expects it to be this many times slower than the best."""
@@ -110,6 +112,10 @@ def time_all(compiled):
     return timings
 
 
+def predicted(machine, works):
+    return CALL_US + machine.price(*works)
+
+
 def fitted(samples):
     """Least squares on logarithms. A weak pull towards the present numbers holds those that the samples leave free."""
     start = np.log([getattr(Machine(), name) for name in FITTED])
@@ -119,7 +125,7 @@ def fitted(samples):
 
     def residuals(logs):
         machine = machine_at(logs)
-        return [*(math.log(machine.price(*works) / us) for *_, works, us in samples), *0.3 * (logs - start)]
+        return [*(math.log(predicted(machine, works) / us) for *_, works, us in samples), *0.3 * (logs - start)]
 
     return machine_at(least_squares(residuals, start, loss="soft_l1", diff_step=1e-3).x)
 
@@ -129,7 +135,7 @@ def describe(team):
 
 
 def report(title, machine, samples, count):
-    ratios = [(machine.price(*works) / us, case, team, us) for case, team, works, us in samples]
+    ratios = [(predicted(machine, works) / us, case, team, us) for case, team, works, us in samples]
     typical = math.exp(np.median([abs(math.log(ratio)) for ratio, *_ in ratios]))
     print(
         f"\n{title}: half of {len(samples)} predictions are within {typical:.2f}x. The worst, as predicted / measured:"

@@ -148,7 +148,7 @@ def halve(x):
     ("function", "shape", "scope", "slices"),
     [
         (jax.vmap(halve), (10_000, 2), Scope.THREAD, 10_000),
-        (halve, (30,), Scope.WARP, 1),
+        (halve, (120,), Scope.WARP, 1),
         (jax.vmap(halve), (100, 8000), Scope.BLOCK, 100),
         (lambda x: jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x.T / 2, x), (700, 700), Scope.GRID, 1),
     ],

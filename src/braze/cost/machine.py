@@ -35,11 +35,11 @@ class Machine:
 
     launch_us: float = 2.0
     """From the end of a short kernel to the end of the next."""
-    branch_us: float = 5.1
-    warp_us: float = 0.034
-    block_us: float = 0.091
+    branch_us: float = 7.5
+    warp_us: float = 0.1
+    block_us: float = 0.12
     cluster_us: float = 0.86
-    grid_us: float = 1.9
+    grid_us: float = 1.3
     """These four are for a barrier, and the trip through memory of the values that wait for it."""
     bytes_per_us: float = 3e6
     core_bytes_per_us: float = 50e3
@@ -48,7 +48,7 @@ class Machine:
     cycles_per_us: float = 1750
     issued_per_us: float = 5600
     """The instructions of whole warps that one multiprocessor keeps up."""
-    unhidden: float = 0.3
+    unhidden: float = 0.6
     """The share of the shorter of waiting and working that the longer does not hide."""
 
     def price(self, *parts: Work) -> float:

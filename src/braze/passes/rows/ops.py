@@ -125,7 +125,7 @@ class SortOp(StagedOp):
 
     @property
     def cost(self) -> int:
-        return 32
+        return 128
 
     def shared_bytes(self, operands: Types) -> int:
         threads = self.launch([type.shape for type in operands])[1]
@@ -143,7 +143,7 @@ class SortTiles(SortOp):
 
     @property
     def cost(self) -> int:
-        return 24 * self.threads.bit_length()
+        return 72 * self.threads.bit_length()
 
     def for_slice(self, operands: Sequence[Shape]) -> SortTiles:
         return replace(self, rows=max(min(self.rows, ceil_power_of_two(operands[0][0])), WARP // self.threads))

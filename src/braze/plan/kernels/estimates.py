@@ -1,13 +1,14 @@
 """Describes a loop as `Work` for the machine model: run between kernels, or in one kernel by a given team."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from braze.cost.machine import Machine, Work
 from braze.cost.tuning import Tuning
 from braze.ir import ops
-from braze.ir.graph import Graph, Op
+from braze.ir.graph import Graph, Op, Value
 from braze.ir.sizes import ceil_div
 from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import AllReduce, EachSlice
@@ -21,6 +22,9 @@ from braze.plan.schedules.search import SHUFFLE_CYCLES
 from braze.runtime.target import WARP, Target
 
 USUAL_ITERATIONS = 8
+_SHUFFLE_COST = 4
+_CYCLES_EACH = 1.5
+"""For an instruction, in a thread that has little else to do."""
 _KERNELS_PER_STAGE, _BARRIERS_PER_STAGE = 0.37, 0.7  # since stages merge
 
 
@@ -57,8 +61,11 @@ class Profile:
     def add(self, graph: Graph, runs: float = 1) -> "Profile":
         staging = find_stages(graph, self.tuning)
         for stage in staging.stages:
-            touched = sum(map(traffic, stage.reads + stage.writes))
             self.scattered += runs * sum(map(scattered_traffic, stage.reads))
+            parts = Counter[Value]()
+            for access in stage.reads + stage.writes:
+                parts[access.value] += traffic(access)
+            touched = sum(min(nbytes, value.type.nbytes) for value, nbytes in parts.items())  # L1 serves the repeats
             reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
             private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
             cost, threads = stage.cost + len(stage.reads), math.inf
@@ -91,11 +98,13 @@ def between_kernels(profile: Profile, target: Target, machine: Machine) -> list[
         launches = task.runs * _KERNELS_PER_STAGE / (2 if task.domain == 1 else 1)  # scalar work runs beside the rest
         instructions = task.runs * task.domain * task.cost / (WARP * target.cores)
         is_cached = task.bytes <= machine.cache_bytes
-        works.append(Work(launches, instructions=instructions, bytes=task.runs * task.bytes, is_cached=is_cached))
+        cycles = task.runs * _CYCLES_EACH * task.domain * task.cost / (task.blocks * task.threads)  # if it is tiled
+        works.append(Work(launches, 0, (), cycles, instructions, 0, task.runs * task.bytes, is_cached))
     return works
 
 
 def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine) -> list[Work]:
+    own: float
     cycles = issued = streamed = through_one = 0.0
     barriers = [0.0] * len(Scope)
     for task in profile.tasks:
@@ -103,14 +112,15 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
         workers = int(min(team.threads, task.threads)) * blocks
         if team.threads == 1 or (task.private and (task.reduced == 1 or task.domain <= 2 * PRIVATE_ELEMENTS)):
             own, busy = task.domain * task.cost * (1 if task.domain <= 64 else 2), team.threads
-            cycles += task.runs * 2 * own
+            cycles += task.runs * own * (1 + 1 / min(task.domain, 4))  # the elements' instructions overlap
         else:
             own = max(ceil_div(task.domain, workers), task.serial) * (task.cost + 1) + 8
             busy = min(team.threads, max(task.domain, WARP))
             shuffles = math.log2(min(task.reduced, max(1, workers * task.reduced // task.domain)))
+            own += _SHUFFLE_COST * shuffles * ceil_div(task.domain // task.reduced, workers)
             meetings = task.runs * _BARRIERS_PER_STAGE * (task.domain > PRIVATE_ELEMENTS or team.blocks == 1)
             barriers[team.scope] += meetings
-            cycles += task.runs * (1.5 * own + SHUFFLE_CYCLES * shuffles)
+            cycles += task.runs * (_CYCLES_EACH * own + SHUFFLE_CYCLES * shuffles)
             cycles += meetings * team.threads / 2 * (team.blocks == 1)  # the warps of a block reach a barrier in turn
         issued += task.runs * own * busy / WARP
         if team.blocks > 1 or task.bytes > target.max_scratch_bytes // 2:
@@ -122,7 +132,7 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
     slowdown *= 1.25 if team.blocks == 1 and team.threads > 256 else 1  # there are few registers to hide latency with
     barriers = [count * slowdown for count in barriers]
     barriers[Scope.BLOCK] += 2 * profile.collectives
-    barriers[team.meeting] += profile.collectives
+    barriers[team.meeting] += profile.collectives * (1.5 if team.meeting is Scope.GRID else 1)  # it reads every part
     is_cached = max((task.bytes for task in profile.tasks), default=0) <= machine.cache_bytes
     core_bytes, all_bytes = per_core * through_one, streamed * (team.slices if team.blocks > 1 else 1)
     return [Work(0, 0, barriers[1:], cycles * slowdown, per_core * issued, core_bytes, all_bytes, is_cached)]

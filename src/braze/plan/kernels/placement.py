@@ -8,7 +8,6 @@
 | An operand that a loop reads whole on each iteration | A copy in shared memory for each block, if there is room |
 """
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 
@@ -22,12 +21,14 @@ from braze.plan.kernels import tree
 from braze.plan.kernels.estimates import USUAL_ITERATIONS
 from braze.plan.kernels.team import Team, is_private
 from braze.plan.kernels.tree import POSITION, Body, Home, Leaf, copy_region
-from braze.plan.memory.arena import pack_arena
+from braze.plan.memory.arena import pack_arena, pack_within
 from braze.plan.memory.buffers import Action, Assignment, Buffer, Copy, Placed, placed_steps
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.team import TeamScheduler
 from braze.plan.steps import CallStep, KernelStep, TiledStep
 
+_RESTS = [(1 << 20, 4)]
+"""A buffer rests for a few steps before its place is reused, which would take a barrier."""
 WORKSPACE = 0
 """The number of the kernel's workspace among its buffers. Its operands and results follow."""
 
@@ -51,7 +52,7 @@ class Placement:
         assignment = self.assignment
         self._place_operands(operands, results)
         common = self._place_private()
-        fit = self._place_shared(common, self.room)
+        fit = self._settle_in_shared(common, pack_arena(common, 0, 16, _RESTS))
         invariants = self._load_invariants()
         if not fit:
             self._place_overflowing(common)
@@ -85,37 +86,32 @@ class Placement:
                 common.append(buffer)
         return common
 
-    def _packed(self, buffers: Sequence[Buffer]) -> int:
-        """Gives them their offsets, and returns the bytes that one team needs for them."""
-        for buffer in buffers:
-            buffer.home = None
-        size = pack_arena(buffers, 0, alignment=16, rests=[(1 << 20, 4)])
-        return size + 16 * (self.team.per_block > 1 and size % 32 == 0 < size)  # teams of a warp start in other banks
-
     def _settle(self, buffers: Sequence[Buffer], start: Home) -> None:
         for buffer in buffers:
             offset = start.offset + buffer.slice.offset
             self.homes[buffer] = start._replace(offset=offset, size=buffer.size, scope=self.team.scope)
 
-    def _place_shared(self, buffers: Sequence[Buffer], room: int) -> bool:
-        """Says whether they fit below `room`."""
-        size = self._packed(buffers)
-        if fit := self.shared_bytes + size * self.team.per_block <= room:
+    def _settle_in_shared(self, buffers: Sequence[Buffer], size: int) -> bool:
+        """They are packed into `size` bytes. Says whether each of the block's teams has room for that."""
+        size += 16 * (self.team.per_block > 1 and size % 32 == 0 < size)  # teams of one warp start in other banks
+        if fit := self.shared_bytes + size * self.team.per_block <= self.room:
             self._settle(buffers, Home("shared", offset=self.shared_bytes, shift=self.team.in_block * size))
             self.shared_bytes += size * self.team.per_block
         return fit
 
     def _place_overflowing(self, buffers: Sequence[Buffer]) -> None:
-        """The buffers with the most uses for their size take the free shared memory, and the rest the workspace."""
-        uses = _uses(self.assignment.actions, 1, Counter())
-        ranked = sorted(buffers, key=lambda buffer: -uses[buffer] / max(buffer.size, 1))
-        room = min(self.room, self.shared_bytes + self.scheduler.tuning.hot_bytes * self.team.per_block)
-        free = (room - self.shared_bytes) // self.team.per_block
-        count = bisect_right(range(1, len(ranked) + 1), free, key=lambda count: self._packed(ranked[:count]))
-        count *= self._place_shared(ranked[:count], room)
-        size, number = self._packed(ranked[count:]), self.team.number
-        self._settle(ranked[count:], Home("buffer", WORKSPACE, shift=number * size))
-        self.workspace_bytes = (number.high + 1) * size
+        """The buffers that are used most for their size and lifetime get shared memory, the rest the workspace."""
+        uses, team = _uses(self.assignment.actions, 1, Counter()), self.team
+        ranked = sorted(buffers, key=lambda each: -uses[each] / max(each.size, 1) / (each.last - each.first + 8))
+        free = min((self.room - self.shared_bytes) // team.per_block - 16, self.scheduler.tuning.hot_bytes)
+        for buffer in buffers:
+            buffer.home = None
+        size = pack_within(ranked, free, 16, _RESTS)
+        self._settle_in_shared([buffer for buffer in buffers if buffer.home], size)
+        cold = [buffer for buffer in buffers if not buffer.home]
+        size = pack_arena(cold, 0, 16, _RESTS)
+        self._settle(cold, Home("buffer", WORKSPACE, shift=team.number * size))
+        self.workspace_bytes = (team.number.high + 1) * size
 
     def _load_invariants(self) -> Body:
         """Moves the invariants that loops reread to shared memory, smallest first, and returns the leaves that copy."""

@@ -62,9 +62,9 @@ def _teams(slices: int, profile: Profile, target: Target) -> Iterator[Team]:
             yield Team(slices, threads, threads, cluster, Scope.CLUSTER)
 
 
-def _pays_to_spread(profile: Profile) -> bool:
-    """A grid barrier saves little over a launch, so it must end a loop on the device, or replace no better kernels."""
-    is_short_map = all(task.reduced == 1 for task in profile.tasks)
+def _pays_to_spread(profile: Profile, team: Team) -> bool:
+    """A barrier across blocks saves little over a launch. It must save a conditional, or replace no better kernels."""
+    is_short_map = team.slices == 1 and all(task.reduced == 1 for task in profile.tasks)
     return bool(profile.conditionals) or (
         is_short_map and sum(task.cost for task in profile.tasks) <= _MOST_SPREAD_COST
     )
@@ -143,8 +143,7 @@ def _prices(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> tup
             apart = math.inf if is_forced else price
             continue
         wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (None, team.threads)
-        if team.blocks > 1 and not is_forced:  # several slices take clusters only in place of blocks
-            wanted &= _pays_to_spread(profile) if team.slices == 1 else any(each is sliced for _, each, _ in options)
+        wanted &= team.blocks == 1 or is_forced or _pays_to_spread(profile, team)
         if wanted and price < min(apart, longest):
             options.append((price, sliced, team))
     options.sort(key=lambda option: (is_forced and option[1].count == 1, option[0]))

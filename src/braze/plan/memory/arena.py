@@ -1,6 +1,7 @@
 """Lays buffers out in the arena and in the block of constants."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +17,7 @@ Rests = Sequence[tuple[int, int]]
 """Sizes in rising order, each with the steps for which a buffer up to that size rests."""
 _RESTS = ((4 << 10, 1024), (1 << 20, 24))
 _MOST_FITTED = 4096
-"""Measures buffers into gaps takes quadratic time."""
+"""Fitting buffers into gaps takes quadratic time."""
 
 
 def pack_arena(
@@ -32,7 +33,12 @@ def _free_after(buffer: Buffer, rests: Rests) -> int:
     return buffer.last + next((steps for size, steps in rests if buffer.size <= size), 0)
 
 
-def _fit(buffers: Sequence[Buffer], allocation: int, alignment: int, rests: Rests) -> int:
+def pack_within(buffers: Sequence[Buffer], limit: int, alignment: int, rests: Rests) -> int:
+    """Places each in turn if it fits below `limit`, and leaves the others without a home. Returns the size."""
+    return _fit(buffers[:_MOST_FITTED], 0, alignment, rests, limit)
+
+
+def _fit(buffers: Sequence[Buffer], allocation: int, alignment: int, rests: Rests, limit: float = math.inf) -> int:
     first = np.array([buffer.first for buffer in buffers])
     last = np.array([_free_after(buffer, rests) for buffer in buffers])
     starts, ends = np.zeros((2, len(buffers)), np.int64)
@@ -43,7 +49,10 @@ def _fit(buffers: Sequence[Buffer], allocation: int, alignment: int, rests: Rest
         fits = np.flatnonzero(starts[live] - gap_starts[:-1] >= buffer.size)
         starts[index] = gap_starts[fits[0] if fits.size else -1]
         ends[index] = starts[index] + round_up(buffer.size, alignment)
-        buffer.home = Slice(allocation, int(starts[index]), buffer.size)
+        if ends[index] <= limit:
+            buffer.home = Slice(allocation, int(starts[index]), buffer.size)
+        else:
+            starts[index] = ends[index] = 0
     return int(ends.max(initial=0))
 
 

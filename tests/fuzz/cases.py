@@ -19,6 +19,7 @@ from braze.ir.printer import to_text
 from braze.ir.verify import verify
 from braze.passes.library import LibraryOp
 from braze.plan.chains.ops import ChainPass
+from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.launches import launches_in
@@ -132,6 +133,9 @@ def _reached(actions):
             yield f"loop in one kernel: {step.team.scope.name.lower()}"
         elif isinstance(step, RecordStep):
             yield "records"
+        elif isinstance(step, ContractionStep):
+            kind = "sweep" if step.schedule.work.transients else "tiled product"
+            yield from (f"{kind} with {name}" for name, holds in _contraction_features(step).items() if holds)
         elif isinstance(op := step.node.op, ChainPass):
             yield from (f"chain: {type(end).__name__}" for end in op.consumers.ends)
         elif isinstance(step, RowStep):
@@ -150,6 +154,18 @@ def _library_features(call):
         taken = {"bias": call.bias, "residual": call.beta, "scales": call.scaled, "factor": call.alpha != 1}
         taken |= {call.activation: call.activation != "none", "float8": call.a.dtype in FLOAT8}
         yield from (f"product with {name}" for name, holds in taken.items() if holds)
+
+
+def _contraction_features(step):
+    work, tiling = step.schedule.work, step.schedule.tiling
+    return {
+        "a map": any(not each.stage.is_reduction for each in step.finishers),
+        "a reduction": any(each.stage.is_reduction for each in step.finishers),
+        "a sibling": len(step.roots) > 1,
+        "alternating consumers": tiling.alternates,
+        "workers": tiling.workers,
+        "bounds": work.bounded,
+    }
 
 
 def _features(step):

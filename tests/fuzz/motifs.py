@@ -7,7 +7,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.indexing import axes, identity_position
 from braze.ir.types import BF16, F16, F32, F64, I8, I32, U8, U32
-from fuzz import idioms
+from fuzz import idioms, steps
 from fuzz.pool import DTYPES, E4M3, E5M2, EXACT_UP_TO, I4
 from fuzz.steps import argmax, binary, combine, normalise, reduce, select, sorted_by, spread, transpose, unary
 from fuzz.stock_jax import moves
@@ -42,6 +42,45 @@ def chain(pool):
         else:
             terms, fn = pool.summable(x, n), Fn.ADD if end == "sum" else Fn.MAX
             pool.add(build.reduce(fn, terms, [rng.choice([2, 2, 1])]), pool.bound(terms) * n)
+
+
+def tiled_product(pool):
+    """A product of several tiles or with a long sum, and any work on its result. Its left operand may have two uses."""
+    rng, dtype = pool.rng, pool.rng.choice([BF16, BF16, F16, F32])
+    batch, m, n = rng.choice([1, 1, 2, 5]), rng.choice([64, 1, 9, 130, 384]), rng.choice([64, 1, 7, 72, 192, 264])
+    k = rng.choice([264, 8, 67, 1100, 2048] if batch * m < 200 else [264, 8, 67]) if pool.depth == 0 else 8
+    left = pool.converted(pool.operand((batch, m, k), rng.choice([dtype, dtype, I8])), dtype)
+    x, *others = (product(pool, left, (batch, k, n), F32) for _ in range(rng.choice([1, 1, 2])))
+    x = combine(pool, x, others[0] if others else pool.like(x.shape, x.dtype))
+    if pool.chance(0.4):  # Steps then see groups of rows and of columns.
+        rows, columns = (math.gcd(extent, rng.choice([1, 2, 3, 16, 64])) for extent in (m, n))
+        pool.moved(moves.reshape(x, (batch * m // rows, rows, n // columns, columns)), x)
+    for _ in range(rng.randint(0, 3)):
+        rng.weighted(steps.WEIGHTS)(pool)
+
+
+def masked_scores(pool):
+    """Like attention in integers: a shallow product under a mask that closes whole tiles, and its sums or maxima."""
+    rng, dtype = pool.rng, pool.rng.choice([BF16, BF16, F16, F32])
+    batch, k = rng.choice([1, 1, 2]), rng.choice([8, 3, 16])
+    m, n = rng.choices([256, 260, 391, 512] if pool.depth == 0 else [40], 2)
+    x = product(pool, pool.operand((batch, m, k), dtype), (batch, k, n), F32)
+    _, row, column = axes(x.shape)
+    distance = build.iota(x.shape, rng.choice([row - column, column - row, column, row + column]), I32)
+    limit = rng.choice([1, -150, 130]) if pool.chance(0.6) else pool.converted(pool.index((batch,), n), I32)
+    limit = limit if isinstance(limit, int) else spread(limit, x.shape, [1, 2])
+    is_open = build.apply(Fn.LT, distance, limit)
+    if pool.chance(0.3):
+        is_open = build.apply(Fn.AND, is_open, build.apply(Fn.LT, -100, distance))
+    for end in rng.choices(["product", "product", "sum", "maximum"], rng.randint(1, 2)):
+        fill = rng.choice([-100, -1000]) if end == "maximum" else 0
+        shown = pool.add(build.select(is_open, x, fill), max(pool.bound(x), -fill))
+        if end == "product":
+            shown = pool.moved(moves.transpose(shown, [0, 2, 1]), shown) if pool.chance(0.3) else shown
+            product(pool, pool.converted(shown, dtype), (batch, shown.shape[2], rng.choice([16, 1, 40])), F32)
+        else:
+            total = build.reduce(Fn.ADD if end == "sum" else Fn.MAX, shown, [rng.choice([2, 2, 1])])
+            pool.add(total, pool.bound(shown) * max(m, n))
 
 
 def layer(pool):
@@ -195,7 +234,7 @@ def rows_and_columns(pool):
 
 
 WEIGHTS = {window: 1, prologue: 1, records: 1, twins: 1.5, rows_and_columns: 1, histogram: 1, long_rows: 2, chain: 3}
-WEIGHTS |= {layer: 2, random_bits: 0.7} | idioms.WEIGHTS
+WEIGHTS |= {layer: 2, random_bits: 0.7, tiled_product: 2, masked_scores: 1} | idioms.WEIGHTS
 OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS
 FAVOURED_BY = {
     records: {"fewest_records": [0], "generate_products": [True]},
@@ -203,6 +242,8 @@ FAVOURED_BY = {
     rows_and_columns: {"smallest_column_reduced_domain": [0], "longest_column_reduced_row": [8192], "max_stages": [48]},
     histogram: {"most_ordered_updates": [0], "deterministic": [False, True]},
     chain: {"chain_advantage": [0.0], "generate_products": [None]},
+    tiled_product: {"tiled_products": [True], "generate_products": [None]},
+    masked_scores: {"tiled_products": [True], "generate_products": [None]},
     layer: {"generate_products": [False]},
 } | idioms.FAVOURED_BY
 """The options without which a program this small would seldom get the kernel that a motif is for."""

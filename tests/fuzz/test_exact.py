@@ -20,6 +20,8 @@ ON_A_GPU = {
     *(f"convolution for the {unknown}" for unknown in ("output", "image", "filter")),
     *(f"product with {work}" for work in ("bias", "relu", "float8")),
     *(f"chain: {end}" for end in ("Reduction", "SecondProduct", "Stored")),
+    *(f"tiled product with {part}" for part in ("a map", "a reduction", "a sibling", "alternating consumers")),
+    *(f"{kind} with {part}" for kind in ("tiled product", "sweep") for part in ("workers", "bounds")),
     *(f"rows: {op}" for op in ("ScanTiles", "TileTotals", "SortTiles", "MergeRuns", "Distribute", "CombineRuns")),
     *(f"loop in one kernel: {scope}" for scope in ("thread", "warp", "block", "cluster", "grid")),
     *("between kernels: while", "between kernels: case"),

@@ -31,7 +31,8 @@ def with_gradients(x, w, sizes):
 )
 def test_any_sizes(device, rows, sizes, dtype):
     arguments = normal(rows, 24, dtype=dtype, spread=0.2), normal(4, 24, 40, dtype=dtype), np.array(sizes, np.int32)
-    executable = compiled(with_gradients, arguments, device.target, tuning=Tuning(tiled_products=True))
+    with jax.numpy_rank_promotion("raise"):
+        executable = compiled(with_gradients, arguments, device.target, tuning=Tuning(tiled_products=True))
     for got, wanted in zip(run(executable, device, arguments), in_float64(with_gradients, arguments), strict=True):
         assert error(got, wanted) < (1e-2 if dtype == BF16 else 2e-3)
 

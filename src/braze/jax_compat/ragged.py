@@ -54,7 +54,7 @@ def _by_rows(left: Array, right: Array, sizes: Array, **settings: Any) -> Array:
 def _by_terms(left: Array, right: Array, sizes: Array, *, precision: Any, preferred_element_type: Any) -> Array:
     """[rows, m] and [rows, n] give [groups, m, n]."""
     tiles = _tiles(sizes, len(left))
-    rows = tiles.starts[:, None] + jnp.arange(tiles.height, dtype=jnp.int32)
+    rows = tiles.starts[:, None] + jnp.arange(tiles.height, dtype=jnp.int32)[None]
     is_own = (rows < tiles.ends[:, None])[..., None]
     left, right = (
         jnp.where(is_own, each.at[rows].get(mode="clip"), jnp.zeros((), each.dtype)) for each in (left, right)

@@ -98,6 +98,8 @@ class _SweptTile:
             self._step(steps, slot, block.depth_start(self.tile, step))
             builder.issue(AwaitProducts() if self.firsts else ir.Barrier(Scope.WARP))
             steps.release(slot, builder.mask([block.lane]))
+        if self.op.bounded:  # Without any step, nothing else shows that every lane has seen the slot full.
+            builder.issue(ir.Barrier(Scope.WARP))
         staying.release(held, builder.mask([block.lane]))
         self._finish()
 

@@ -1,14 +1,17 @@
 """Attention and its relatives, whose scores are never stored."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, error, in_float64, normal, run
+from compiled_functions import compiled, error, in_float64, normal, run, shaped
 
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
 from braze.runtime.executable.thunks import KernelThunk, leaves
+from braze.runtime.target import H100
 
 FORCED = Tuning(tiled_products=True)
 
@@ -178,3 +181,17 @@ def test_float32_scores_of_bfloat16_inputs(gpu, widened):
         return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(causal(scores)).astype(v.dtype), v)
 
     check(gpu, with_gradients(attend), inputs(256, 256, heads=1, key_heads=1), 4)
+
+
+def test_tiles_whose_columns_are_all_hidden(gpu):
+    def shown(x, w):
+        return jnp.where(jnp.tri(1024, 256, -900, dtype=bool), x @ w, 0).astype(float).sum(1)
+
+    arguments = [np.round(normal(*shape, dtype=BF16)) for shape in ((1024, 8), (8, 256))]
+    executable = compiled(shown, arguments, replace(gpu.target, cores=1), tuning=FORCED)
+    np.testing.assert_array_equal(run(replace(executable, target=gpu.target), gpu, arguments)[0], shown(*arguments))
+
+
+def test_scores_may_be_too_many_for_any_memory():
+    arguments = [shaped(1, 1 << 16, 8, 64, dtype=BF16)] * 3
+    assert compiled(with_gradients(attention(WEIGHTS["causal"])), arguments, H100).arena_bytes < 1 << 30

@@ -43,13 +43,14 @@ _LARGEST_EXTENT = 2**31 - 1024
 """TMA's coordinates have 32 bits."""
 
 
-def suits_tensor_cores(node: Node, target: Target) -> bool:
+def suits_tensor_cores(node: Node, target: Target, unstored: Value | None = None) -> bool:
+    """`unstored` is an operand that TMA will not copy, which may therefore have any size."""
     if not isinstance(node.op, ops.Dot) or not target.has_warpgroup_products:
         return False
     typed = node.op.dtype in (BF16, F16, F32) and (node.operands[0].dtype in (BF16, F16) or allows_tf32(node, target))
     return (
         typed
-        and all(0 < operand.type.size < 8 * _LARGEST_EXTENT for operand in node.operands)
+        and all(0 < operand.type.size < 8 * _LARGEST_EXTENT for operand in node.operands if operand is not unstored)
         and (max(dimensions(node)) < _LARGEST_EXTENT)
     )
 

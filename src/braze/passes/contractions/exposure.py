@@ -116,7 +116,7 @@ def _through_bits(node: Node) -> list[Value]:
 
 
 def _is_costly_shared_mask(mask: Value, graph: Graph, scores: set[Value]) -> bool:
-    if mask.dtype != BOOL or mask in scores or mask.shape[-1] % _WORD:
+    if mask.dtype != BOOL or mask in scores or not mask.shape or mask.shape[-1] % _WORD:
         return False
     cone = [mask]
     for value in cone:
@@ -124,7 +124,8 @@ def _is_costly_shared_mask(mask: Value, graph: Graph, scores: set[Value]) -> boo
     if sum(fn.cost for fn in map(function_of, cone) if fn) < _COSTLY:
         return False
     spread = _following({mask}, graph, (ops.Elementwise, ops.View)) - scores
-    return len({user for value in spread for user in graph.users[value] if user and user.results[0] in scores}) > 1
+    users = {user for value in spread for user in graph.users[value] if user}
+    return sum(not scores.isdisjoint(user.results) for user in users) > 1
 
 
 def _is_narrow_product(node: Node) -> bool:

@@ -104,16 +104,16 @@ class _Search:
         """The operands of each element that the function computes. A transient or a side has None."""
         self._follow(first.results[0], linearise(self.axes, first.results[0].shape))
 
-    def _multiplies(self, node: Node) -> bool:
-        same_type = node.operands[0].dtype == self.first.operands[0].dtype if node.operands else False
-        return suits_tensor_cores(node, self.target) and same_type and node not in self.taken
+    def _is_transient(self, node: Node) -> bool:
+        is_free = is_shallow(node, self.target) and node not in self.taken
+        return is_free and node.operands[0].dtype == self.first.operands[0].dtype
 
     def _may_end_in(self, node: Node, member: Value) -> bool:
         """A float32 member can meet bfloat16 as the sum of two such numbers, which is more exact than TF32."""
-        if self._multiplies(node) or not suits_tensor_cores(node, self.target) or node in self.taken:
-            return self._multiplies(node)
-        source = narrow_source(node.operands[node.operands[0] is member])
-        return bool(source and source.dtype == BF16 == self.first.operands[0].dtype)
+        if not suits_tensor_cores(node, self.target, member) or node in self.taken:
+            return False
+        source, dtype = narrow_source(node.operands[node.operands[0] is member]), self.first.operands[0].dtype
+        return member.dtype == dtype or bool(source and source.dtype == BF16 == dtype)
 
     def _follow(self, value: Value, position: Expr) -> None:
         """Forwards, from a value that depends on a transient."""
@@ -150,7 +150,7 @@ class _Search:
         operands = self.inlined[access] = operand_accesses(*access) if is_inlined else None
         for operand in operands or ():
             self._inline(operand)
-        if is_whole and self._multiplies(value.node) and is_shallow(value.node, self.target):
+        if is_whole and self._is_transient(value.node):
             self._follow(value, position)
 
     def family(self) -> Family | None:

@@ -69,7 +69,7 @@ def open_warm_devices(count: int | None = None, ordinals: Sequence[int] | None =
     is_gpu = default_device_name() == "cuda"
     compiles = _expects_misses() and is_gpu
     if is_gpu:
-        _in_background(lambda: importlib.import_module("braze.compiler.small"))
+        _in_background(lambda: importlib.import_module("braze.compiler.pipeline"))
     devices = open_devices(count, ordinals)
     device = devices[0]
     if is_gpu:

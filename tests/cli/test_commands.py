@@ -94,10 +94,21 @@ doctor_command._test_program = str
     return process
 
 
+MOCK_CUDNN = """
+cudnn.frontend = lambda: types.SimpleNamespace(backend_version=lambda: 91902, __version__="1.27.0")
+cudnn.Handle = cudnn.built = lambda *_: None
+"""
+
+
+def test_doctor_faults_a_cudnn_that_loads_but_cannot_plan(tmp_path):
+    refusal = "def refuse(*_): raise cudnn.DeviceError('Two runtimes')\ncudnn.built = refuse"
+    status, detail = rows(doctor_on_a_mock_gpu(tmp_path, MOCK_CUDNN + refusal))["cuDNN"]
+    assert status != "ok" and detail.startswith("Two runtimes")
+
+
 def test_doctor_gives_the_versions_of_the_libraries(tmp_path):
-    frontend = "cudnn.frontend = lambda: types.SimpleNamespace(backend_version=lambda: 91902, __version__='1.20.0')"
-    found = rows(doctor_on_a_mock_gpu(tmp_path, frontend))
-    assert found["cuDNN"] == ("ok", "9.19.2, frontend 1.20.0")
+    found = rows(doctor_on_a_mock_gpu(tmp_path, MOCK_CUDNN))
+    assert found["cuDNN"] == ("ok", "9.19.2, frontend 1.27.0")
     assert found["cuFFT"] == ("ok", f"12.1.3 ({tmp_path}/libcufft.so.12)")
     assert found["cuSOLVER"] == ("ok", f"12.0.4 ({tmp_path}/libcusolver.so.12)")
 

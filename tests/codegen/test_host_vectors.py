@@ -46,7 +46,7 @@ def check(function, arrays, vector_bytes, **tuning):
     host = open_device("host")
     narrower = SimpleNamespace(
         target=replace(host.target, vector_bytes=vector_bytes),
-        **{name: getattr(host, name) for name in ("load", "pool", "upload", "download", "copy", "fence")},
+        **{name: getattr(host, name) for name in ("load", "pool_for", "upload", "download", "copy", "fence")},
     )
     with jax.enable_x64():
         return check_exactly(narrower, imported(function, arrays), arrays, **tuning)

@@ -23,10 +23,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # the helpers in tests, as u
 import conftest  # noqa: F401  (its environment)
 
 _HANG_SECONDS = 120
+_QUICK_XLA = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+"""XLA's older emitters compile the references three times as fast."""
 
 
-def _work(given, seeds, connection):
+def _work(given, seeds, connection, cache):
     """In a process of its own, which a crash or a hang may end."""
+    os.environ["BRAZE_CACHE_DIR"] = cache
+    if given.real:
+        os.environ["XLA_FLAGS"] = f"{_QUICK_XLA} {os.environ.get('XLA_FLAGS', '')}"
     if given.jobs > 2:  # Or else each worker would start several threads for every core.
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[(seeds[0] + offset) % len(cores)] for offset in (0, 1)})
@@ -68,10 +73,10 @@ def _work(given, seeds, connection):
 
 def _outcomes(given, seeds, deadline):
     """Each seed with what it reached and how it failed. A worker that dies is replaced."""
-    context, found = multiprocessing.get_context("spawn"), []
+    context, cache, found = multiprocessing.get_context("spawn"), os.environ["BRAZE_CACHE_DIR"], []
     while len(found) < len(seeds) and time.monotonic() < deadline:
         ours, theirs = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(given, seeds[len(found) :], theirs))
+        worker = context.Process(target=_work, args=(given, seeds[len(found) :], theirs, cache))
         worker.start()
         theirs.close()
         is_usable = True
@@ -83,7 +88,9 @@ def _outcomes(given, seeds, deadline):
                 reached, failure, is_usable = set(), ("A crash or a hang", f"exit status {worker.exitcode}"), False
             found.append((seeds[len(found)], reached, failure))
             if failure:
-                print(f"seed {found[-1][0]}: {failure[0]}: {failure[1]}", flush=True)
+                print(f"seed {found[-1][0]}: {failure[0]}: {failure[1]}\n", end="", flush=True)
+            elif given.verbose:
+                print(f"seed {found[-1][0]} passed: {', '.join(sorted(reached))}\n", end="", flush=True)
             if time.monotonic() > deadline:
                 break
         worker.kill()
@@ -101,6 +108,7 @@ def main():
     parser.add_argument("--real", action="store_true", help="use real-valued data, and check rounding and memory")
     parser.add_argument("--kind", help="'graph', 'stock JAX' or 'batched loop'; with --real, a family's name")
     parser.add_argument("--unoptimised", action="store_true", help="on host, skip LLVM's optimiser, for speed")
+    parser.add_argument("--verbose", action="store_true", help="also print each seed that passes, as it does")
     parser.add_argument("--shrink", action="store_true")
     given = parser.parse_args()
     if given.shrink and given.real:

@@ -5,6 +5,7 @@ Without them it is compared with XLA:CPU, so that a fault common to both compila
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from unittest import mock
@@ -15,8 +16,10 @@ from compiled_functions import module_of
 
 from braze import passes
 from braze.compiler import Options, pipeline
+from braze.compiler.kernel_cache import kernels_for
 from braze.cost.tuning import Tuning
 from braze.ir.types import F32, F64, is_float
+from braze.runtime.cache.store import Store
 from braze.runtime.call import call
 from fuzz.decisions import Decisions
 from fuzz.real_data import Argument
@@ -32,6 +35,8 @@ _XLA_OPTIONS = {
     "xla_allow_excess_precision": False,  # or it skips roundings that the program asks for
     "xla_cpu_experimental_ynn_fusion_type": "",  # before JAX 0.12, this library's maximum loses a NaN
     "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_llvm_disable_expensive_passes": True,
 }
 
 
@@ -57,13 +62,14 @@ class RealCase:
         return replace(target, cores=cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
 
     def compiled(self, target, rewrites):
-        return replace(pipeline.compile_module(self.module, *self._setting(target, rewrites)), target=target)
+        """Returns the executable, and the graph that it was made from."""
+        planned_for, options = self._setting(target, rewrites)
+        kernels = kernels_for(Store.from_environment(), planned_for)
+        made = pipeline.compilation_of(self.module, planned_for, options, kernels)
+        return replace(made.executable, target=target), made.graph
 
-    def is_rewritten(self, target):
-        with_rewrites, without = (
-            pipeline.optimise(self.module.graph, *self._setting(target, on)) for on in (True, False)
-        )
-        return with_rewrites != without
+    def plain_graph(self, target):
+        return pipeline.optimise(self.module.graph, *self._setting(target, rewrites=False))
 
 
 def draw_real_case(seed, family=None):
@@ -88,9 +94,9 @@ def check_real_case(case, device):
 
 def _check_memory(case, target):
     with mock.patch.object(pipeline, "assemble_kernels", lambda *_: ()):
-        rewritten = case.compiled(target, rewrites=True)
+        rewritten, _ = case.compiled(target, rewrites=True)
         with mock.patch.object(passes, "lighten_loops", lambda graph, *_, **__: graph):
-            plain = case.compiled(target, rewrites=False)
+            plain, _ = case.compiled(target, rewrites=False)
     peak = plain.arena_bytes + sum(type.nbytes for type in (*plain.parameters, *plain.results))
     growth = rewritten.arena_bytes - plain.arena_bytes
     assert growth <= max(256 << 20, peak / 10), f"rewrites add {growth >> 20} MB to {peak >> 20} MB in {case}"
@@ -98,29 +104,43 @@ def _check_memory(case, target):
 
 
 def _check_error(case, device):
-    programs = [device.load(case.compiled(device.target, rewrites=True))] * 2
-    if case.is_rewritten(device.target):
-        programs[1] = device.load(case.compiled(device.target, rewrites=False))
+    executable, graph = case.compiled(device.target, rewrites=True)
+    programs = [device.load(executable)] * 2
+    if graph != case.plain_graph(device.target):
+        programs[1] = device.load(case.compiled(device.target, rewrites=False)[0])
     stock, rng = jax.jit(case.function, compiler_options=_XLA_OPTIONS), np.random.default_rng(case.seed)
     squares, reached = 0.0, set()
-    for _ in range(_MOST_SAMPLES):
+    for sample in range(_MOST_SAMPLES):
         arrays = [argument.sample(rng) for argument in case.arguments]
         exact = _in_float64(stock, arrays)
         # A NaN from 0 / 0, as on data without any spread, may come or go with the order of a sum.
         stirred = _in_float64(stock, arrays, rng) if any(np.isnan(each).any() for each in exact) else exact
         results = {program: call(program, device, arrays) for program in dict.fromkeys(programs)}
-        found = [*map(results.get, programs), jax.tree.leaves(stock(*arrays))]
-        with np.errstate(all="ignore"):
-            squares += np.array([_squared_errors(case, *each) for each in zip(exact, stirred, *found, strict=True)])
-        if any(a.tobytes() != b.tobytes() for a, b in zip(*found[:2])):
+        found = list(map(results.get, programs))
+        if any(a.tobytes() != b.tobytes() for a, b in zip(*found)):
             reached.add("rewrites that round differently")
-        rewritten, plain, xla, rounding = np.sqrt(squares.T)
-        keeps_rule = rewritten <= 2 * np.maximum(plain, rounding)
-        if keeps_rule.all() and (plain <= _AGAINST_XLA * np.maximum(xla, rounding)).all():
+        if sample == 0 and _is_near_exact(case, exact, stirred, *found):
             return reached
-    errors = f"errors {rewritten} with rewrites, {plain} without, and {xla} in XLA"
-    assert keeps_rule.all(), f"rewrites more than double an error: {errors} in {case}"
-    raise AssertionError(f"far more error than XLA: {errors} in {case}")
+        squares += _squared_errors(case, exact, stirred, *found, jax.tree.leaves(stock(*arrays)))
+        if not (fault := _broken_bound(squares)):
+            return reached
+    rewritten, plain, xla, _ = np.sqrt(squares.T)
+    raise AssertionError(f"{fault}: errors {rewritten} with rewrites, {plain} without, and {xla} in XLA in {case}")
+
+
+def _broken_bound(squares):
+    rewritten, plain, xla, rounding = np.sqrt(squares.T)
+    if not (rewritten <= 2 * np.maximum(plain, rounding)).all():
+        return "rewrites more than double an error"
+    return None if (plain <= _AGAINST_XLA * np.maximum(xla, rounding)).all() else "far more error than XLA"
+
+
+def _is_near_exact(case, exact, stirred, rewritten, plain):
+    """Whether the results would pass even if XLA's were correctly rounded. XLA need not then compile the program."""
+    with suppress(AssertionError), np.errstate(all="ignore"):
+        ideal = [wanted.astype(found.dtype) for wanted, found in zip(exact, plain, strict=True)]
+        return not _broken_bound(_squared_errors(case, exact, stirred, rewritten, plain, ideal))
+    return False
 
 
 def _in_float64(function, arrays, noise=None):
@@ -133,7 +153,12 @@ def _in_float64(function, arrays, noise=None):
         )
 
 
-def _squared_errors(case, exact, stirred, *results):
+def _squared_errors(case, *outputs):
+    with np.errstate(all="ignore"):
+        return np.array([_squared_errors_of_one(case, *each) for each in zip(*outputs, strict=True)])
+
+
+def _squared_errors_of_one(case, exact, stirred, *results):
     """Checks the special values. Returns the relative errors of the results and of the rounded reference."""
     rewritten, plain, xla, rounded = (
         np.asarray(each).astype(F64) for each in (*results, exact.astype(results[0].dtype))

@@ -22,7 +22,7 @@ from braze.standalone.inputs import Signature
 
 
 def _check_output(output: Path | None, *inputs: Path | None) -> None:
-    """Before any long work."""
+    """Refuses an output path that cannot be used, before any long work."""
     if output and not os.path.isdir(output.parent):
         raise BrazeError(f"{output} cannot be written: there is no directory {output.parent}")
     for given in filter(None, inputs):

@@ -25,7 +25,7 @@ class KernelTable:
     def __init__(self, target: Target) -> None:
         self.target, self.names = target, Names()
         self.kernels: list[tuple[str, TileKernel | LoaderSpec]] = []
-        """Each with its name. A thunk refers to one by position."""
+        """The kernels so far, each with its name. A thunk refers to one by position."""
         self._numbers: dict[Hashable, int] = {}
 
     def number(self, kernel: TileKernel | LoaderSpec, name: Callable[[], str]) -> int:

@@ -41,7 +41,7 @@ class _Generated(NamedTuple):
     scalars: tuple[int, ...]
     blocks: int
     words: Sequence[str]
-    """For its name."""
+    """The words that the kernel's name is made of."""
 
 
 class ThunkEmitter(KernelTable):
@@ -52,7 +52,7 @@ class ThunkEmitter(KernelTable):
         self._generated: dict[Hashable, _Generated] = {}
         self._outlines: Counter[Hashable] = Counter()
         self.atomic_buffers: dict[int, set[int]] = {}
-        """By the number of the kernel."""
+        """The buffers that each kernel updates with atomics, by the number of the kernel."""
         self.actions: dict[int, Action] = {}
         """What each thunk was made from, by its `id`."""
         self._prepared: dict[int, FusionEmitter] = {}

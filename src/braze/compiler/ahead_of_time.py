@@ -33,7 +33,7 @@ def compile(source: Any, target: str | Target | None = None) -> Compiled:
 
 @tuned_for_compiling()
 def compile_program(source: Any, target: Target) -> tuple[Compilation, tuple[str, ...]]:
-    """With its PTX, and the names of its inputs."""
+    """Compiles a program and keeps its PTX. Also returns the names of its inputs."""
     module, names = read_program(source)
     has_nccl = bool(module.partitioning) and target.device == "cuda"
     return compilation_of(module, replace(target, keeps_ptx=True, has_nccl=has_nccl), Options.from_environment()), names

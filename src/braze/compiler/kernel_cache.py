@@ -30,7 +30,7 @@ def load_entry(store: Store, key: str, kind: str, expected: type[T]) -> T | None
 
 
 class Kernels:
-    """In memory, and behind that on disk. There, kernels that were compiled together refer to one image."""
+    """Caches kernels in memory, and behind that on disk, where those compiled together refer to one image."""
 
     def __init__(self, store: Store, target: Target) -> None:
         self._store, self._target_key = store, target_key(target)

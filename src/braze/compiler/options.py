@@ -17,7 +17,7 @@ class Options:
 
     @cached_property
     def text(self) -> str:
-        """All that it says, for keys. Even hashing so many fields is slow."""
+        """All the options as text, for cache keys. Even hashing so many fields is slow."""
         return repr(self)
 
     @staticmethod

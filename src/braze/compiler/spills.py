@@ -20,7 +20,7 @@ def spills_much(kernel: LoaderSpec) -> bool:
 
 
 class Spills:
-    """Also a cache of the compilation's kernels, in front of `cache`."""
+    """Finds the regions whose kernels spill much. It also caches the compilation's kernels, in front of `cache`."""
 
     def __init__(
         self, assignment: Assignment, emitter: ThunkEmitter, loaders: Sequence[LoaderSpec], cache: KernelCache | None
@@ -36,7 +36,7 @@ class Spills:
         self.crowded = {region for region, text in self._kernels if spills_much(self._loaders[text])}
 
     def bytes_in(self, regions: Collection[Identity]) -> int:
-        """For one thread of each of their distinct kernels."""
+        """The bytes that one thread spills, summed over the distinct kernels of these regions."""
         texts = {text for region, text in self._kernels if region in regions}
         return sum(self._loaders[text].spill_bytes for text in texts)
 

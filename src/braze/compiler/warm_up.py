@@ -27,7 +27,7 @@ func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {
 
 
 def _in_background(work: Callable[[], object]) -> None:
-    """Not on a daemon, which the exit could end inside LLVM. Whoever needs the work meets its failures again."""
+    """Runs `work` on a thread. The exit could end a daemon inside LLVM. Whoever needs the work meets its failures."""
 
     def quietly() -> None:
         with suppress(Exception):
@@ -65,7 +65,7 @@ def _compile_sample(target: Target) -> None:
 
 
 def open_warm_devices(count: int | None = None, ordinals: Sequence[int] | None = None) -> list[Device]:
-    """As `open_devices`. A GPU takes long enough to start, without the GIL, to hide most of the rest."""
+    """Opens devices and warms the compiler up. A GPU starts slowly, without the GIL, which hides most of the rest."""
     is_gpu = default_device_name() == "cuda"
     compiles = _expects_misses() and is_gpu
     if is_gpu:

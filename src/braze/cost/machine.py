@@ -34,7 +34,7 @@ class Machine:
     """The defaults are an H100's. Plans for other GPUs use them too, with their own number of multiprocessors."""
 
     launch_us: float = 2.0
-    """From the end of a short kernel to the end of the next."""
+    """The time from the end of a short kernel to the end of the next."""
     branch_us: float = 7.5
     warp_us: float = 0.1
     block_us: float = 0.12
@@ -52,7 +52,7 @@ class Machine:
     """The share of the shorter of waiting and working that the longer does not hide."""
 
     def price(self, *parts: Work) -> float:
-        """In microseconds."""
+        """The microseconds that the parts take, one after another."""
         total, delays = 0.0, (self.warp_us, self.block_us, self.cluster_us, self.grid_us)
         for work in parts:
             waiting = work.cycles / self.cycles_per_us + sum(n * delay for n, delay in zip(work.barriers, delays))

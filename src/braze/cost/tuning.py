@@ -38,7 +38,7 @@ class Tuning:
     """Unrolling stops when a thread's code reaches this cost."""
     map_threads: int = 256
     map_elements: int = 8
-    """For each thread."""
+    """The most elements that one thread of a map computes."""
     reuse_unroll: int = 4
     """The rows that share what a thread loads for their columns."""
     registers: int = 96
@@ -84,7 +84,7 @@ class Tuning:
     largest_prologue: int = 4096
     """Each block of a kernel may compute this much of a reduction that it uses."""
     prologue_elements: int = 16
-    """For each of their threads."""
+    """The most elements of such a reduction that one thread may compute."""
     fewest_joined: int = 4
     """So many independent launches become one, if they are small or have the same kernel. In a loop, two do."""
     largest_joined_bytes: int = 1 << 22
@@ -97,7 +97,7 @@ class Tuning:
     record_registers: int = 200
     record_cost: int = 4000
     row_threads: int = 256
-    """For each block that scans or merges."""
+    """The threads of a block that scans or merges."""
     longest_fused_scan: int = 8
     longest_sorted_row: int = 4096
     largest_sorted_rows: int = 1 << 20
@@ -119,12 +119,12 @@ class Tuning:
     chain_blocks: tuple[int, ...] = (4, 2, 1)
     """How many blocks of 16 rows a warp may keep in registers."""
     chain_thread_bytes: tuple[int, ...] = (128, 64, 32)
-    """Of the next tile, which waits in registers."""
+    """The choices for how many bytes of the next tile a thread prefetches into registers."""
     loop_scope: Literal["graph", "thread", "warp", "block", "cluster", "grid"] | None = None
     """Run loops at this scope wherever that is possible, rather than at the one that seems best."""
     team_threads: int | None = None
     most_copied_carries: int = 1 << 21
-    """In bytes. A loop with no known count that would copy more on each iteration makes two iterations an iteration."""
+    """A loop with no known count is unrolled by two if each iteration would copy more bytes of carries than this."""
     prefetched_iterations: int = 8
     """A thread that runs a light loop alone loads the inputs of so many iterations together."""
     chunk_iterations: int = 32

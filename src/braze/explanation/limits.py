@@ -26,7 +26,7 @@ _OPERATIONS_PER_CYCLE = {
     100: (256, 128, 8192),
     120: (256, 4, 1024),
 }
-"""Of one multiprocessor, by compute capability: in float32, in float64, and on tensor cores in half precision."""
+"""One multiprocessor's rates by compute capability: in float32, in float64, and on tensor cores in half precision."""
 _COPIED = TensorType((128 << 20,), U8)
 _PRODUCT = """!matrix = tensor<1024x1024xf32>
 func.func @main(%x: !matrix) -> !matrix {

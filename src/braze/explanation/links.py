@@ -21,7 +21,7 @@ _MACHINE = Machine()
 
 
 def received_bytes(thunks: Sequence[Thunk]) -> int:
-    """By one device in a run. A loop of unknown length counts as one trip, and a choice as its dearest branch."""
+    """The bytes that a device receives. A loop of unknown length counts once, and a choice as its dearest branch."""
     total = 0
     for thunk in thunks:
         if isinstance(thunk, LibraryThunk) and isinstance(thunk.call, Collective):

@@ -42,7 +42,7 @@ _MOST_RUNS, _LONG_SECONDS = 6, 0.3
 
 
 def _host_stamp() -> LoaderSpec:
-    """As `support_kernels.stamp`."""
+    """The counterpart of `support_kernels.stamp` for `host`."""
     module = Module()
     f = define_entry(module, _STAMP)
     words = f.parameters[0]

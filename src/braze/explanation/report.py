@@ -46,7 +46,7 @@ class Step:
     scope: str = ""
     """The widest unit of the machine whose work items exchange values in it."""
     sources: list[str] = field(default_factory=list)
-    """Each is "file:line"."""
+    """The lines of the user's code, each as "file:line"."""
     module: str = ""
     """The modules and `named_scope`s around its largest result, as in "Encoder/Dense_0"."""
     outputs: list[str] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Step:
     ptx: str = ""
     runs: int | None = None
     seconds: float | None = None
-    """Of all its runs. A loop or a branch has the sum of the steps in it."""
+    """The time of all its runs. A loop or a branch has the sum of the steps in it."""
     share: float | None = None
     """The least time that the hardware allows, divided by the measured time."""
     bound: Literal["memory", "arithmetic"] | None = None
@@ -94,7 +94,7 @@ class Explanation:
     """How the times were measured, or why there are none."""
     devices: int = 1
     received_bytes: int = 0
-    """By each device in a run."""
+    """The bytes that each device receives in a run."""
     estimates: list[Estimate] = field(default_factory=list)
 
     @property

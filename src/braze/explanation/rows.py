@@ -20,7 +20,7 @@ class Row:
     parent: "Row | None"
     """The loop or branch that holds it."""
     results: frozenset[Value]
-    """Those of the program or the body that it is in."""
+    """The results of the program or the body that it is in."""
     thunks: tuple[Thunk, ...] = ()
     """A loop or a branch has none, but the rows after it up to `last`."""
     last: int = 0
@@ -48,7 +48,7 @@ class Row:
 
 
 def rows_of(compilation: Compilation) -> list[Row]:
-    """In the order of the executable's thunks."""
+    """A row for each action, in the order of the executable's thunks."""
     rows: list[Row] = []
 
     def visit(actions: Sequence[Action], parent: Row | None, results: Sequence[Value]) -> None:

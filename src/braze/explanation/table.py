@@ -36,7 +36,7 @@ def _source_text(sources: Sequence[str]) -> str:
 
 
 def cells(step: Step) -> list[str]:
-    """One for each of `HEADINGS`."""
+    """The step's cell under each of `HEADINGS`."""
     return [
         str(step.number),
         step.name,

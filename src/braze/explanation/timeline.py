@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Its times are nanoseconds since the Unix epoch."""
+    """One run of some work, with times in nanoseconds since the Unix epoch."""
 
     work: Work
     start: int
@@ -54,7 +54,7 @@ class Span(NamedTuple):
 
 @cache
 def _host_log_time() -> LoaderSpec:
-    """As `support_kernels.log_time`."""
+    """The counterpart of `support_kernels.log_time` for `host`."""
     module, name = Module(), support_kernels.log_time().entry
     f = define_entry(module, name)
     log = f.load_word(f.parameters[0], 3, "ptr")
@@ -72,13 +72,13 @@ def _name_of(thunk: Thunk) -> str:
 
 
 class Timeline:
-    """Of one device, from when it is made until `stop`."""
+    """Records what one device runs, from when it is made until `stop`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, threading.RLock()
         self._kernel = support_kernels.log_time() if device.target.is_gpu else _host_log_time()
         self._works = [Work("", "", "")] * (_PAUSE + 1)
-        """By mark."""
+        """The work that each mark stands for."""
         self._traced: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
         self._log = DeviceArray(device, TensorType((1 + MOST_MARKS, 2), I64))
         self._clock_program = device.load(self._marked(Executable("clock", device.target, (), (), (), ())))
@@ -133,7 +133,7 @@ class Timeline:
         return replace(executable, thunks=thunks, kernels=kernels, arena_bytes=order.offset + order.size, scopes=())
 
     def traced(self, program: Program) -> Program:
-        """To launch in its place, before `stop`."""
+        """A program that records its steps, to launch in place of `program` before `stop`."""
         with self._lock:
             if program not in self._traced:
                 self._traced[program] = self._device.load(self._marked(program.executable))

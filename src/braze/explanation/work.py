@@ -23,7 +23,7 @@ from braze.runtime.libraries.matmul import Matmul
 
 
 def _stage_nodes(stage: Stage) -> Iterator[Node]:
-    """Its own, and those that are inlined into it."""
+    """The stage's own node, and those that are inlined into it."""
     seen = {read.value for read in stage.reads}
     pending = [*stage.sources, *(stage.node.operands if isinstance(stage.node.op, ops.Reduce) else ())]
     if not isinstance(stage.node.op, INLINABLE):
@@ -50,7 +50,7 @@ def nodes_of(step: Step) -> list[Node]:
 
 
 def kernel_bytes(step: KernelStep) -> int:
-    """Each element counts once, however often it is read."""
+    """The bytes that a kernel moves. Each element counts once, however often it is read."""
     touched = dict.fromkeys(step.reads, 0)
     for load in (load for part in parts_of(step) for load in part.region.loads if load.value in touched):
         touched[load.value] = min(touched[load.value] + traffic(load), load.value.type.nbytes)
@@ -69,7 +69,7 @@ def kernel_operations(step: KernelStep | RecordStep) -> int:
 
 
 def contraction_work(step: ContractionStep) -> tuple[int, int, Unit]:
-    """Its bytes, and its arithmetic with the unit for that. Tiles that a sweep skips count too."""
+    """The bytes that it moves, its arithmetic, and the unit that does that. Tiles that a sweep skips count too."""
     assert step.schedule
     work, touched = step.schedule.work, dict.fromkeys(step.reads, 0)
     for load in step.loads:
@@ -128,4 +128,4 @@ LIBRARY_ARITHMETIC: dict[type, Callable[[Any], tuple[int, Unit]]] = {
     ),
     Sdpa: _attention,
 }
-"""By the type of descriptor. Factorisations and solves are not counted."""
+"""Counts a library call's arithmetic, by the type of its descriptor. Factorisations and solves are not counted."""

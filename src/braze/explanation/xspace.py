@@ -28,7 +28,7 @@ def _without_bare_copies(run: Sequence[Span]) -> list[Span]:
 
 
 def _scope_bars(spans: Sequence[Span], depth: int = 0) -> Iterator[_Bar]:
-    """One for each stretch of spans under one name, and within it those of the next depth."""
+    """A bar for each stretch of spans under one name, and within it those of the next depth."""
     for names, group in itertools.groupby(spans, lambda span: span.work.scope.split("/")[: depth + 1]):
         if len(names) > depth and names != [""]:
             inner = list(group)

@@ -36,7 +36,7 @@ def _flip_sign(x: Term, by: Term) -> Term:
 
 
 def _magnitudes(z: Pair) -> Pair:
-    """Of the larger part and of the smaller."""
+    """The magnitudes of the larger part and of the smaller."""
     return call(Fn.MAX, abs(z[0]), abs(z[1])), call(Fn.MIN, abs(z[0]), abs(z[1]))
 
 

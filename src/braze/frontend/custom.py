@@ -24,7 +24,7 @@ from braze.jax_compat import mlir
 
 
 def python_value(attribute: Any) -> Any:
-    """Its text, if Python has nothing closer."""
+    """The attribute as a Python value, or as text if Python has nothing closer."""
     ir = mlir.ir
     if isinstance(attribute, ir.DictAttr):
         return {named.name: python_value(named.attr) for named in attribute}

@@ -41,7 +41,7 @@ class Instruction:
     def __init__(self, importer: Importer, operation: mlir.Operation, scope: Scope, types: list[Any]) -> None:
         self.importer, self.operation, self.scope = importer, operation, scope
         self.types = types
-        """Of the results."""
+        """The types of the results."""
 
     @property
     def type(self) -> TensorType:
@@ -172,7 +172,7 @@ class Importer:
         return found
 
     def function_graph(self, function: mlir.Operation) -> Graph:
-        """With flattened parameters and results."""
+        """The graph of a function, with flattened parameters and results."""
         block = entry_block(function.regions[0])
         types = self.types_of(block.arguments)
         return trace(flat_types(types), lambda *values: flatten(self.run(block, unflatten(types, values), {})))

@@ -8,11 +8,11 @@ from braze.ir.types import TensorType
 from braze.jax_compat import mlir
 
 MOST_OPERATIONS = 1_000_000
-"""With every call inlined."""
+"""The most operations that a program may have, with every call inlined."""
 DEEPEST_NESTING = 64
-"""Of calls and regions together. Passes recurse on it."""
+"""The most levels of calls and regions together. Passes recurse on it."""
 MOST_AXES = 64
-"""As in NumPy."""
+"""The most axes that an array may have, as in NumPy."""
 LARGEST_ARRAY_BYTES = 1 << 56
 """An array that is never stored may be far larger than memory, but its positions must fit 64 bits."""
 

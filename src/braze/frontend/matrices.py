@@ -63,7 +63,7 @@ class Matrices:
 
     @staticmethod
     def loaded(value: Value, dtype: DType) -> Matrices:
-        """From an operand or a result of a `Linalg`."""
+        """The matrices in an operand or a result of a `Linalg`."""
         return Matrices.of(deinterleaved(value, dtype)).transposed
 
     def stored(self) -> Value:
@@ -193,7 +193,7 @@ class Matrices:
         return self._product(other, lambda left, right: movement.combine(Fn.MUL, left, right))
 
     def __matmul__(self, other: Matrices) -> Matrices:
-        """At full precision."""
+        """The matrix product, at full precision."""
 
         def product(*pair: Value) -> Value:
             flat = (movement.reshape(each, (math.prod(each.shape[:-2]), *each.shape[-2:])) for each in pair)

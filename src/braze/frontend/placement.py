@@ -16,7 +16,7 @@ def _names_host(attributes: Any, name: str) -> bool:
 
 
 def on_host(annotations: Sequence[Any]) -> frozenset[int]:
-    """Which of a function's arguments, or of its results."""
+    """The positions of the arguments, or of the results, that are annotated as lying in host memory."""
     return frozenset(index for index, each in enumerate(annotations) if _names_host(each, "mhlo.memory_kind"))
 
 

@@ -97,7 +97,7 @@ def scalar_region(op: Instruction, index: int) -> Function:
 
 
 def exchanged(combiner: Graph) -> Graph:
-    """With its left and right sides exchanged."""
+    """The same combiner, with its left and right sides exchanged."""
     count, types = len(combiner.results), [each.type for each in combiner.parameters]
     return trace(types, lambda *values: inline_canonical(combiner, values[count:] + values[:count]))
 

@@ -55,7 +55,7 @@ def _sort(op: Instruction, *operands: Tensor) -> list[Item]:
 
 
 def _first_in_order(op: Instruction, operands: Sequence[Value], axis: int, less: Function) -> list[Item]:
-    """As many elements along `axis` as the results hold."""
+    """The first elements in sorted order along `axis`, as many as the results hold."""
     taken = range(op.type.shape[axis])
     return unflatten(op.types, [movement.slice_axis(each, axis, taken) for each in _sorted(operands, axis, less)])
 

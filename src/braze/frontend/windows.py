@@ -25,7 +25,7 @@ def _dilated(extent: int, dilation: int) -> int:
 
 
 class Window(NamedTuple):
-    """Along one axis."""
+    """How a window moves along one axis."""
 
     size: int = 1
     stride: int = 1

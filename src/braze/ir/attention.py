@@ -112,7 +112,7 @@ def _stacked(tensor: Value, key_heads: int) -> Value:
 
 
 def logits(op: Attention, query: Value, key: Value, bias: Value | None) -> Value:
-    """In float32, with none hidden."""
+    """The scaled and biased scores in float32, before any are hidden."""
     left, right = (_stacked(each, key.shape[1]) for each in (query, key))
     product = _product(left, _transposed(right), (*query.shape[:3], key.shape[2]))
     scaled = build.apply(Fn.MUL, product, op.scale)

@@ -21,7 +21,7 @@ class Callback(Op):
     has_effect = True
 
     index: int
-    """Of the function, among the program's."""
+    """The number of the function, among the program's."""
     operands: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
     pure: bool

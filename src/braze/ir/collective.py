@@ -38,7 +38,9 @@ class Collective(Op):
 
     kind: Kind
     groups: Groups
-    """Of n ranks each. Those of a permutation are pairs of a source and a target, and a source may recur."""
+    """The groups that communicate, of n ranks each. Those of a permutation are pairs of a source and a target, and a
+    source may recur.
+    """
     pieces: tuple[TensorType, ...]
     """For each operand, the type that is written [...] above."""
 

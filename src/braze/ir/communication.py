@@ -72,7 +72,7 @@ def reduce_scatter_by(fold: Fold, groups: Groups, stacks: Sequence[Value]) -> Se
 
 
 def all_reduce_by(fold: Fold, groups: Groups, operands: Sequence[Value]) -> Sequence[Value]:
-    """Of only collectives that move data. Every member gets the same bits."""
+    """An all-reduce that is built only of collectives that move data. Every member gets the same bits."""
     members = len(groups[0])
     if members == 2 or sum(each.type.nbytes for each in operands) <= _GATHERED_BYTES:
         return fold(communicate("all_gather", groups, operands))

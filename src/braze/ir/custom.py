@@ -32,7 +32,7 @@ class Custom(Op):
     """What it computes, in case its emitter declines."""
     foreign: ForeignCall | None = None
     aliases: tuple[tuple[int, int], ...] = ()
-    """Of a foreign call: pairs of an operand and the result that takes over its memory."""
+    """A foreign call's pairs of an operand and the result that takes over its memory."""
 
     def __post_init__(self) -> None:
         Custom.ever_made = True

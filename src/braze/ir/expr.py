@@ -276,7 +276,7 @@ def delinearise(position: Expr, shape: Sequence[int]) -> list[Expr]:
 
 
 def coordinate_of(position: Expr, shape: Sequence[int], start: int, stop: int) -> Expr:
-    """Of a row-major `position` inside `shape`, along the axes from `start` up to `stop` taken as one."""
+    """The coordinate of a row-major `position` in `shape`, along the axes from `start` up to `stop` taken as one."""
     extent = math.prod(shape[start:stop])
     coordinate = position // math.prod(shape[stop:]) if extent > 1 else ZERO
     return coordinate % extent if math.prod(shape[:start]) > 1 else coordinate

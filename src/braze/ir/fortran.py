@@ -30,7 +30,7 @@ Argument = str | int | np.generic | np.ndarray | Work
 
 @cache
 def routine_address(library: str, name: str) -> int:
-    """In "blas" or "lapack". SciPy is slow to import, and many programs need neither."""
+    """The address of a routine in "blas" or "lapack". SciPy is slow to import, and many programs need neither."""
     return address_in(importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name])
 
 

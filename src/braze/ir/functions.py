@@ -74,7 +74,7 @@ class Fn(Enum):
     """Takes a boolean, then the values for true and for false."""
     CONVERT = "convert", 1, _ANY, 1
     BITCAST = "bitcast", 1, _NUMBER, 0
-    """Between types of one width."""
+    """Reinterprets the bits as another type of the same width."""
 
     __hash__ = object.__hash__  # an enum's own is written in Python, and every node is looked up by its op
 

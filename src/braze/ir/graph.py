@@ -33,7 +33,7 @@ class Op:
     has_effect: ClassVar[bool] = False
     """Such a node is never merged with another, dropped, or moved past another with an effect."""
     graphs: ClassVar[tuple[Graph, ...]] = ()
-    """Those in its fields."""
+    """The graphs that its fields hold."""
 
     def __init_subclass__(cls) -> None:
         # Every pass asks every node, so ops that hold no graph answer without a call.
@@ -136,7 +136,7 @@ class Graph:
         return reordered
 
     def all_nodes(self) -> Iterator[Node]:
-        """Its own, and those of every graph inside it."""
+        """Its own nodes, and those of every graph inside it."""
         for node in self.nodes:
             yield node
             for inner in node.op.graphs:

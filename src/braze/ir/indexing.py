@@ -39,7 +39,7 @@ class IndexMap(Record):
 
     shape: Shape
     position: Expr
-    """In terms of `axis_variables(shape)` and `start_variables(starts)`."""
+    """The position, in terms of `axis_variables(shape)` and `start_variables(starts)`."""
     starts: Shape = ()
     """The extent of each index that is read from data, and clamped into that extent."""
 
@@ -72,7 +72,7 @@ class IndexMap(Record):
 
     @cached_property
     def footprint(self) -> int:
-        """At most this many distinct positions are reached."""
+        """An upper bound on the number of distinct positions that it reaches."""
         if self.starts:
             return math.prod(self.shape)
         return math.prod(variable.extent for variable in self.position.variables)

@@ -48,7 +48,7 @@ class Interned(type):
         return found
 
     def _forget(cls, keys: list[Any]) -> None:
-        """Those whose instances have died."""
+        """Removes the keys whose instances have died."""
         with _lock:
             for key in keys:
                 if (reference := cls._known.get(key)) and reference() is None:

@@ -79,7 +79,7 @@ class Linalg(Routine):
     batch: Shape
     rows: int
     columns: int
-    """Of the matrix that is overwritten."""
+    """The shape of the matrix that is overwritten is `rows` by `columns`."""
     modes: str = ""
     """The routine's arguments that are letters."""
     reflectors: int = 0
@@ -99,7 +99,7 @@ class Linalg(Routine):
 
     @property
     def sides(self) -> int:
-        """For trsm, the vectors that it solves for."""
+        """The number of vectors that trsm solves for."""
         return self.rows * self.columns // self.order
 
     def signature(self) -> tuple[Buffers, Buffers]:
@@ -146,7 +146,9 @@ def _ormqr(op: Linalg) -> tuple[Buffers, Buffers]:
 
 
 def _gesvd(op: Linalg) -> tuple[Buffers, Buffers]:
-    """For a tall matrix. It gives V, not its adjoint. The second mode is the method: Default, QR or Jacobi."""
+    """The singular value decomposition of a tall matrix. It gives V, not its adjoint. The second mode is the method:
+    Default, QR or Jacobi.
+    """
     job, n = op.modes[0], op.columns
     vectors = {} if job == "N" else {"u": op.matrices(op.rows, op.rows if job == "A" else n), "v": op.matrices(n, n)}
     return _in_place(op, s=_real_diagonal(op), **vectors)

@@ -110,7 +110,7 @@ class Iota(Op):
 class Elementwise(Op, Record):
     fn: Fn
     dtype: DType
-    """Of the result."""
+    """The type of the result."""
     narrow: bool = False
     """The program asked for this in a float of 16 bits or fewer, so it needs only that accuracy."""
 
@@ -206,8 +206,8 @@ class Concatenate(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """For operands *inputs, *identities (scalars). Elements and identities are combined in any order,
-    the identities any number of times. The combiner takes all accumulators, then all elements.
+    """Reduces along `axes`, for operands *inputs, *identities (scalars). Elements and identities are combined in any
+    order, the identities any number of times. The combiner takes all accumulators, then all elements.
     """
 
     axes: tuple[int, ...]
@@ -268,12 +268,12 @@ class Dot(Op):
 
 @dataclass(frozen=True)
 class While(Op):
-    """For operands *carries, *invariants. Both graphs take them all; the body returns the next carries."""
+    """A loop, for operands *carries, *invariants. Both graphs take them all; the body returns the next carries."""
 
     condition: Graph
     body: Graph
     trip_count: int | None = None
-    """If it is known."""
+    """The number of iterations, if that is known."""
 
     def result_types(self, operands: Types) -> Results:
         carries = operands[: len(self.body.results)]
@@ -284,7 +284,7 @@ class While(Op):
 
 @dataclass(frozen=True)
 class Case(Op):
-    """For operands index, *arguments. An index that is out of range runs the last branch."""
+    """Runs one branch, for operands index, *arguments. An index that is out of range runs the last branch."""
 
     branches: tuple[Graph, ...]
 
@@ -306,6 +306,6 @@ class Barrier(Op):
 
 @dataclass(frozen=True)
 class Sink(Barrier):
-    """Its operands are computed even if nothing uses them."""
+    """A barrier whose operands are computed even if nothing uses them."""
 
     has_effect = True

@@ -6,7 +6,7 @@ from typing import Any
 
 _VARINT = 0
 _FIXED_BYTES = {1: 8, 5: 4}
-"""By wire type."""
+"""The sizes of fixed-width fields, by wire type."""
 
 
 def varint(stream: BytesIO) -> int:

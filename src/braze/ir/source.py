@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Source(NamedTuple):
     line: str = ""
-    """As "file:line"."""
+    """The place in the user's code, as "file:line"."""
     is_own: bool = False
     """Whether that file is the user's, and not an installed library's."""
     scopes: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 Binary = Callable[[Any, Any], Any]
-"""Of a 32-bit word, and another or a number."""
+"""An operation on a 32-bit word, and another word or a number."""
 
 
 def threefry(words: Sequence[Any], add: Binary, xor: Binary, rotate_left: Binary) -> tuple[Any, Any]:

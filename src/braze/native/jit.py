@@ -157,7 +157,7 @@ def _open_system_libraries() -> None:
 
 
 def _undefined_names(image: llvm.ObjectFileRef) -> Iterator[str]:
-    """From the symbol table of a 64-bit ELF object."""
+    """The names that a 64-bit ELF object uses but does not define, from its symbol table."""
     tables = {name: section.data() for section in image.sections() if (name := section.name()) in _SYMBOL_SECTIONS}
     symbols, names = (tables[name] for name in _SYMBOL_SECTIONS)
     for start, section in struct.iter_unpack("<I2xH16x", symbols):

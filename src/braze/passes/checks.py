@@ -17,7 +17,7 @@ from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite, trace
 from braze.ir.types import I32
 
 _MOST_BYTES = 1 << 20
-"""Of a check's operands, which now live until the last check of its run."""
+"""The limit on a check's operands, which must live until the last check of its run."""
 
 _Check = tuple[Op, tuple[Value, ...]]
 

@@ -24,7 +24,7 @@ from braze.runtime.libraries.matmul import MatrixLayout
 class Bias(NamedTuple):
     value: Value
     position: Expr
-    """In terms of the one axis of the bias."""
+    """Where the bias lies in `value`, in terms of its one axis."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from braze.passes.patterns import function_of, is_broadcast, keep_axes, number, 
 _FEW = 8
 _SHORTEST_ROW, _FEWEST_PAIRS = 1 << 10, 1 << 22
 _LEAST_COST, _LONGEST_CODE = 12, 256
-"""Of computing one term, in instructions and in values."""
+"""Bounds on computing one term: the fewest instructions, and the most values."""
 
 
 def _is_pairwise(terms: Value, consumers: set[Node], graph: Graph) -> bool:

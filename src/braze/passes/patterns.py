@@ -151,7 +151,7 @@ def reachable(roots: Iterable[Node], seen: set[Node]) -> list[Node]:
 
 
 def computable_from(given: Iterable[Value], graph: Graph, allows: Callable[[Node], bool]) -> set[Value]:
-    """Those values, and all that the nodes which it `allows` make of them alone."""
+    """The `given` values, and all that the nodes which it `allows` make of them alone."""
     known = set(given)
     for node in graph.nodes:
         if allows(node) and known.issuperset(node.operands):

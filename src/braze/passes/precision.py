@@ -89,7 +89,7 @@ def _takes_wide(user: Node | None, shared: bool) -> bool:
 
 
 def _reciprocal(divisor: Value) -> float | None:
-    """Of a constant, if both are normal numbers in float32."""
+    """The reciprocal of a constant, if both are normal numbers in float32."""
     fill, tiny = number(divisor), float(np.finfo(F32).smallest_normal)
     return 1 / fill if fill is not None and tiny <= abs(fill) <= 1 / tiny else None
 

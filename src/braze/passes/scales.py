@@ -22,7 +22,7 @@ class Factor(NamedTuple):
     fn: Fn
     """MUL or DIV."""
     value: Value
-    """All of its elements are one scalar."""
+    """A value whose elements are all one scalar."""
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def require_host(host: Host | None, name: str) -> Host:
 
 
 def callbacks_in(thunks: Sequence[Thunk], branches: bool = True) -> Iterator[Callback]:
-    """All of them, or those that lie outside every branch."""
+    """All the callbacks in some thunks, or those that lie outside every branch."""
     for thunk in thunks:
         if isinstance(thunk, LibraryThunk) and isinstance(thunk.call, Callback):
             yield thunk.call

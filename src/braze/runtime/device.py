@@ -62,12 +62,12 @@ class Program(ABC):
 class Device(ABC):
     target: Target
     description: str
-    """For people: "NVIDIA H100 80GB HBM3"."""
+    """A name for people, such as "NVIDIA H100 80GB HBM3"."""
     uuid = ""
-    """Of its GPU, which other devices may share."""
+    """The UUID of its GPU, which other devices may share."""
     pool: MemoryPool
     host_pool: MemoryPool
-    """Of main memory that kernels and copies can reach, as they do the device's own."""
+    """A pool of main memory that kernels and copies can reach, as they do the device's own."""
     sharing = Sharing()
     idle_probe: tuple[int, int] | None = None
     """The address of a C function `int (void *)`, and its argument, as with `cuStreamQuery` and a stream.
@@ -76,9 +76,10 @@ class Device(ABC):
     With one, a caller that may not enter Python can wait for the device without another thread's help.
     """
     quick_download: tuple[int, int] | None = None
-    """Likewise for `int (void *, void *host_destination, void *source, size_t size)`, up to `QUICK_DOWNLOAD_BYTES`.
+    """The address of a C function `int (void *, void *to_host, void *source, size_t size)`, and its first argument.
 
-    It is for a device that has just been seen idle. Unless it returns zero, `download` must do the work.
+    It copies up to `QUICK_DOWNLOAD_BYTES`, for a device that has just been seen idle.
+    Unless it returns zero, `download` must do the work.
     """
 
     def pool_for(self, on_host: bool) -> MemoryPool:

@@ -20,10 +20,10 @@ class Registry(Generic[T]):
     def __init__(self, what: str) -> None:
         self._what, self._lock = what, threading.Lock()
         self.entries: Mapping[str, Mapping[str, T]] = {}
-        """By name and platform. It is replaced and never changed, so readers need no lock."""
+        """The entries by name and platform. The mapping is replaced and never changed, so readers need no lock."""
 
     def add(self, name: str, platforms: Iterable[str], entry: T) -> None:
-        """For every platform, if none is given. A name needs no escaping, so that a program's bytes show it."""
+        """Registers for all platforms if none is given. A name needs no escaping, so that a program's bytes show it."""
         platforms = tuple(platforms) or PLATFORMS
         if not isinstance(name, str) or not re.fullmatch(r"[\w.$-]+", name, re.ASCII):
             raise BrazeError(f"The name of a registered {self._what} has letters, digits and _.$-, unlike {name!r}")

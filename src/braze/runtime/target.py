@@ -8,7 +8,7 @@ from braze.runtime.executable.kernel import MAX_CLUSTER_BLOCKS
 WARP = 32
 """The work items of a GPU that run in lockstep."""
 CORE_REGISTERS = 64 << 10
-"""Of a multiprocessor."""
+"""The 32-bit registers of a multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Target:
 
     @property
     def has_bfloat16_and_tf32(self) -> bool:
-        """On its tensor cores."""
+        """Whether its tensor cores take bfloat16 and TF32."""
         return self.capability >= 80
 
     @property

@@ -35,7 +35,7 @@ class Signature:
         return f"{self.program} takes {count}" + f" ({', '.join(spelled)})" * bool(spelled)
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """In the program's order. Any input may also be named by position, as arg0 or as `np.savez` does, arr_0."""
+        """The inputs in the program's order. Any may be named by position, as arg0 or as `np.savez` does, arr_0."""
         names, values = list(self.inputs), list(_leaves(positional))
         if len(values) > len(names) or (not named and len(values) < len(names)):
             raise BrazeError(f"{self}, but was given {len(values) + len(named)}")

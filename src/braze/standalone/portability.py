@@ -43,7 +43,7 @@ def fitted(saved: Saved, here: Target) -> Executable:
 
 
 def processor_features() -> tuple[str, ...]:
-    """Those of this machine."""
+    """The features of this machine's processor."""
     import llvmlite.binding as llvm
 
     return tuple(sorted(name for name, present in llvm.get_host_cpu_features().items() if present))

@@ -81,7 +81,7 @@ def register(name: str, *platforms: str, aliases: Mapping[int, int] | None = Non
 
 
 def unregister(name: str) -> None:
-    """For every platform. What JAX has compiled already keeps its code."""
+    """Removes the emitter for every platform. What JAX has compiled already keeps its code."""
     EMITTERS.remove(name)
 
 

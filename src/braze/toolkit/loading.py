@@ -58,7 +58,7 @@ def from_cubin(cubin: bytes, name: str, arity: int | None = None, *, packing: Pa
 
 
 def from_fatbin(fatbin: bytes, name: str, arity: int | None = None, *, packing: Packer = None) -> LoaderSpec:
-    """As `from_cubin`. The driver takes the image that suits the GPU."""
+    """Loads a kernel as `from_cubin` does, from the image of a fatbin that suits the GPU."""
     images.check_fatbin(image := _bytes(fatbin))
     return _spec("fatbin", image, name, arity, packing, Contract("cuda"))
 
@@ -179,7 +179,7 @@ def register(name: str, *platforms: str) -> Callable[[Factory], Factory]:
 
 
 def unregister(name: str) -> None:
-    """For every platform. What JAX has compiled already keeps its kernel."""
+    """Removes the kernel for every platform. What JAX has compiled already keeps its kernel."""
     registry.KERNELS.remove(name)
 
 

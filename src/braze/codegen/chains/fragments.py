@@ -59,7 +59,7 @@ def apply(builder: TileBuilder, fn: Fn, *operands: Tile | float, dtype: DType | 
 
 
 def load_operand(kernel: RowKernel, operand: Value, batch: Expr, free: Run, depth: Run) -> Tile:
-    """From an operand [batch, free, depth]."""
+    """Loads a tile of an operand whose axes are [batch, free, depth]."""
     layout = layout_of(operand, batch, free.clamped(operand.shape[1]), depth.clamped(operand.shape[2]))
     return kernel.elements([operand], layout)[0]
 

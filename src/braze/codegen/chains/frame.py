@@ -19,7 +19,7 @@ from braze.runtime.target import WARP
 
 class Turn(NamedTuple):
     number: Expr
-    """In the tile."""
+    """The number of the turn within the staged tile."""
     column: Expr
     excess: Expr
     """Positive in the registers that are past the end of the row."""
@@ -47,12 +47,12 @@ class ChainFrame(RowKernel):
         self.zero = builder.literal(np.zeros((), F32))
 
         self.free_results, self.free_factors = iter(step.writes), iter(operands[len(op.consumers.map.parameters) :])
-        """Each consumer takes its own."""
+        """The results and factors that no consumer has taken yet."""
         self.factors: list[Staged] = []
         self.pivot: Tile | None = None
         self.online_totals: list[Tile] = []
         self.row_totals: dict[int, Tile] = {}
-        """Of each reduction that has finished, by its number among the consumers."""
+        """The totals of each reduction that has finished, by its number among the consumers."""
 
     def run_from(self, first: Expr) -> Run:
         """A thread's columns on the turn that starts at `first`."""

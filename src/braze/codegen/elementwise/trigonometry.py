@@ -15,7 +15,7 @@ _WIDE_SINE = (1, -0.16666666626, 0.0083333311031, -0.00019840867551, 2.75253526e
 """sin(r) / r in r^2, up to r = pi / 2."""
 
 _HALF_PI = (1.5707963, 7.5497894e-08, 5.390303e-15)
-"""In three parts. All are positive, so that taking none of them from negative zero leaves it negative."""
+"""π/2 as three terms. All are positive, so that taking none of them from negative zero leaves it negative."""
 _GPU_LIMIT = 2.0**17
 """Up to here the nearest quarter turn, as float32 finds it, is at most pi / 4 + 0.012 away."""
 _SINE = (-0.16666654, 0.0083321, -0.00019506499)

@@ -43,7 +43,7 @@ class Indices:
             self._known.popitem()
 
     def value(self, expr: Expr, point: Point) -> Value:
-        """For an expression that has been taken `at` the point. A vector if it still varies by element."""
+        """The value of an expression that has been taken `at` the point: a vector, if it still varies by element."""
         if not expr.terms:
             return constant(self.type, expr.constant)
         total = self._sum(expr.terms, point)

@@ -32,11 +32,11 @@ class Prototype:
     cooperative: bool = False
     """Whether all its blocks run at once, as `grid_barrier` needs."""
     min_blocks: int | None = None
-    """If so few blocks at a time on a multiprocessor will do, which lets each have more registers."""
+    """The fewest blocks that a multiprocessor must hold (`minnctapersm`). Fewer lets each have more registers."""
     facts: tuple[Argument, ...] | None = None
-    """For a kernel that serves one launch. It may then have buffers that overlap, or that start anywhere."""
+    """What is known of each argument, if the kernel serves one launch. Its buffers may then overlap or be unaligned."""
     copies: Copies | None = None
-    """Only on a GPU."""
+    """The copies of the kernel that one launch runs side by side, which only a GPU has."""
     whole_lines: bool = False
     tensor_maps: tuple[TensorMap, ...] = ()
     accumulators: int = 0
@@ -70,7 +70,7 @@ class WorkItem(ABC):
     function: Function
     buffers: list[Value]
     scalars: list[Value]
-    """Each is an i64."""
+    """The scalar arguments, each an i64."""
     group: Value
     """The number of this thread's block, an i32."""
     item: Value
@@ -78,7 +78,7 @@ class WorkItem(ABC):
     scratch: Value
     """The address of the memory that the block shares, aligned to 16 bytes."""
     tensor_unit: TensorUnit
-    """Only in a kernel that has accumulators."""
+    """The tensor cores, which only a kernel with accumulators has."""
     vector_adds: Collection[str] = ()
     """The vectors of floats that `atomic` can also add, in a buffer; pairs of 16-bit floats in shared memory too."""
 

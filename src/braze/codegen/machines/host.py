@@ -11,7 +11,7 @@ from braze.runtime.executable.kernel import LoaderSpec
 
 
 def symbol(prototype: Prototype) -> str:
-    """Not the bare name, which might be that of a function in the C library."""
+    """The entry's symbol. The bare name might be that of a function in the C library."""
     return f"kernel.{prototype.name}"
 
 

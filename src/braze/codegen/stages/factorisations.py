@@ -65,7 +65,7 @@ class _Lu(RegisterMatrix):
 
 
 class _Product(RegisterMatrix):
-    """Of given reflections with each line."""
+    """Multiplies each line by given Householder reflections."""
 
     @property
     def steps(self) -> int:

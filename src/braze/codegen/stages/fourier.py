@@ -69,7 +69,7 @@ class _Complex:
 
 
 def _transform(x: Sequence[_Complex]) -> list[_Complex]:
-    """Of a few elements, written out by Cooley and Tukey's method."""
+    """The Fourier transform of a few elements, written out by Cooley and Tukey's method."""
     n = len(x)
     if n == 2:
         return [x[0] + x[1], x[0] - x[1]]
@@ -99,11 +99,11 @@ def _transform_of_odd_prime(x: Sequence[_Complex]) -> list[_Complex]:
 class _Pass:
     radix: int
     count: int
-    """Of small transforms in a line."""
+    """The number of small transforms in a line."""
     span: int
     """The length of the transforms that earlier passes have done."""
     number: Expr
-    """Of the small transform that a register belongs to."""
+    """The index of the small transform that a register belongs to."""
     excess: Expr
     register: Expr
     """Runs along a small transform."""

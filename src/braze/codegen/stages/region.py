@@ -190,7 +190,7 @@ class RegionEmitter:
         return is_plain and split.threads >= WARP and split.axes[-1] in colliding_axes(scatter)
 
     def _store_once(self, stages: Sequence[Stage], layout: Layout, repeat: Expr, part: Expr = ZERO) -> None:
-        """Of the threads that hold the same elements, the one whose `repeat` is zero stores them."""
+        """Stores the stages' results from one of the threads that hold them: the one whose `repeat` is zero."""
         if self._is_private(stages):
             self._store(stages, self._elemental(layout), part, repeat)
         elif stages:

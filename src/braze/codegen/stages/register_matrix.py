@@ -38,7 +38,7 @@ class RegisterMatrix(RowKernel):
         self.element = builder.variable(ir.VECTOR, VECTOR_WIDTH).expr
         self.line = self.first_line + self.line_register
         self.place = (vector * op.team + self.lane) * VECTOR_WIDTH + self.element
-        """Along a line."""
+        """The position along a line of each element that this thread holds."""
         self.peer = builder.variable(ir.UNROLLED, op.blocks).expr if op.blocks > 1 else None
         shared = [self.shared_memory(), self.shared_memory()]
         if self.peer and shared[0]:  # others may write to a block's memory only once it has cleared that

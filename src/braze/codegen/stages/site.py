@@ -21,7 +21,7 @@ class Site:
     builder: TileBuilder
     target: Target
     places: Mapping[Value, Place]
-    """For each value that the stage loads or stores."""
+    """Where each value lies that the stage loads or stores."""
     block: Expr
     thread: Expr
     """These two range over exactly the blocks and threads that the stage asked for."""

@@ -77,7 +77,7 @@ class SubstitutionKernel(RowKernel):
         return self.stack([[each] for each in x], self.row)[0]
 
     def _factors(self, start: Expr, count: int) -> list[Tile]:
-        """At least so many neighbours in shared memory."""
+        """Loads at least `count` neighbouring elements from shared memory."""
         length = _VECTOR_BYTES // self.panel.dtype.itemsize
         element = self.builder.variable(ir.VECTOR, length).expr
         vectors = (self.builder.current(self.panel, start + at + element) for at in range(0, count, length))

@@ -123,7 +123,7 @@ class Combiner:
     steps: tuple[tuple[Literal | ops.Elementwise, tuple[int, ...]], ...]
     results: tuple[int, ...]
     function: Fn | None = None
-    """If that is all it does."""
+    """The one commutative function that it applies, if that is all it does."""
 
     @staticmethod
     def of(graph: Graph) -> Combiner:
@@ -212,7 +212,7 @@ class Exchange:
     source: Expr
     target: Expr
     peer: Expr | None = None
-    """To share the array with a cluster: a register variable that numbers its blocks, each of which gets a copy."""
+    """If a cluster shares the array, a register variable that numbers its blocks, each of which gets a copy."""
 
 
 @dataclass(frozen=True)
@@ -327,7 +327,7 @@ class TileKernel:
 
     body: list[Instruction]
     written: tuple[bool, ...]
-    """For each buffer."""
+    """Whether the kernel writes each of its buffers."""
     symbols: tuple[Var, ...]
     threads: int
     shared_bytes: int = 0

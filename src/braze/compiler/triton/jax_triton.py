@@ -22,7 +22,7 @@ _CONFIGURATIONS, _CONFIGURED_CALL = 2, 1
 _KERNEL, _GRID, _PARAMETERS = 1, (2, 3, 4), 5
 _ARRAY, _BYTES_TO_ZERO = 1, 1
 _SCALAR_BYTES = {2: 1, 3: 4, 4: 4, 5: 8, 6: 8, 7: 4, 8: 8}
-"""For each field of a parameter that is a scalar."""
+"""The size of a scalar parameter, by the number of the field that holds it."""
 
 
 class _KernelField(IntEnum):
@@ -46,7 +46,7 @@ def _child(message: Message, field: int) -> Message:
 
 
 def _chosen(opaque: bytes, target: Target) -> Message:
-    """Of an autotuned kernel's configurations, the first that fits. If none does, its launch says why."""
+    """The first of an autotuned kernel's configurations that fits. If none does, its launch says why."""
     message = protobuf.fields(zlib.decompress(opaque))
     if message[_ONE_CALL]:
         return _child(message, _ONE_CALL)

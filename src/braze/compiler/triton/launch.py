@@ -23,7 +23,7 @@ class TritonKernel(NamedTuple):
     warps: int
     scratch_bytes: int
     global_scratch_bytes: int
-    """For each group."""
+    """The global memory that each block needs as a workspace."""
     cluster: int = 1
 
 

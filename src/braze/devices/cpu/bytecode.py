@@ -32,7 +32,7 @@ class Code:
         self.words = array("q")
         self.most_arguments = 0
         self.python_steps: dict[int, HostStep] = {}
-        """By the position of the RETURN that asks for each."""
+        """The steps that Python runs, by the position of the RETURN that asks for each."""
         self._owners: list[object] = []
         self._steps(prologue)
         self._sequence(executable.thunks)

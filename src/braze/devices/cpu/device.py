@@ -44,7 +44,7 @@ class CpuDevice(Device):
     def __init__(self, target: Target, threads: int, libraries: Mapping[type, Implementation]) -> None:
         self.target = target
         self.libraries: dict[type, Implementation] = {**ROUTINES, ForeignCall: foreign_steps, **libraries}
-        """By the type of descriptor."""
+        """The implementation of each library call, by the type of its descriptor."""
         self._team = start_team(threads, interpreter().library.address("work"))
         self._stream = Stream(target.device)
         self.pool, self.host_pool = main_memory_pool(self._stream), main_memory_pool(self._stream)

@@ -17,7 +17,7 @@ class NativeStep:
     """A slice arrives as its address."""
     groups: int = 1
     owner: object = None
-    """Of the memory that the words point to. It lives as long as the program."""
+    """Whatever owns the memory that the words point to. It lives as long as the program."""
 
 
 @dataclass(frozen=True, slots=True)

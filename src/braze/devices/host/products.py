@@ -23,7 +23,7 @@ _BLOCK_ROWS = 48  # a multiple of every tile's rows and of every vector's length
 _BLOCK_DEPTH_BYTES, _BLOCK_VECTORS = 1536, 16
 _SMALLEST_TASK, _TASKS_PER_CORE = 1 << 19, 4  # multiplications
 _CALL_COST = 1 << 12
-"""Of a task, in multiplications."""
+"""The cost of starting a task, in multiplications."""
 
 
 @once
@@ -106,7 +106,7 @@ class _Product:
         return table.ctypes.data
 
     def _side(self, operand: Operand, summed_is_minor: bool, pitch: int, panel_pitch: int = 0) -> int:
-        """Only the right operand has panels."""
+        """The address of a record that tells tasks how to pack an operand. Only the right one has panels."""
         width, size, packed_size = self._width, operand.dtype.itemsize, max(operand.dtype.itemsize, 4)
         lines, minor = (operand.kept, operand.summed) if summed_is_minor else (operand.summed, operand.kept)
         offsets = _offsets(minor)

@@ -19,7 +19,7 @@ Preamble = record("Preamble", "frame_bytes cluster cooperative")
 READ = "braze_sim_read"
 """ptr (ptr state, i64 address, i64 size, i64 alignment)"""
 WRITE = "braze_sim_write"
-"""As READ, for stores and atomics."""
+"""The name of the guard for stores and atomics, which is called as READ is."""
 PRIVATE = "braze_sim_private"
 """void (ptr state, ptr array, i64 array_size, ptr address, i64 size, i64 alignment), for a thread's own stack."""
 MEET = "braze_sim_meet"

@@ -12,7 +12,7 @@ from braze.runtime.target import WARP
 
 
 def raise_fault(memory: Memory, spec: KernelSpec) -> None:
-    """Also forgets the wave that was abandoned, so that the next launch starts clean."""
+    """Raises the recorded fault. It also forgets the abandoned wave, so that the next launch starts clean."""
     state = memory.state
     if state.fault == Fault.DEADLOCK:
         what = _describe_deadlock(memory)

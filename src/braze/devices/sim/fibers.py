@@ -10,7 +10,7 @@ class Convention:
     switch: tuple[str, ...]
     """The assembly of `switch(state, save, load)`. It leaves its first argument alone, for a new fiber to take."""
     frame_bytes: int
-    """From a suspended stack's pointer to a point aligned to 16 bytes."""
+    """The distance from a suspended stack's pointer to a point aligned to 16 bytes."""
     return_offset: int
 
 

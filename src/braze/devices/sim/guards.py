@@ -7,7 +7,7 @@ from braze.native.builder import Function, Module, Value
 from braze.native.records import View, is_clear, is_set
 
 WRITES_PER_INTERRUPTION = 16
-"""On average. An interruption between a read and a write shows an update that should have been atomic."""
+"""The mean count of writes between interruptions, which show an update that should have been atomic."""
 
 
 def define_guards(module: Module) -> None:

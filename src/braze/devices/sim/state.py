@@ -55,7 +55,7 @@ State = record(
 
 
 def stack_stride(frame_bytes: int, wave_blocks: int) -> int:
-    """With room for signal handlers. The odd pages and lines spread the stacks' ends over the sets of every cache."""
+    """The bytes between stacks, with room for signal handlers. Odd pages and lines spread them over cache sets."""
     frame_bytes = MAX_FRAME_BYTES if wave_blocks == 1 else frame_bytes  # so that most kernels use the same pages
     return round_up(frame_bytes, 8 << 10) + (68 << 10) + 5 * 64
 

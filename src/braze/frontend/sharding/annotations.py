@@ -21,7 +21,7 @@ def whole_layout(type: ItemType) -> Layout:
 
 
 def shardings_in(operation: mlir.Operation, names: Sequence[str] = _ON_RESULTS) -> list[Any]:
-    """By default, those of its results. The list is empty if it has none."""
+    """The shardings that an operation states, by default for its results. The list is empty if it has none."""
     attributes = operation.attributes
     for name in names:
         if name in attributes:
@@ -39,7 +39,7 @@ def boundary_shardings(function: mlir.Operation, side: str, number: int) -> list
 
 
 class Meshes:
-    """Those of one module."""
+    """The meshes of one module."""
 
     def __init__(self, module: mlir.Operation, devices: int) -> None:
         operations = [each for each in module.regions[0].blocks[0].operations if each.operation.name == "sdy.mesh"]
@@ -92,7 +92,7 @@ class Meshes:
         return next((mesh.device_ids[0] for mesh in meshes if len(mesh.device_ids) == 1 and not mesh.axes), None)
 
     def axes_of_groups(self, groups: Any) -> Axes:
-        """Of a `#stablehlo.replica_group_mesh_axes`, which the bindings cannot read."""
+        """The axes of a `#stablehlo.replica_group_mesh_axes`, which the bindings cannot read."""
         head, _, tail = str(groups).rpartition("axes = [#stablehlo.axis_ref")
         if not (name := re.search(r'mesh = @"?([^",]+)', head or tail)) or "sub_axis" in tail:
             raise Refusal(f"a collective among {groups}")

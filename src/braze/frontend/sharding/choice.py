@@ -29,8 +29,9 @@ _MOST_PROPOSALS = 4
 class Array(NamedTuple):
     type: TensorType
     layouts: tuple[Layout, ...]
-    """Those in which an operand exists, the propagated one first. An operand that is one number throughout has none.
-    A result has the one that it should get."""
+    """The layouts in which an operand exists, the propagated one first. An operand that is one number throughout has
+    none. A result has the one that it should get.
+    """
 
 
 def layout_of(dimensions: Dimensions, assignment: Assignment, summed: Sequence[int] = ()) -> Layout:

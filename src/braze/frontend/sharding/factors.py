@@ -39,7 +39,7 @@ class Factors(NamedTuple):
     results: tuple[Dimensions, ...]
 
     def unpadded(self) -> "Factors":
-        """For code that might trip over what padding holds."""
+        """The same factors, for code that would go wrong on what padding holds."""
         return self._replace(roles=tuple(role | Role.EVEN for role in self.roles))
 
 

@@ -36,7 +36,7 @@ class _Transfer(NamedTuple):
 
 
 def _transfers(needs: Sequence[range], shard: int, home: Callable[[int], int]) -> list[_Transfer]:
-    """One for each distance from a place's `home` to a shard that it needs."""
+    """A transfer for each distance from a place's `home` to a shard that it needs."""
     found: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
     for place, need in enumerate(needs):
         for source in range(need.start // shard, ceil_div(need.stop, shard)) if need else ():

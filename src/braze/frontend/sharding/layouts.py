@@ -20,7 +20,7 @@ class Axis(NamedTuple):
     stride: int
     size: int
     ranks: range | tuple[int, ...]
-    """In the order of the mesh."""
+    """The ranks of the mesh's devices, in its order."""
 
     def is_independent_of(self, other: "Axis") -> bool:
         """Whether a device can move along one and keep its place along the other."""
@@ -78,7 +78,7 @@ def groups_along(axes: Axes) -> Groups:
 
 
 def dividing(axes: Axes, extent: int) -> Axes:
-    """As many of the major axes as divide the extent."""
+    """The major axes, as many as divide the extent."""
     while extent % count(axes):
         axes = axes[:-1]
     return axes

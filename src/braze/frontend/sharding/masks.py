@@ -31,7 +31,7 @@ class _Numbers(NamedTuple):
     indexed: list[int]
     vector: int
     batching: dict[int, int]
-    """From dimensions of the indices to those of the operand."""
+    """Maps each batching dimension of the indices to that of the operand."""
 
     @staticmethod
     def of(op: Instruction) -> "_Numbers":

@@ -30,7 +30,7 @@ def is_within(index: Value, extent: int) -> Value:
 
 
 def filled(shard: Value, shape: Shape, layout: Layout, dimensions: list[int], fill: Value) -> Value:
-    """With `fill` in the padding of those dimensions."""
+    """The shard, with `fill` in the padding of those dimensions."""
     for dimension in dimensions:
         if shape[dimension] % count(axes := layout.dimensions[dimension]):
             index = counted_from(offset(axes, shard.shape[dimension]), shard.shape, dimension)
@@ -44,7 +44,7 @@ def only_in_first(value: Value, axes: Axes) -> Value:
 
 
 def pairs_from(sources: np.ndarray, wanted: np.ndarray | bool = True) -> Groups:
-    """Those of a permutation, given each rank's source and whether it wants anything."""
+    """The pairs of a permutation, given each rank's source and whether it wants anything."""
     pairs = np.stack([sources, np.arange(len(sources))], 1)[np.broadcast_to(wanted, sources.shape)]
     return tuple(map(tuple, pairs.tolist()))
 

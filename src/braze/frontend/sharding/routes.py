@@ -18,7 +18,7 @@ class Move(NamedTuple):
 
 
 def _next_axes(have: Axes, want: Axes, may_take: Callable[[Axis], bool]) -> Axes:
-    """Those that a dimension can be cut along next."""
+    """The mesh axes that a dimension can be cut along next."""
     return tuple(takewhile(may_take, want[len(have) :])) if want[: len(have)] == have else ()
 
 
@@ -27,7 +27,7 @@ def _extended(now: Layout, goal: Layout, may_take: Callable[[Axis], bool]) -> tu
 
 
 def _surplus(have: Axes, want: Axes) -> Axes:
-    """From the first axis that is out of place."""
+    """The axes that a dimension must give up: all from the first that is out of place."""
     return have[sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(have, want))) :]
 
 
@@ -119,7 +119,7 @@ def route(source: Layout, goal: Layout) -> tuple[Move, ...]:
 
 @lru_cache(4096)
 def elements_received(shape: Shape, source: Layout, goal: Layout) -> float:
-    """By each device, on the whole route."""
+    """The elements that each device receives on the whole route."""
     if between := stopover(shape, source, goal):
         return elements_received(shape, source, between) + elements_received(shape, between, goal)
     size, total, now = math.prod(padded_shape(shape, source, goal)), 0.0, source

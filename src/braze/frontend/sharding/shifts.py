@@ -74,7 +74,7 @@ def _concatenate(site: Site, *shards: Value) -> Value:
 def _with_halos(
     site: Site, operand: int, shard: Tensor, fill: Tensor, given: Sequence[Window]
 ) -> tuple[Tensor, list[Window]]:
-    """For an operation with a window along each dimension. Also gives the windows for a shard."""
+    """The shard with the halos that a window along each dimension needs, and the windows for that shard."""
     local = list(given)
     for along in _sharded(site, operand):
         if given[along.dimension] != Window():

@@ -11,7 +11,7 @@ from braze.ir.types import TensorType
 
 
 class Site(Instruction):
-    """Its `types` are those of shards. Its operands are in `layouts`, and its results are to be in `made`."""
+    """An instruction on shards. Its operands are in `layouts`, and its results are to be in `made`."""
 
     __slots__ = ("changed", "layouts", "made", "shapes")
 
@@ -36,4 +36,4 @@ class Sharder(NamedTuple):
 
 
 Sharders = Mapping[str, Sharder]
-"""By the names that rules have."""
+"""Sharders, by the names that the rules of their operations have."""

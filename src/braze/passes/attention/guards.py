@@ -78,11 +78,11 @@ class Guard:
         return combine(Fn.SELECT, self.spoilt, np.nan, found) if self.spoilt else found
 
     def statistics(self, found: Value) -> Value:
-        """Those of the program's own logits."""
+        """Turns the library's statistics into those of the program's own logits."""
         return self.with_nans(combine(Fn.ADD, found, self.shift) if self.shift else found)
 
     def value_gradient(self, found: Value, cotangent: Value) -> Value:
-        """With what the blind queries add to it."""
+        """Adds the blind queries' share to the library's gradient of the value."""
         if not self.blind:
             return found
         batch, heads, _, features = found.shape

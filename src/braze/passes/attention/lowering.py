@@ -120,8 +120,8 @@ class _Lowering:
 
 
 def _from_absorbed_rows(op: Attention, inputs: dict[str, Value], query: Value, absorbed: Value) -> Value:
-    """Their share of the key's gradient, which is lost when their queries are zeroed. Zeroing the key gives them
-    the same scores. Such rows are rare, so the call is made only if there are any.
+    """The absorbed rows' share of the key's gradient, which is lost when their queries are zeroed. Zeroing the key
+    gives them the same scores. Such rows are rare, so the call is made only if there are any.
     """
     given, key = inputs | {"query": query, "absorbed": absorbed}, inputs["key"].type
     del given["key"]

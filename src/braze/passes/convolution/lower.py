@@ -23,7 +23,7 @@ _SMALL = {True: 1 << 22, False: 1 << 19}
 _LARGE = 1 << 24
 """From so many, a generated kernel is worth the longer code of strips."""
 _MOST_SHARES = 16
-"""For each result. With more, a spaced image gets its zeros instead, which takes less memory."""
+"""The most shares for each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
 
 def lower_convolutions(graph: Graph, target: Target, *, generate: bool | None = None) -> Graph:

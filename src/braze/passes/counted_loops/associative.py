@@ -35,7 +35,7 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class _Family:
-    """With `Fn.ADD` these are the affine functions of integers. Otherwise a scale is a flag, which keeps the carry."""
+    """Steps that compose: with `Fn.ADD`, affine functions of integers. Otherwise a scale is a flag: keep the carry."""
 
     fn: Fn
     dtype: DType

@@ -15,7 +15,7 @@ from braze.passes.patterns import as_view, is_broadcast
 _SMALL, _MOST_SMALL_PIECES = 1 << 16, 8
 _THIN_WIDTH, _FEW_PIECES = 2, 4
 _LONGEST_PADDED = 1 << 20
-"""Each index along a padded axis is checked."""
+"""The longest padded axis, since each index along it is checked."""
 _CACHED_BYTES = 1 << 20
 """What is read again within this distance comes from a cache."""
 

@@ -32,7 +32,7 @@ from braze.runtime.target import Target
 _LARGEST_RADIX = 16
 _FEWEST_THREADS, _MOST_THREADS = 128, 512
 _STRIP_BYTES = 32
-"""Of each part, for the neighbouring columns that a block transforms together. Half as much still works."""
+"""The bytes of each part that a block takes from neighbouring columns. Half as much still works."""
 _MOST_SEARCHED = 128
 _FEWEST_STORED_BYTES, _MOST_STORED_BYTES = 1 << 20, 1 << 24
 
@@ -45,13 +45,13 @@ class TransformLines(RowOp):
 
     inverse: bool
     radices: tuple[int, ...]
-    """One for each pass over a line, from the largest."""
+    """The radix of each pass over a line, from the largest."""
     lines: int
-    """For each block."""
+    """The lines that each block transforms."""
     kept: int
     """How many of a line's results are stored."""
     width: int
-    """Of the result's third axis. The operands' further columns are dropped."""
+    """The extent of the result's third axis. The operands' further columns are dropped."""
     parts: int = 2
     """One drops the imaginary part."""
     planar: bool = False
@@ -69,7 +69,7 @@ class TransformLines(RowOp):
 
 @cache
 def _radices(length: int, most: int = _LARGEST_RADIX) -> tuple[int, ...] | None:
-    """As few as possible, and then as even."""
+    """The radices that make up `length`: as few as possible, and then as even."""
     if length == 1:
         return ()
     rests = ((radix, _radices(length // radix, radix)) for radix in range(2, most + 1) if length % radix == 0)

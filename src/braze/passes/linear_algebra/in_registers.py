@@ -17,12 +17,12 @@ from braze.runtime.target import WARP, Target
 
 VECTOR_WIDTH = 4
 _THREADS, _USUAL_SHARE, _MOST_BYTES = 256, 8, 640
-"""Of a block; the elements of a line for each thread, if a warp suffices; and its lines with two vectors."""
+"""A block's threads; a thread's elements of a line, if a warp suffices; and the bytes of its lines with two vectors."""
 
 
 @dataclass(frozen=True)
 class InRegisters(RowOp):
-    """For matrices [count, lines, length]. Step k derives a vector from line k, and with it changes the later lines.
+    """Works on matrices [count, lines, length]. Step k derives a vector from line k, which changes the later lines.
 
     The first result has each line as its step found it. Each of the others has a number from every step:
 
@@ -38,11 +38,11 @@ class InRegisters(RowOp):
 
     routine: str
     blocks: int
-    """For each matrix. They are a cluster, unless the routine is `ormqr`."""
+    """The blocks for each matrix. They are a cluster, unless the routine is `ormqr`."""
     team: int
     """The neighbouring threads that share some lines."""
     lines: int
-    """For each team."""
+    """The lines that each team of threads holds."""
 
     @property
     def name(self) -> str:
@@ -91,7 +91,7 @@ def run(op: Linalg, target: Target, lines: Matrices, *others: Matrices) -> list[
 
 
 def _for_each_column(column: Matrices, a: Matrices) -> Matrices:
-    """As a row. A wide matrix has nothing below the diagonal in its further columns, which get the last number."""
+    """The column as a row. A wide matrix's further columns have nothing below the diagonal, and get the last number."""
     return column.transposed.at(column=a[0, :].column_index) if a.shape[-1] > column.shape[-2] else column.transposed
 
 

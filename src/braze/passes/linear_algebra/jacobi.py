@@ -43,7 +43,7 @@ def _scaled(*values: Matrices) -> list[Matrices]:
 
 
 def _phase(value: Matrices) -> Matrices:
-    """Of magnitude one, also for zero."""
+    """The phase as a number of magnitude one, also for zero."""
     if not value.is_complex:
         return where(value < 0, -1, value.filled(1))
     (unit,) = _scaled(value)

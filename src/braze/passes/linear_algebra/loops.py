@@ -9,7 +9,7 @@ from braze.ir.graph import Value, make, trace
 from braze.ir.types import I32
 
 Results = dict[str, Matrices]
-"""Those of a routine, by name."""
+"""The results of a routine, by name."""
 Step = Callable[..., Sequence[Matrices]]
 
 

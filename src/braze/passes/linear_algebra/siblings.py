@@ -12,7 +12,7 @@ from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.replacement import contains
 
 _MOST_BYTES, _MOST_SIBLINGS = 1 << 25, 8
-"""Of one launch. All its results are held at once."""
+"""The limits on one launch. All its results are held at once."""
 
 
 def _levels(graph: Graph) -> dict[Node, int]:

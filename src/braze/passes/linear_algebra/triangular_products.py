@@ -97,13 +97,13 @@ def _cut(extent: int) -> list[range]:
 
 
 def _span(extent: int, is_needless: Callable[[range], bool]) -> range:
-    """From the first part of an axis that is needed to the last. It is never empty."""
+    """The range from the first part of an axis that is needed to the last. It is never empty."""
     needed = [part for part in _cut(extent) if not is_needless(part)] or _cut(extent)[:1]
     return range(needed[0].start, needed[-1].stop)
 
 
 def _panels(node: Node, graph: Graph, transposed: bool) -> list[_Panel]:
-    """Of the product's rows, or of its transpose's."""
+    """The panels of the product's rows, or of its transpose's."""
     (result,), order = node.results, -1 if transposed else 1
     (left, right), (m, n), depth = node.operands[::order], result.shape[1:][::order], node.operands[0].shape[2]
 

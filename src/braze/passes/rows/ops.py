@@ -98,7 +98,7 @@ class StagedOp(RowOp):
     """Works along the rows of matrices."""
 
     threads: int
-    """For each tile: a power of two."""
+    """The threads for each tile: a power of two."""
     held: int
     """The elements for each thread."""
 
@@ -137,7 +137,7 @@ class SortTiles(SortOp):
     """Sorts each tile of each row."""
 
     rows: int
-    """For each block."""
+    """The rows that each block sorts."""
     returned: tuple[int, ...]
     """The operands that have a result."""
 
@@ -175,7 +175,7 @@ class RadixOp(StagedOp):
 
 @dataclass(frozen=True)
 class CountDigits(RadixOp):
-    """For each row, digit and tile."""
+    """Counts the elements that have each digit, in each row and tile."""
 
     def result_types(self, operands: Types) -> Results:
         rows, length = operands[0].shape

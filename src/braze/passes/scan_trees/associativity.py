@@ -22,7 +22,7 @@ from braze.passes.polynomials import Coefficient, Monomial, Polynomial, constant
 _MOST_STEPS = 20_000
 _LOGADDEXP = "logaddexp"
 _SHIFTED_BY_SUMS = (Fn.MAX, Fn.MIN, _LOGADDEXP)
-"""Of floats: adding to the result is adding to every operand."""
+"""The functions of floats for which adding to the result is the same as adding to every operand."""
 _COMPARISONS: dict[Fn, Callable[[float, float], bool]] = {
     Fn.EQ: operator.eq,
     Fn.NE: operator.ne,
@@ -177,7 +177,7 @@ def _joined(kind: Fn | str, operands: Sequence[Polynomial]) -> Polynomial:
 
 
 def _logaddexp_operands(value: Value) -> Sequence[Value] | None:
-    """Those of `jax.numpy.logaddexp`, if `value` is that."""
+    """The operands of `jax.numpy.logaddexp`, if `value` is its result."""
     if function_of(value) is Fn.SELECT and function_of(total := value.operands[1]) is Fn.ADD:
         for pair in total.operands, total.operands[::-1]:
             gap = Fn.SUB, *pair

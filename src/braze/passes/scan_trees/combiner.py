@@ -26,9 +26,9 @@ class Combiner:
 
     axis: int
     types: Sequence[TensorType]
-    """Of each operand, at any level."""
+    """The type of each operand, at any level."""
     results: Mapping[int, Value] = field(default_factory=dict)
-    """By operand."""
+    """The result for each operand, by the operand's index."""
     leaves: Mapping[Value, Leaf] = field(default_factory=dict)
 
     def resized(self, shape: Shape, length: int) -> Shape:

@@ -36,7 +36,7 @@ def guesses(prefixes: Value, top: Level) -> Iterator[tuple[Combiner, list[Value]
     steps = iter(range(_MOST_STEPS))
 
     def ascend(combiner: Combiner, pairs: Elements, depth: int) -> Iterator[tuple[Combiner, list[Value]]]:
-        """From the `pairs` of the elements at `depth`."""
+        """Guesses the levels above `depth`, from the `pairs` of the elements there."""
         known = {0: levels[depth].elements} if depth else {}
         for elements in _matches(combiner, pairs, known, length >> depth, steps):
             extended = _extended(combiner, pairs, elements, length >> depth)

@@ -46,7 +46,7 @@ def before_broadcast(node: Node, ranges: Ranges) -> Replacement:
 
 
 def before_repeat(node: Node, ranges: Ranges) -> Replacement:
-    """Likewise where all operands repeat their elements in one way that is not along whole axes."""
+    """Computes before repeating, where all operands repeat their elements in one way that is not along whole axes."""
     first = node.operands[0]
     if not isinstance(first.op, ops.View) or not 1 < first.operands[0].type.size < first.type.size:
         return None

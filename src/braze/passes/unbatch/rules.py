@@ -66,7 +66,7 @@ def result_cut(node: Node, index: int, digit: Digit) -> Cut | None:
 
 @memoised
 def _projection(shape: Shape, reduced: tuple[int, ...]) -> IndexMap:
-    """From the elements of a reduction's input to the results that they go into."""
+    """Maps the elements of a reduction's input to the results that they go into."""
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
     return IndexMap(shape, linearise([axes(shape)[axis] for axis in kept], [shape[axis] for axis in kept]))
 

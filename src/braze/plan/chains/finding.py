@@ -81,11 +81,11 @@ class End:
 
     @property
     def width(self) -> int:
-        """Of a second product: its results for each row."""
+        """The number of results that a second product has for each row."""
         return self.node.results[0].shape[2 - self.node.operands.index(self.member)]
 
     def coordinates(self, *grouped: Expr) -> list[Expr]:
-        """In the member, for a coordinate in each group."""
+        """The coordinates in the member, given a coordinate in each group."""
         found = [ZERO] * len(self.member.shape)
         for group, flat in zip(self.groups, grouped, strict=True):
             for axis, coordinate in zip(group, delinearise(flat, [self.member.shape[axis] for axis in group])):
@@ -94,7 +94,7 @@ class End:
 
     @cached_property
     def position(self) -> Expr:
-        """In the member, for `axes(shape)`."""
+        """The position in the member, for `axes(shape)`."""
         return linearise(self.coordinates(*axes(self.shape)), self.member.shape)
 
 

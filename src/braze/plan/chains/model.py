@@ -12,7 +12,7 @@ from braze.ir.types import DType, Shape
 from braze.plan.chains.ops import BLOCK_ROWS, QUAD, RESULT_WIDTH, Tiling, depth_vectors, load_width, padded_width
 from braze.runtime.target import CORE_REGISTERS, WARP, Target
 
-_SCHEDULERS = 4  # of a multiprocessor; the cycles below are those of one
+_SCHEDULERS = 4  # A multiprocessor has so many warp schedulers. The cycles below are those of one.
 # Measured on an H200, where the times of a pass's instructions add up rather than overlap.
 _MMA_CYCLES, _LIBRARY_MMA_CYCLES = 7.0, 5.0
 _FRAGMENT_CYCLES = 6.0  # to read the right operand of one from shared memory, which all the blocks of rows share
@@ -40,7 +40,7 @@ class Work:
     cost: int
     """The instructions for each element."""
     side_bytes: int
-    """Of the sides that are as large as the product."""
+    """The bytes of the sides that are as large as the product."""
 
     @property
     def width(self) -> int:
@@ -74,7 +74,7 @@ class Work:
 
 @lru_cache(64)
 def best_tiling(work: Work, target: Target, tuning: Tuning) -> tuple[float, Tiling] | None:
-    """With its time in microseconds. None if no tile fits on the chip."""
+    """The time in microseconds of the best tiling, and that tiling. None if no tile fits on the chip."""
     timed = ((_time(work, tiling, target, tuning), tiling) for tiling in _tilings(work, target, tuning))
     return min(timed, key=lambda pair: pair[0], default=None)
 
@@ -128,7 +128,7 @@ def _time(work: Work, tiling: Tiling, target: Target, tuning: Tuning) -> float:
 
 
 def stored_time(works: list[Work], product_bytes: int, absorbed: bool, target: Target, tuning: Tuning) -> float:
-    """Of the best that can be hoped for if the product is stored.
+    """The best time that can be hoped for if the product is stored.
 
     One kernel then does the whole map and all the reductions, unless the library has `absorbed` them.
     """

@@ -41,7 +41,7 @@ class Tiling:
 
     warps: int
     blocks: int
-    """Of rows, for each warp."""
+    """The blocks of rows that each warp holds."""
     width: int
     """The neighbouring columns that a thread takes on each turn."""
     strips: int
@@ -49,7 +49,7 @@ class Tiling:
     staged: int
     """The columns that are in shared memory at once: a tile."""
     tiles: int
-    """For each block. If a row has more, several blocks each reduce a part of it."""
+    """The tiles that each block takes. If a row has more, several blocks each reduce a part of it."""
     min_blocks: int
 
     @property
@@ -87,7 +87,7 @@ class Reduction:
 class Stored:
     type: TensorType
     position: Expr
-    """In terms of the axes batch, rows and columns."""
+    """Where an element is stored, in terms of the axes batch, rows and columns."""
     inputs = 1
 
 

@@ -31,7 +31,7 @@ class Weight:
     weighted: bool = False
     """Whether it is multiplied by something that varies along a row."""
     same_as: Value | None = None
-    """Its operand, if it only applies one of those factors."""
+    """The operand, if the value only applies one of those factors to that."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from braze.plan.fusion.stage import Stage
 from braze.plan.schedules.schedule import Schedule
 
 _WHOLE = (Op, Graph, TensorType)
-"""These name nothing, and compare by structure."""
+"""The types that name no value or axis, and so compare by structure."""
 
 
 class Key:

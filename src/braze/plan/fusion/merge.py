@@ -39,7 +39,7 @@ def _candidates(kernels: list[KernelStep]) -> list[tuple[tuple[KernelStep, Kerne
             if key in pieces:
                 saved.setdefault((pieces[key], step), 0)
             pieces[key] = step
-    return sorted(saved.items(), key=lambda thread: -max(thread[1], _NEGLIGIBLE))
+    return sorted(saved.items(), key=lambda candidate: -max(candidate[1], _NEGLIGIBLE))
 
 
 def _joined(first: Region, second: Region, scheduler: Scheduler) -> Region | str:

@@ -56,7 +56,7 @@ class Region:
 
     @cached_property
     def ordered_axes(self) -> list[Var]:
-        """From the major to the minor in memory."""
+        """Its axes, from the major to the minor in memory."""
         writes = [write for stage in self.stages for write in stage.writes]
         return axis_order(self.axes, self.loads, writes)
 

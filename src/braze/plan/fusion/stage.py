@@ -38,7 +38,7 @@ class Stage:
     ignores_zeros: bool = False
     """Whether it is a scatter that adds floats to an array without negative zeros, which a zero leaves as it is."""
     why_stored: str = field(default="", compare=False)
-    """For a map that could have been inlined into its users."""
+    """Why a map was not inlined into its users, if it could have been."""
 
     @property
     def axes(self) -> frozenset[Var]:

@@ -46,7 +46,7 @@ def scattered_traffic(access: Access) -> int:
 
 
 def axis_order(axes: Iterable[Var], loads: Sequence[Access], stores: Sequence[Access]) -> list[Var]:
-    """From major to minor. The minor axis is the one along which the least traffic jumps."""
+    """Orders the axes from major to minor. The minor axis is the one along which the least traffic jumps."""
     ordered = sorted(axes, key=lambda axis: axis.key)
     if len(ordered) < 2:
         return ordered

@@ -29,7 +29,7 @@ from braze.plan.steps import (
 )
 
 _LONGEST_SUM = 32
-_NEIGHBOURS = 8  # that are tried of each value's readers
+_NEIGHBOURS = 8  # So many of each value's readers are tried.
 _LARGEST_RECORD_BYTES = 256
 _SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or starting blocks would be the limit
 
@@ -38,7 +38,7 @@ _SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or sta
 class RecordStep(TiledStep):
     batch: Var
     regions: list[Region]
-    """In order. An access that depends on `batch` stays within that record."""
+    """The regions that a thread runs, in order. An access that depends on `batch` stays within that record."""
     threads: int
     per_thread: int
     """The records that each thread takes."""

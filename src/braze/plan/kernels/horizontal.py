@@ -25,7 +25,7 @@ from braze.plan.memory.buffers import Action, Copy, Joint, Placed
 from braze.plan.schedules.scheduler import Scheduler, bytes_moved
 from braze.plan.steps import KernelStep
 
-_MOST_BLOCKS = 1 << 16  # of each of some equal launches. A larger kernel gains nothing
+_MOST_BLOCKS = 1 << 16  # Equal launches that are larger gain nothing from being joined.
 _FEWEST_APART = 12  # small equal steps that are fewer than this rather join those that differ
 _LONGEST_PART, _LONGEST_KERNEL = 400, 2000  # in instructions
 

@@ -27,7 +27,7 @@ class Launch(NamedTuple):
     parameters: tuple[int, ...]
     """For each buffer that the tree names, the parameter that points to it. Parameters never alias."""
     written: tuple[bool, ...]
-    """For each parameter."""
+    """Whether the kernel writes through each parameter."""
 
     def key(self) -> Hashable:
         """Equal for launches that get the same code, as those of equal layers do. It costs less than emitting."""

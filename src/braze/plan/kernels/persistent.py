@@ -25,10 +25,10 @@ from braze.plan.schedules.scheduler import Scheduler, bytes_read
 from braze.plan.schedules.team import TeamScheduler
 from braze.plan.steps import CallStep, KernelStep, Plan
 
-_THREAD_BYTES = 4096  # of private state for a thread that works alone; past its registers that is local memory
-_RELOADED_BYTES = 16 * 1024  # of invariants that are worth copying to shared memory for each of many blocks
-_COPIED_BYTES = 2048  # that a thread copies in the time of a few launches
-_STREAMING_THREADS = 128  # that a multiprocessor needs to copy at speed
+_THREAD_BYTES = 4096  # The state of a thread that works alone. Past its registers, that is local memory.
+_RELOADED_BYTES = 16 * 1024  # The invariants that are worth copying to shared memory for each of many blocks.
+_COPIED_BYTES = 2048  # A thread copies this much in the time of a few launches.
+_STREAMING_THREADS = 128  # A multiprocessor needs so many to copy at speed.
 
 Planner = Callable[[Graph, Scheduler, Sequence[tuple[int, int]]], Plan]
 

@@ -124,7 +124,7 @@ class Assignment:
 
 
 def may_double(body: Plan) -> bool:
-    """Not if it holds loops or branches, since every level of nesting would double the program."""
+    """Whether a loop's body may be unrolled by two. With loops or branches inside, each level would double the code."""
     return not any(isinstance(step, CallStep) and step.bodies for step in body.steps)
 
 

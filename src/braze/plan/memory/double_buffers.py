@@ -1,6 +1,8 @@
-"""A loop with no known count makes two iterations an iteration, if each alone would end by copying large carries back.
+"""Double buffering: a loop with no known count is unrolled by two, if its body would end by copying large carries back.
 
-The second is in a branch, which writes where the first one read.
+    while go(a): a = f(a)      =>      while go(a): b = f(a); if go(b): a = f(b) else: a = b
+
+The second iteration writes where the first one read, so only a loop that ends after an odd number makes the copy.
 """
 
 from braze.cost.tuning import Tuning

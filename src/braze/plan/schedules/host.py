@@ -88,9 +88,7 @@ class HostScheduler(Scheduler):
     def _vectorised(self, region: Region, axes: Axes, most_unroll: int = 1) -> Split:
         accesses = region.loads + [write for stage in region.stages for write in stage.writes]
         jumping = sum(usual_stride(access.position, axes[-1]) > _SHORT for access in accesses if traffic(access) > 64)
-        pays = (
-            region.cost + 8 >= 4 * jumping
-        )  # or else element-by-element accesses would outweigh the vector arithmetic
+        pays = region.cost + 8 >= 4 * jumping  # Otherwise scalar accesses would outweigh the vector arithmetic.
         split = Split(axes, width=min(self._width, floor_power_of_two(axes[-1].extent)) if pays else 1)
         if self._is_large(region) and split.tiles <= min(_FEW_VECTORS, 4 * self._copies(region)):
             return replace(split, unroll=split.tiles)
@@ -117,14 +115,12 @@ class HostScheduler(Scheduler):
         return Split((axis,), unroll=ceil_div(axis.extent, ceil_div(axis.extent, most)))
 
     def _ordered_splits(self, region: Region) -> tuple[list[Split], Split]:
-        """For a scatter whose colliding updates are applied one after another."""
+        """The outer splits and the inner, for a scatter whose colliding updates are applied one after another."""
         outer, inner = partition_axes(region, colliding_axes(region.stages[0]))
         if region.ordered_axes[-1] in outer:  # each pass reads all the indices, so it takes many cache lines of a row
             unroll = min(_SHORT * self._copies(region), 4 * _SHORT) if self._is_large(region) else 1
             return [Split(outer[:-1]), self._vectorised(region, outer[-1:], unroll)], Split(inner)
-        computes = (
-            self._is_large(region) and region.cost > _CHEAP_UPDATE
-        )  # as vectors, whose elements are stored in order
+        computes = self._is_large(region) and region.cost > _CHEAP_UPDATE  # A vector's elements are stored in order.
         return [Split(outer)], self._vectorised(region, inner) if computes else Split(inner)
 
     def _splits(self, region: Region) -> tuple[list[Split], Split]:

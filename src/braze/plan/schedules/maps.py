@@ -59,9 +59,7 @@ class Maps(Measures):
         return Schedule((Split(axes, unroll=unroll, threads=threads, width=width),))
 
     def _walks_records(self) -> bool:
-        """Whether most accesses take one field of neighbouring records. Vector elements would spread a warp over more
-        lines.
-        """
+        """Whether most accesses take one field of neighbouring records, so that vectors would touch more lines."""
         if self.region.size < self.tuning.smallest_tiled_domain or not self.region.axes:
             return False
         minor = self.region.ordered_axes[-1]

@@ -40,11 +40,11 @@ class Measures:
 
     @cached_property
     def most_elements(self) -> int:
-        """For one thread, within the budget for code."""
+        """The most elements that one thread can compute within the budget for code."""
         return floor_power_of_two(self.tuning.code_budget // self.region.cost)
 
     def loads_in_flight(self, usual: int, load_bytes: int) -> int:
-        """For one thread. Narrow loads must be more, or memory's latency is what limits a kernel."""
+        """How many loads a thread starts at once. Narrow ones must be more, or memory's latency limits the kernel."""
         return max(usual, min(self.tuning.bytes_in_flight // load_bytes, 16))
 
     def width(self, axes: Axes, most: int) -> int:

@@ -188,7 +188,7 @@ class Reductions(Spread):
         return candidates
 
     def _row_time(self, rows: int, element_bytes: int, split: Split) -> float:
-        """In units of one thread's time for one element."""
+        """Estimates the time with this split of each row, in units of one thread's time for one element."""
         region = self.region
         held = split.unroll * split.width
         time: float = split.loop * split.unroll * (split.width + 1) * (region.passes if split.loop > 1 else 1)

@@ -34,9 +34,7 @@ EXCHANGE_BYTES = 32 * 1024
 
 @dataclass(frozen=True, eq=False)
 class Split(Record):
-    """Some axes, flattened, and cut into digits: block, loop, unroll, thread and vector element, from major
-    to minor.
-    """
+    """Some axes, flattened and cut into digits. From major to minor: block, loop, unroll, thread, vector element."""
 
     axes: tuple[Var, ...] = ()
     loop: int = 1
@@ -44,9 +42,7 @@ class Split(Record):
     threads: int = 1
     """A power of two."""
     width: int = 1
-    """How many neighbouring elements a thread holds. Only `host` allows a number that does not divide the
-    minor axis.
-    """
+    """How many neighbouring elements a thread holds. Only on `host` need this not divide the minor axis."""
     peel: Expr | None = None
     """For one axis whose rows start anywhere: the elements before a row's first aligned vector.
 
@@ -88,7 +84,7 @@ class Transposition:
 
     threads: int
     width: int
-    """Along the last split."""
+    """The vector width along the last split."""
     other_width: int
     """Along the one before, for the loads that are contiguous that way."""
 
@@ -125,7 +121,7 @@ class Schedule:
 
     @property
     def splits(self) -> tuple[Split, ...]:
-        """From that along which threads are furthest apart to that along which they are neighbours."""
+        """All splits, from that along which threads are furthest apart to that along which they are neighbours."""
         return (*self.outer, self.inner) if self.inner_is_minor else (self.inner, *self.outer)
 
     @property

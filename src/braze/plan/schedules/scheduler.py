@@ -62,7 +62,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def schedule(self, region: Region) -> Schedule:
-        """For a coalesced region."""
+        """Chooses the schedule of a coalesced region."""
 
     @abstractmethod
     def is_ordered(self, stage: Stage) -> bool:

@@ -22,7 +22,7 @@ from braze.runtime.target import WARP
 
 LINE_BYTES = 128
 _L2_BYTES_PER_CYCLE = 20  # for one multiprocessor
-_LATENCY = {True: 30, False: 500}  # of a load from shared memory, and from L2
+_LATENCY = {True: 30, False: 500}  # The cycles of a load from shared memory, and from L2
 SHUFFLE_CYCLES, _EXCHANGE, _BLOCK = 26, 90, 30
 _MOST_TOTALS = 16
 _MOST_HELD = 40  # values that stay in registers throughout the inner loop
@@ -43,9 +43,7 @@ class _Stream:
     steps: dict[Split, tuple[int, float, int, float]] = field(default_factory=dict, compare=False)
 
     def step(self, split: Split) -> tuple[int, float, int, float]:
-        """Along a split: the stride between threads, a thread's accesses, their vector elements, and the waste of a
-        sector.
-        """
+        """Along a split: the stride between threads, a thread's accesses, their width, and the waste of a sector."""
         strides = dict(self.strides)
         varying = [axis for axis in split.axes if axis in strides]
         stride = strides[varying[-1]] if varying else 0
@@ -104,14 +102,14 @@ class Estimator:
         exchanged = kept * self.totals * (warps > 1)
         if exchanged * threads // in_warp * 4 > EXCHANGE_BYTES:
             return math.inf
-        crossings: float = outer_iterations * (kept * self.totals * shuffles + 2 * exchanged + warps * (warps > 1) / 2)
+        exchanges: float = outer_iterations * (kept * self.totals * shuffles + 2 * exchanged + warps * (warps > 1) / 2)
         latency += outer_iterations * self.region.passes * (shuffles * SHUFFLE_CYCLES + _EXCHANGE * (warps > 1))
-        instructions += 2 * crossings
+        instructions += 2 * exchanges
 
         blocks = ceil_div(schedule.blocks, self.cores) * self.sharers
         resident = blocks * max(threads / WARP, 1 / self.sharers)
         busy = max(
-            resident * instructions / 4, resident * (transactions + crossings), blocks * traffic / _L2_BYTES_PER_CYCLE
+            resident * instructions / 4, resident * (transactions + exchanges), blocks * traffic / _L2_BYTES_PER_CYCLE
         )
         # Few large blocks leave a multiprocessor short of warps as they end, or when their registers do not fit.
         busy *= 1 + threads * (kept * self.totals + 24) / (4 << 16)

@@ -10,7 +10,7 @@ import braze
 from braze.runtime.cache.store import digest
 
 _PACKAGES = ("jaxlib", "llvmlite", "ml_dtypes", "numpy", "scipy")
-"""Those that read programs, fold constants or generate code."""
+"""The packages that read programs, fold constants or generate code."""
 
 
 def stamp(path: str | os.PathLike[str]) -> tuple[str, int, int]:

@@ -51,7 +51,7 @@ def _blocks(size: int) -> int:
 class Store:
     directory: Path
     limit: int = DEFAULT_MEGABYTES << 20
-    """In bytes. Zero turns it off."""
+    """The most bytes that it keeps. Zero turns it off."""
 
     @staticmethod
     def from_environment() -> "Store":

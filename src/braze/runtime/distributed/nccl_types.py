@@ -12,4 +12,4 @@ SUMMED_TYPES = {
     "float64": 8,
     "bfloat16": 9,
 }
-"""Each with its `ncclDataType_t`."""
+"""The types that NCCL can add, each with its `ncclDataType_t`."""

@@ -71,7 +71,7 @@ class Network:
         card = {"address": listener.getsockname()[:2], "secret": self._secret, "gpus": list(gpus)}
         job.put(f"braze/{job.process}", json.dumps(card))
         self.places: list[Place] = []
-        """Of the devices of all processes."""
+        """The places of the devices of all processes."""
         for process in range(job.processes):
             card = json.loads(job.get(f"braze/{process}", START_SECONDS) or self._missing(process))
             self.places += [Place(id, process, gpu) for id, gpu in enumerate(card["gpus"], len(self.places))]

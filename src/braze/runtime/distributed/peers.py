@@ -56,7 +56,7 @@ class Peers:
 
     @contextmanager
     def taking_part(self, cancelled: object = False) -> Iterator[None]:
-        """For the time of the run. It stops waiting for its peers if `cancelled` turns true, as it does at exit."""
+        """Takes part in one run. It stops waiting for its peers if `cancelled` turns true, as it does at exit."""
         self._cancelled = cancelled
         try:
             yield

@@ -33,7 +33,7 @@ class Executable:
     """The parameters that the caller gives away, whether or not a result reuses them."""
     flops: int = 0
     transcendentals: int = 0
-    """These two count the program as it was written."""
+    """Like `flops`, this counts the program as it was written."""
     scopes: tuple[str, ...] = ()
     """For each of the thunks' `leaves`, if known, the user's names around its work, as in "Encoder/Dense_0"."""
     partitioning: Partitioning | None = None

@@ -11,7 +11,7 @@ from braze.runtime.executable.parameters import Packing, PackingFunction
 
 Extent3 = tuple[int, int, int]
 Extents = int | Sequence[int]
-"""Along x, and perhaps y and z."""
+"""Extents along x, and perhaps y and z."""
 
 ALIGNMENT = 256
 """Every allocation, and every slice that a kernel receives, starts at a multiple of this."""
@@ -97,7 +97,7 @@ class TensorMap:
     itemsize: int
     extents: Extent3
     strides: tuple[int, int]
-    """Of the last two axes, in bytes like `offset`."""
+    """The strides of the last two axes, in bytes like `offset`."""
     lines: int
     rounds_to_tf32: bool = False
 
@@ -160,7 +160,7 @@ class Contract:
 
     device: str
     architecture: str | None = None
-    """Of the programs that may be compiled with it. Once saved, those may be fitted to another."""
+    """The architecture that a program must be compiled for to use it. A saved program may be fitted to another."""
     parameter_sizes: tuple[int, ...] | None = None
     floats: frozenset[int] = frozenset()
     """The parameters that are known to be floats."""
@@ -169,7 +169,7 @@ class Contract:
     scratch_bytes: int = 0
     cooperative: bool = False
     arguments: tuple[Argument, ...] | None = None
-    """Those of a kernel from Braze's builder, which also numbers its groups along x alone."""
+    """The arguments of a kernel from Braze's builder, which also numbers its blocks along x alone."""
 
 
 class Symbol:
@@ -202,7 +202,7 @@ class LoaderSpec:
     spill_bytes: int = 0
     """What each thread of one of the compiler's own kernels stores for want of registers."""
     registers: int | None = None
-    """Of each thread, if Braze assembled it."""
+    """The registers of each thread, if Braze assembled it."""
 
     @property
     def is_savable(self) -> bool:

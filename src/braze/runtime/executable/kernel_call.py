@@ -33,7 +33,7 @@ class KernelCall:
     items: Extent3 | None
     cluster: Extent3 | None
     scalars: tuple[tuple[str, str], ...]
-    """As `spelled` gives them. Numbers would make calls equal that differ in a type, or in the sign of a zero."""
+    """Scalars as `spelled` gives them. As numbers they would compare equal across types, and signs of zero."""
     scratch_bytes: int | None
     cooperative: bool
     aliases: tuple[tuple[int, int], ...]
@@ -66,7 +66,7 @@ def _tuples(nested: Any) -> Any:
 
 
 def spelled(number: object) -> tuple[str, str]:
-    """Its type and its value. NumPy's types, in capitals, stay apart from Python's."""
+    """A number's type and its value, as text. NumPy's types, in capitals, stay apart from Python's."""
     if isinstance(number, np.generic | np.ndarray) and not number.shape and number.itemsize <= WORD_BYTES:
         if number.dtype.kind in "biufcV":
             return number.dtype.name.upper(), number.tobytes().hex()

@@ -23,7 +23,7 @@ def unchanged(name: str, fields: Fields) -> tuple[str, Fields]:
 
 
 MIGRATIONS: list[Migration] = [unchanged]
-"""From version 1 to 2, from 2 to 3, and so on."""
+"""The steps that take a file from version 1 to 2, from 2 to 3, and so on."""
 
 
 def version() -> int:

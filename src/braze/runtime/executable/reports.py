@@ -18,7 +18,7 @@ from braze.runtime.executable.thunks import (
 
 
 def named_costs(flops: int, transcendentals: int, accessed_bytes: int) -> dict[str, float]:
-    """With XLA's names. As there, a loop counts as one trip, and a choice as its dearest branch."""
+    """The costs under XLA's names. As there, a loop counts as one iteration, and a choice as its dearest branch."""
     return {"flops": float(flops), "transcendentals": float(transcendentals), "bytes accessed": float(accessed_bytes)}
 
 

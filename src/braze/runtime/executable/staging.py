@@ -45,7 +45,7 @@ class _Stager:
     def __init__(self, ring: Slice) -> None:
         self._ring, self._used = ring, 0
         self._runs: Counter[int] = Counter()
-        """Of each site so far."""
+        """How often each site has run so far."""
 
     def sequence(self, thunks: Sequence[Thunk]) -> tuple[Thunk, ...]:
         return tuple(each for thunk in thunks for each in self._staged(thunk))

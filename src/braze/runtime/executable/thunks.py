@@ -101,7 +101,7 @@ def with_sequences(thunk: Thunk, change: Callable[[Sequence[Thunk]], tuple[Thunk
 
 
 def leaves(thunks: Sequence[Thunk]) -> Iterator[KernelThunk | CopyThunk | LibraryThunk]:
-    """All but loops and branches, in order."""
+    """All the thunks but loops and branches, in order."""
     for thunk in thunks:
         if isinstance(thunk, KernelThunk | CopyThunk | LibraryThunk):
             yield thunk

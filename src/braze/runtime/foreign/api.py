@@ -53,9 +53,9 @@ class Context:
     ordinal: int = 0
     stream: int | None = None
     minor_version: int = 0
-    """That the handler was built for."""
+    """The minor version of the API that the handler was built for."""
     states: dict[int, State] = field(default_factory=dict)
-    """By the stage that made each."""
+    """The handler's states, by the stage that made each."""
     scratch: dict[int, Memory] = field(default_factory=dict)
     number: int = field(default_factory=_numbers.__next__)
 

@@ -14,7 +14,7 @@ from braze.native.records import View, is_set, record
 from braze.runtime.foreign.frame import Buffer, Frame
 
 NEEDS_XLA = -1
-"""In place of a handler's error."""
+"""Returned in place of an error by a handler that needs XLA itself."""
 _JUMP_BUFFER = "[64 x i64]"
 """Larger than glibc's `jmp_buf` on any processor."""
 
@@ -24,7 +24,7 @@ Invocation: Any = record("Invocation", "handler:pointer frame:pointer buffers:po
 
 class Entry(NamedTuple):
     address: int
-    """Of `void enter(ptr words, i64, i64)`. The words are an `Invocation`, and the address of each buffer."""
+    """The address of `void enter(ptr words, i64, i64)`. The words are an `Invocation` and the buffers' addresses."""
     escape: int
     library: Library
 

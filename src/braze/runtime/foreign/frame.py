@@ -102,7 +102,7 @@ class FrameMemory:
         return sized(_Attributes, len(ordered), kinds, names, self._array([address for _, address in values]))
 
     def _value(self, value: bytes | Numbers | Sequence[ForeignAttribute]) -> tuple[int, int]:
-        """Its kind and its address."""
+        """The kind and the address of an attribute's value."""
         if isinstance(value, bytes):
             return _STRING, self._span(value)
         if not isinstance(value, Numbers):

@@ -15,7 +15,7 @@ from braze.runtime.foreign.frame import FrameMemory, structure
 from braze.runtime.foreign.registry import TYPES, find_handler
 
 _STAGES = ("instantiate", "prepare", "initialize", "execute")
-"""In the order of their numbers. The first runs when the program is loaded, and the others at each call."""
+"""A handler's stages, by number. The first runs when the program is loaded, and the others at each call."""
 _CAPTURABLE = 1
 """The trait that XLA calls "command buffer compatible"."""
 _METADATA = 1
@@ -46,7 +46,7 @@ def delete_states(states: Iterable[State]) -> None:
 
 
 class Handler:
-    """Only one thread may call it at a time. Its owner must see that `context.states` are deleted at its end."""
+    """An FFI handler, for one thread at a time. Its owner must see that `context.states` are deleted at its end."""
 
     def __init__(self, call: ForeignCall, platform: str, allocate: Callable[[int], Memory], ordinal: int = 0) -> None:
         registration = find_handler(call.target, platform)

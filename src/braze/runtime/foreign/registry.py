@@ -20,7 +20,7 @@ class Registration(NamedTuple):
 
 
 HANDLERS: dict[tuple[str, str], Registration] = {}
-"""By target and platform."""
+"""The registered handlers, by target and platform."""
 TYPES: list[Mapping[str, object]] = []
 """For each type of state, the capsule of its "type_id", and perhaps that of its "type_info"."""
 

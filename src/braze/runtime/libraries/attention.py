@@ -17,7 +17,7 @@ class Part(NamedTuple):
     buffer: int
     """A position among the thunk's operands and then its results."""
     offset: int
-    """In elements."""
+    """Where the tensor starts in its buffer, in elements."""
     tensor: Strided
 
 

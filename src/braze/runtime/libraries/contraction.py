@@ -13,7 +13,7 @@ PART_UNIT = 16
 class Digit(NamedTuple):
     extent: int
     stride: int
-    """In elements. It may be zero or negative."""
+    """The stride, in elements. It may be zero or negative."""
 
 
 Digits = tuple[Digit, ...]
@@ -56,7 +56,7 @@ class Contraction:
     right: Operand
     batch_stride: int
     row_stride: int
-    """Of the result, whose rows are contiguous."""
+    """The row stride of the result, whose rows are contiguous."""
     part_depth: int
     """A multiple of `PART_UNIT`. The sum is cut into parts this long, whose results lie one after another."""
 

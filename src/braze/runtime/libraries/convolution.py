@@ -39,7 +39,7 @@ class Conv:
 
     @property
     def roles(self) -> list[Unknown]:
-        """Of the operands and then the result."""
+        """The roles of the operands and then of the result."""
         every: list[Unknown] = ["image", "filter", "output"]
         return sorted(every, key=lambda role: role == self.unknown)
 

@@ -45,7 +45,7 @@ class MatrixLayout:
         return not any(count % BYTE_PRODUCT_UNIT for count in (self.lines[1], self.leading_stride, self.batch_stride))
 
     def span_bytes(self, batch: int) -> int:
-        """From the first element to the end of the last."""
+        """The bytes from the first element to the end of the last."""
         shape = (batch, self.rows, self.columns)
         last = sum((extent - 1) * stride for extent, stride in zip(shape, self.strides))
         return (last + 1) * self.dtype.itemsize if all(shape) else 0
@@ -92,7 +92,7 @@ class Matmul:
 
     @property
     def buffer_layouts(self) -> dict[str, MatrixLayout]:
-        """In the order of the thunk's operands and result."""
+        """The layout of each buffer, in the order of the thunk's operands and result."""
         layouts = {"A": self.a, "B": self.b}
         if self.beta != 0:
             layouts["C"] = self.d

@@ -23,7 +23,7 @@ class Strided:
 
     @property
     def span_bytes(self) -> int:
-        """From the first element to the end of the last."""
+        """The bytes from the first element to the end of the last."""
         return (
             1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides))
         ) * self.dtype.itemsize

@@ -24,10 +24,10 @@ _DTYPES = {
     **{(code, 8): dtype_named(f"float8_{kind}") for code, kind in enumerate(_FLOAT8_KINDS, len(_KINDS))},
     (_KINDS.index("bool"), 8): dtype_named("bool"),
 }
-"""By DLPack's code and width."""
+"""The element types, by DLPack's code and width."""
 _CODES = {dtype: code for (code, _), dtype in _DTYPES.items()}
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-"""By the name of the capsule."""
+"""Where the tensor starts in a capsule, by the capsule's name."""
 
 
 class _Tensor(ctypes.Structure):
@@ -63,7 +63,7 @@ class SharedArray:
     address: int
     type: TensorType
     strides: Shape | None = None
-    """In elements. None means row-major."""
+    """The strides, in elements. None means row-major."""
 
     @staticmethod
     def lent(address: int, type: TensorType, take_back: Callable[[], object]) -> "SharedArray":
@@ -101,7 +101,7 @@ class SharedArray:
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        """As a dense array of some type of the same width."""
+        """Shows it to NumPy as a dense array of some type of the same width."""
         width = self.type.dtype.itemsize
         spelled = np.dtype(f"u{width}" if width <= 8 else f"c{width}").str
         return {"version": 3, "shape": self.type.shape, "typestr": spelled, "data": (self.address, False)}

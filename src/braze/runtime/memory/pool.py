@@ -37,7 +37,7 @@ class PoolStatistics:
     bytes_in_use: int
     peak_bytes_in_use: int
     bytes_reserved: int
-    """In use or cached."""
+    """The bytes that are in use or cached."""
     allocations: int
     largest_allocation: int
 

@@ -27,7 +27,7 @@ def collect_young() -> None:
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """For as long as any thread is inside."""
+    """Makes garbage collections rare, for as long as any thread is inside."""
     with _thresholds.changed():
         yield
         if len(_thresholds.holders) == 1:

@@ -96,7 +96,7 @@ class Sites:
         self.keep_waiting = mailbox_kernels.ring(self._header, self._staged, None, mailbox.polls)
 
     def launches(self, callback: Callback, thunk: LibraryThunk) -> tuple[list[Launch], list[Launch]]:
-        """Those that make the call, and those that collect its results."""
+        """The launches that make the call, and the launches that collect its results."""
         parts = thunk.operands + thunk.results
         pairs = [(part, Slice(self._staged.allocation, at, part.size)) for part, at in zip(parts, _offsets(callback))]
         return [
@@ -118,7 +118,7 @@ class Mailbox:
         self._header = Header.from_address(self.address)
         self._staging: weakref.WeakSet[_Pinned] = weakref.WeakSet()
         self._runs: deque[tuple[Sites, Host]] = deque()
-        """Those that are not known to have ended, oldest first."""
+        """The runs that are not known to have ended, oldest first."""
         self._last_ended = 0
         """The number of the last run whose end has been enqueued."""
         self._launching, self._is_launching = threading.RLock(), False

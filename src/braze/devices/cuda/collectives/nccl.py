@@ -55,7 +55,7 @@ class Communicators:
     def __init__(self, lane: Context) -> None:
         self._lane, self._lock = lane, threading.Lock()
         self._open: dict[Group, Any] = {}
-        """By the ids of the members."""
+        """The open communicators, by the ids of their members."""
         self._processes: dict[Group, set[int]] = {}
         self._is_watching = False
 
@@ -97,7 +97,7 @@ class Communicators:
                     call_nccl("comm_abort", self._open.popitem()[1])
 
     def enqueue(self, collective: Collective, addresses: Sequence[int], peers: Peers) -> None:
-        """On the operands and then the results."""
+        """Enqueues a collective, given the addresses of its operands and then of its results."""
         group, kind = _group_of(collective, peers), collective.kind
         if (communicator := self._open.get(tuple(peers.places[rank].id for rank in group))) is None:
             raise DeviceError("A collective needs a process that has ended")

@@ -20,7 +20,7 @@ class Session:
 
     @contextmanager
     def among(self, peers: Peers | None) -> Iterator[None]:
-        """While one run is enqueued."""
+        """Takes part among `peers` while one run is enqueued."""
         self._peers = peers = require_peers(peers)
         with peers.taking_part():
             if self._has_nccl:

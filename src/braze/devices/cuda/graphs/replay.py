@@ -109,7 +109,7 @@ class GraphReplay(Replay):
         few = len(steps) <= _NATIVE_REACH and all(isinstance(step, KernelStep) for step in steps)
         self._record.weights, self._record.reach = self._weights.ctypes.data, sum(weights) if few else _NATIVE_REACH
         self._instances: dict[int, InstantiatedGraph] = {}
-        """By the address of their records."""
+        """The instantiated graphs, by the address of their records."""
         self._far_tables: deque[bytes] = deque(maxlen=_REMEMBERED_TABLES)
 
     def enqueue(self) -> None:

@@ -74,7 +74,7 @@ class ConditionalStep(_Step):
     again: KernelStep | None
     """Sets it at the end of a loop's body."""
     inner: list[Step]
-    """All of the above, once for each node."""
+    """Every step inside it, once for each node."""
 
 
 @dataclass(eq=False, slots=True)
@@ -124,7 +124,7 @@ class Lowering:
         self.private_bytes = len(executable.constants)
         """The size of the constants' allocation, which the counters of loops extend."""
         self.arena_bytes = executable.arena_bytes
-        """With room for the workspaces whose size only a library can tell."""
+        """The arena's size, with room for the workspaces whose size only a library can tell."""
         self.steps = self._sequence(executable.thunks)
 
     def _sequence(self, thunks: Sequence[Thunk]) -> list[Step]:

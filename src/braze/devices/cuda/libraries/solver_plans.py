@@ -115,7 +115,7 @@ def _word(argument: Any, bases: Sequence[int], member: int) -> int:
 
 
 class HostPlan(DirectPlan):
-    """For what cuSOLVER lacks."""
+    """Runs on the host a routine that cuSOLVER lacks."""
 
     def __init__(self, call: Linalg, device: Device) -> None:
         self._call, self._device = call, device

@@ -27,7 +27,7 @@ AWAIT_PRODUCERS = "griddepcontrol.wait;"
 """Kernels release their dependents only by ending. Released sooner, those crowd out the kernel that runs."""
 
 _FIRST_RELEASES = {(8, 0): (12, 0), (8, 1): (12, 1), (9, 0): (13, 0)}
-"""Of `ptxas`, for some versions of PTX."""
+"""The first release of `ptxas` that reads each of some versions of PTX."""
 _HOPPER_ONLY = ("wgmma.", "setmaxnreg.", "tensormap.replace")
 """The instructions that sm_90a has and sm_90 lacks."""
 _VERSION = re.compile(r"^[ \t]*\.version\s+(\d+)\.(\d+)", re.MULTILINE)

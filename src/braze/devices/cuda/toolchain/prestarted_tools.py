@@ -65,7 +65,7 @@ class _Standby(threading.Thread):
         self.command, self.identity = command, _identity(command)
         self.process: SimpleQueue[Process | None] = SimpleQueue()
         self.claims: list[Lock] = []
-        """Only the first counts."""
+        """The jobs that have asked for this process. Only the first gets it."""
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self.start()
 
@@ -84,7 +84,7 @@ class _Standby(threading.Thread):
                 process.kill()
 
     def claim(self, job: Lock) -> bool:
-        """Of the threads that try, one succeeds."""
+        """Whether `job` gets this process. If several threads try, just one succeeds."""
         self.claims.append(job)
         self._doorbell.put(None)
         return self.claims[0] is job

@@ -44,7 +44,7 @@ def _strides(array: np.ndarray | SharedArray) -> tuple[TensorType, Shape]:
 
 
 def layout_of(name: str, value: Any, device: Device, stream: int) -> Layout:
-    """That of a matrix, or of a batch of them."""
+    """The layout of a matrix, or of a batch of them."""
     if isinstance(value, Layout):
         return value
     type, strides = _strides(_borrowed(name, value, device, stream))

@@ -27,14 +27,14 @@ _lock = threading.Lock()  # two searches at once would time each other
 class Trial:
     algorithm: Algorithm
     seconds: float | None
-    """For one run. None if it was refused, or its results were not those of the others."""
+    """The time of one run. None if it was refused, or its results were not those of the others."""
 
 
 @dataclass(frozen=True)
 class Tuning:
     algorithm: Algorithm
     trials: tuple[Trial, ...]
-    """In the order of the library's estimates. Empty if the choice came from the cache."""
+    """The algorithms tried, in the order of the library's estimates. Empty if the choice came from the cache."""
 
 
 def autotune(
@@ -77,7 +77,7 @@ def _race(bench: Bench, algorithms: list[Algorithm]) -> dict[Algorithm, float]:
 
 
 def _majority(problem: Problem, samples: dict[Algorithm, Sample]) -> list[Algorithm]:
-    """Those that agree with the first sample that at least half agree with."""
+    """The algorithms that agree with the first sample that at least half agree with."""
     for reference in samples.values():
         agreeing = [algorithm for algorithm, sample in samples.items() if agree(problem, sample, reference)]
         if 2 * len(agreeing) >= len(samples):

@@ -23,14 +23,14 @@ Sample = list[np.ndarray]
 """Parts of each output."""
 
 _PERIOD = 65521
-"""Of the random numbers. It is prime, so that rows seldom repeat."""
+"""The random numbers repeat after so many. It is prime, so that rows seldom repeat."""
 _WINDOWS, _WINDOW_ELEMENTS = 8, 2048
 _MOST_REPEATS, _ENOUGH_PRODUCTS = 16, 1 << 35
 _UNCACHED_BYTES = 96 << 20
 """Repeats take turns with copies of the operands up to this size, since a model's weights are seldom in the cache."""
 _TOLERANCES = {"i32": 0.0, "f64": 2.0**-30, "f32": 2.0**-9}
 _COARSE_TOLERANCE = 2.0**-5
-"""As shares of the largest element. They tell a faulty kernel from another order of summation, and no more."""
+"""Tolerances are shares of the largest element. They only tell a faulty kernel from another order of summation."""
 
 
 @cache
@@ -112,7 +112,7 @@ class Timer:
         self._launch = partial(cuda.cuGraphLaunch, executable, context.stream)
 
     def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """As a plan whose buffers are the bench's."""
+        """Enqueues a run on the bench's own buffers, as a plan would."""
         for turn in self._bench.turns:
             self._bench.operation.enqueue(self._algorithm, turn, self._bench.workspace.address, stream)
 

@@ -52,7 +52,7 @@ def library_version() -> tuple[int, int, int]:
 
 
 def create_handle() -> int:
-    """For the context that is current."""
+    """Creates a handle for the context that is current."""
     library_version()
     return call("create")
 

@@ -118,7 +118,7 @@ class Operation:
         return described
 
     def _settings(self) -> dict[str, int]:
-        """Those that differ from the library's defaults."""
+        """The attributes that differ from the library's defaults."""
         buffers, descriptor = self.problem.buffers, self.problem.descriptor
         settings = {"FAST_ACCUM": int(descriptor.fast_accumulation), "POINTER_MODE": int(bool(self._device_scalars))}
         if aux := buffers.get("aux"):

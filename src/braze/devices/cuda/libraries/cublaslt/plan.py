@@ -41,7 +41,7 @@ class Result:
     bias_gradient: Any = None
     amax: Any = None
     seconds: float | None = None
-    """On the GPU, if the run was profiled."""
+    """The time on the GPU, if the run was profiled."""
 
 
 @cache

@@ -116,7 +116,7 @@ class Descriptor:
     compute: Compute | None = None
     """None is the accurate one for the types: "f64", "i32" or "f32"."""
     scale_type: DTypeLike | None = None
-    """Of alpha and beta. Each combination of types has one, so this is only checked."""
+    """The type of alpha and beta. Each combination of types has one, so this is only checked."""
     transpose_a: Transpose = "none"
     transpose_b: Transpose = "none"
     epilogue: Epilogue = "none"

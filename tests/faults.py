@@ -287,7 +287,7 @@ def holdings():
         in_use = bytes_in_use()
         jax.device_put(0).item()
     for thread in threading.enumerate():
-        if thread.name == "braze-standby":  # it ends with the spare `ptxas`, after a second
+        if thread.name == "braze-prestarted":  # it ends with the spare `ptxas`, after a second
             thread.join()
     counts = {
         "bytes on the device": in_use,

@@ -9,7 +9,7 @@ from graphs import numbers, traced
 
 from braze.codegen.stages import tiled
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.compiler import Options, compile_module
 from braze.ir import build
 from braze.ir.functions import Fn

@@ -32,7 +32,7 @@ from braze.runtime.target import Target
 
 if TYPE_CHECKING:  # compiling an ordinary program needs none of these
     from braze.codegen.footprints import Footprints
-    from braze.codegen.recording import Recording
+    from braze.codegen.relocatable_thunks import Recording
     from braze.codegen.thread_maps import ThreadMap
 
 

@@ -8,7 +8,7 @@ from braze.codegen.assembly import KernelCache
 from braze.codegen.interface import Emitter, KernelTable
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.names import Names
-from braze.codegen.recording import Recording
+from braze.codegen.relocatable_thunks import Recording
 from braze.codegen.user_kernels import build_kernel, kernel_prototype
 from braze.compiler.kernel_cache import kernels_for
 from braze.errors import InvalidProgramError

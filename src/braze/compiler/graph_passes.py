@@ -10,7 +10,7 @@ from braze.ir import ops
 from braze.ir.custom import Custom
 from braze.ir.graph import Graph, Parameter
 from braze.ir.verify import verify
-from braze.passes.attention.lowering import lower_attention
+from braze.passes.attention.lower import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
 from braze.passes.contractions.direct import tile_products
@@ -29,7 +29,7 @@ from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
 from braze.passes.updates import localise_updates
 from braze.passes.variance import one_pass_variance
-from braze.plan.chains.lowering import lower_chains
+from braze.plan.chains.lower import lower_chains
 from braze.runtime.target import Target
 
 _PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})

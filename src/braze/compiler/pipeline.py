@@ -15,7 +15,7 @@ from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.spills import Spills, spills_much
 from braze.devices.cuda.toolchain import RegisterSpillError, prepare_to_assemble
 from braze.frontend import read_module
-from braze.ir.counting import count_arithmetic
+from braze.ir.flops import count_arithmetic
 from braze.ir.graph import Graph, Module
 from braze.passes.memory_budget import within_memory_rule
 from braze.plan.kernels.horizontal import fuse_horizontally
@@ -55,19 +55,19 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     """Regions that spill registers get a second, smaller plan, which is cancelled unless it halves the spill."""
     if target.device == "cuda":
         prepare_to_assemble(target.architecture)
-    model = scheduler_for(target, options.tuning)
-    planned = within_memory_rule(lambda budget: _plan(module, optimise(module.graph, target, options, budget), model))
+    scheduler = scheduler_for(target, options.tuning)
+    planned = within_memory_rule(lambda limit: _plan(module, optimise(module.graph, target, options, limit), scheduler))
     first = _generate(module, planned, cache)
     if not any(map(spills_much, first.executable.kernels)):
         return first
     spills = Spills(first.assignment, first.emitter, first.executable.kernels, cache)
-    if spills.crowded:
-        limit = spills.bytes_in(spills.crowded) // 2
+    if spills.spilling:
+        limit = spills.bytes_in(spills.spilling) // 2
         with suppress(RegisterSpillError):
-            sparing = SpillScheduler(target, options.tuning, spills.crowded)
-            second = _generate(module, _plan(module, planned.graph, sparing), spills, limit)
+            retry = SpillScheduler(target, options.tuning, spills.spilling)
+            second = _generate(module, _plan(module, planned.graph, retry), spills, limit)
             remaining = Spills(second.assignment, second.emitter, second.executable.kernels, None)
-            if remaining.bytes_in(spills.crowded) <= limit:
+            if remaining.bytes_in(spills.spilling) <= limit:
                 return second
     return first
 
@@ -97,8 +97,8 @@ def _check(faults: Iterator[str], subject: str) -> None:
         raise AssertionError(f"Braze has made a mistake in {subject}: {fault}")
 
 
-def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
-    target, plan = model.target, make_plan(graph, model, module.aliases)
+def _plan(module: Module, graph: Graph, scheduler: Scheduler) -> _Planned:
+    target, plan = scheduler.target, make_plan(graph, scheduler, module.aliases)
     assignment = Assignment(module, plan)
     shell = Executable(module.name, target, module.parameters, module.results, (), (), partitioning=module.partitioning)
     constants = pack_constants(assignment.constants, shell.constants_allocation)
@@ -106,8 +106,8 @@ def _plan(module: Module, graph: Graph, model: Scheduler) -> _Planned:
     host_bytes = pack_arena(list(dict.fromkeys(offloaded)), shell.host_arena_allocation)
     shell = replace(shell, host_arrays=module.host_arrays, host_arena_bytes=host_bytes)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
-    if target.is_gpu and model.tuning.fuse:
-        assignment.actions = fuse_horizontally(assignment.actions, model)
+    if target.is_gpu and scheduler.tuning.fuse:
+        assignment.actions = fuse_horizontally(assignment.actions, scheduler)
     if verifies():
         _check(plan_faults(plan, assignment), "the plan")
     shell = replace(shell, constants=constants, arena_bytes=arena_bytes, aliases=module.aliases, donated=module.donated)

@@ -5,7 +5,7 @@ from braze.codegen.generic.kernel import launch_of
 from braze.codegen.generic.recipe import is_small, separate
 from braze.compiler.graph_passes import optimise
 from braze.compiler.options import Options
-from braze.ir.counting import count_arithmetic
+from braze.ir.flops import count_arithmetic
 from braze.ir.graph import Module
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.thunks import KernelThunk

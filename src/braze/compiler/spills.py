@@ -33,7 +33,7 @@ class Spills:
             if steps := [placed.step for placed in action.members if isinstance(placed.step, KernelStep)]:
                 text = FusionEmitter(action, emitter).kernel.text
                 self._kernels += [(identity(step.region), text) for step in steps]
-        self.crowded = {region for region, text in self._kernels if spills_much(self._loaders[text])}
+        self.spilling = {region for region, text in self._kernels if spills_much(self._loaders[text])}
 
     def bytes_in(self, regions: Collection[Identity]) -> int:
         """The bytes that one thread spills, summed over the distinct kernels of these regions."""

@@ -6,7 +6,7 @@ from typing import cast
 
 from braze.codegen.interface import Emitter
 from braze.codegen.names import Names
-from braze.codegen.recording import Recording
+from braze.codegen.relocatable_thunks import Recording
 from braze.compiler.emitter_context import Composite, Context, composite_of, record
 from braze.compiler.triton.jax_triton import JaxTritonEmitter
 from braze.compiler.triton.pallas import PallasTritonEmitter

@@ -53,8 +53,8 @@ class _Clock:
                 communicating += (seconds := _COLLECTIVE_SECONDS + step.bytes / self._bandwidth / _EFFICIENCY)
                 arrivals[step.number] = link_is_free = max(now, link_is_free) + seconds
             elif row.is_control:
-                trips = getattr(row.action, "repeats", None) or 1
-                own, shared, whole = (trips * seconds for seconds in self.times(row))
+                iterations = getattr(row.action, "repeats", None) or 1
+                own, shared, whole = (iterations * seconds for seconds in self.times(row))
                 computing, communicating, now = computing + own, communicating + shared, max(now, link_is_free) + whole
             else:
                 moving = 1e-6 * _MACHINE.price(Work(launches=1, bytes=step.bytes))

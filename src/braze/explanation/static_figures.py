@@ -18,8 +18,8 @@ from braze.ir.source import Source
 from braze.ir.types import F32, F64
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.recompute import is_literal
-from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.records import RecordStep
 from braze.plan.memory.buffers import Copy, Placed
 from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import CallStep, KernelStep
@@ -141,7 +141,7 @@ def _describe_control(step: Step, placed: Placed) -> None:
         step.detail = f"The first {tests} steps are its test" if tests else "Its test comes before it and ends its body"
     else:
         step.kind, step.name = "loop", f"repeat {placed.repeats:,} times"
-        step.detail = "Each turn makes two trips" * (placed.repeats != op.trip_count)
+        step.detail = "Its body holds two iterations" * (placed.repeats != op.trip_count)
 
 
 def _describe_call(step: Step, thunk: LibraryThunk) -> None:

@@ -19,8 +19,8 @@ from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
-from braze.plan.kernels.batches import RecordStep
 from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.records import RecordStep
 from braze.plan.kernels.rows import RowStep
 from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.steps import CallStep, KernelStep, Step, inputs
@@ -69,7 +69,7 @@ class Stops:
     def __init__(self, rows: Sequence[Row], target: Target, tuning: Tuning) -> None:
         self._rows, self._target, self._tuning = rows, target, tuning
         self._users: dict[Value, list[Row]] = defaultdict(list)
-        self._first_rows: dict[Step, Row] = {}  # a body that makes two trips has each step twice
+        self._first_rows: dict[Step, Row] = {}  # a body that makes two iterations has each step twice
         for row in rows:
             if row.step and self._first_rows.setdefault(row.step, row) is row:
                 for value in inputs(row.step):

@@ -13,7 +13,7 @@ from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.recompute import INLINABLE
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import traffic
-from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.records import RecordStep
 from braze.plan.steps import KernelStep, Step, TiledStep
 from braze.runtime.executable.thunks import LibraryThunk, Thunk, accesses
 from braze.runtime.libraries.attention import Sdpa

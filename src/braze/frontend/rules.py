@@ -20,7 +20,7 @@ from braze.frontend import (
     random_bits,
     reductions,
     shapes,
-    sorting,
+    sorts,
     windows,
 )
 from braze.frontend.importer import Rule
@@ -47,7 +47,7 @@ _FAMILIES = (
     random_bits,
     reductions,
     shapes,
-    sorting,
+    sorts,
     windows,
 )
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

@@ -25,10 +25,10 @@ def _written(values: Sequence[Value], position: Value, elements: Sequence[Value]
 
 
 def map_elements(function: Graph, operands: Sequence[Value], captured: Sequence[Value]) -> list[Value]:
-    def step(trip: Value, *values: Value) -> list[Value]:
+    def step(iteration: Value, *values: Value) -> list[Value]:
         results, given = values[: len(function.results)], values[len(function.results) :]
-        arguments = [*_read(given[: len(operands)], trip), *given[len(operands) :]]
-        return _written(results, trip, inline_canonical(function, arguments))
+        arguments = [*_read(given[: len(operands)], iteration), *given[len(operands) :]]
+        return _written(results, iteration, inline_canonical(function, arguments))
 
     blank = [build.undefined(TensorType(operands[0].shape, result.dtype)) for result in function.results]
     return list(build.counted_loop(operands[0].type.size, step, *blank, *operands, *captured))
@@ -46,9 +46,9 @@ def scatter(
     positions = movement.gather(build.iota(bases[0].shape, identity_position(bases[0].shape)), shape, *indexing)
     per_update = [positions, mask or build.full(shape, True), *updates]
 
-    def step(trip: Value, *values: Value) -> list[Value]:
+    def step(iteration: Value, *values: Value) -> list[Value]:
         results, given = values[: len(bases)], values[len(bases) :]
-        position, applies, *update = _read(given[: len(per_update)], trip)
+        position, applies, *update = _read(given[: len(per_update)], iteration)
         arguments = [*_read(results, position), *update, *given[len(per_update) :]]
         # A branch, since the combiner need not even end on an update that is dropped.
         unchanged = trace([each.type for each in arguments], lambda *inside: inside[: len(bases)])

@@ -138,13 +138,13 @@ def map_scalars(function: Graph, operands: Sequence[Value]) -> list[Value]:
     return [result if result.shape else full(operands[0].shape, result) for result in results]
 
 
-def counted_loop(trips: int, step: Callable[..., Sequence[Value]], *operands: Value) -> Sequence[Value]:
-    """The last carries, for operands *carries, *invariants. `step(trip, *operands)` builds the next carries."""
-    first = constant(0, index_type(trips))
+def counted_loop(iterations: int, step: Callable[..., Sequence[Value]], *operands: Value) -> Sequence[Value]:
+    """The last carries, for operands *carries, *invariants. `step(iteration, *operands)` builds the next carries."""
+    first = constant(0, index_type(iterations))
     types = [value.type for value in (first, *operands)]
-    condition = trace(types, lambda trip, *_: [apply(Fn.LT, trip, trips)])
-    body = trace(types, lambda trip, *rest: [apply(Fn.ADD, trip, 1), *step(trip, *rest)])
-    return make(ops.While(condition, body, trips), first, *operands)[1:]
+    condition = trace(types, lambda iteration, *_: [apply(Fn.LT, iteration, iterations)])
+    body = trace(types, lambda iteration, *rest: [apply(Fn.ADD, iteration, 1), *step(iteration, *rest)])
+    return make(ops.While(condition, body, iterations), first, *operands)[1:]
 
 
 @cache

@@ -125,12 +125,12 @@ def _sort(op: ops.Sort, operands: Arrays) -> Arrays:
 
 def _while(op: ops.While, operands: Arrays) -> Arrays:
     carries, invariants = operands[: len(op.body.results)], operands[len(op.body.results) :]
-    trips = 0
+    iterations = 0
     while _run(op.condition, [*carries, *invariants])[0]:
         carries = _run(op.body, [*carries, *invariants])
-        trips += 1
-    if op.trip_count not in (None, trips):
-        raise InvalidProgramError(f"a loop with a trip count of {op.trip_count} ran {trips} times")
+        iterations += 1
+    if op.trip_count not in (None, iterations):
+        raise InvalidProgramError(f"a loop with a trip count of {op.trip_count} ran {iterations} times")
     return carries
 
 

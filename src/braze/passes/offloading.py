@@ -23,7 +23,7 @@ from braze.runtime.libraries.transfer import Transfer
 Flags = tuple[bool, ...]
 """For each of some values, whether it is on the host."""
 _MOST_UNROLLED = 200_000
-"""A device unrolls a loop with transfers, so its trips times its operations must not pass this."""
+"""A device unrolls a loop with transfers, so its iterations times its operations must not pass this."""
 
 
 def _is_computed_on_reading(value: Value) -> bool:
@@ -65,7 +65,7 @@ class _Offloader:
         return ()
 
     def _in_body(self, op: ops.While, operands: Flags) -> Flags:
-        """A carry is on the host if any trip puts it there."""
+        """A carry is on the host if any iteration puts it there."""
         count = len(op.body.results)
         widened = (*_either(operands[:count], self._returned(op.body, operands)), *operands[count:])
         return operands if widened == operands else self._in_body(op, widened)
@@ -152,7 +152,7 @@ def _before_moving(value: Value) -> Value:
 
 
 def _transfer(node: Node, loop: CountedLoop | None, to_host: bool) -> Transfer | None:
-    """For a View, Gather or Scatter of one run of elements, whose start is fixed or moves evenly with the trips."""
+    """For a View, Gather or Scatter of one run of elements, whose start is fixed or has a stride in the loop."""
     op = node.op
     assert isinstance(op, ops.View | ops.Gather | ops.Scatter)
     if isinstance(op, ops.Scatter) and (op.combiner or len(node.results) > 1 or number(node.operands[2]) != 1):
@@ -172,5 +172,5 @@ def _transfer(node: Node, loop: CountedLoop | None, to_host: bool) -> Transfer |
 
 
 def lower_moves(graph: Graph) -> Graph:
-    """No later pass may reorder the trips of a loop, or move work out of one, since transfers count their runs."""
+    """No later pass may reorder the iterations of a loop, or move work out of one, since transfers count their runs."""
     return _Offloader().lowered(graph, (False,) * len(graph.parameters))

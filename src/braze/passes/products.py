@@ -7,10 +7,10 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
 from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, DType, is_float, is_integer
 from braze.passes.library_products import SKINNY, Claim, claim_product, dimensions, library_product
-from braze.passes.long_products import split_long_products
 from braze.passes.padded_products import pad_products
 from braze.passes.patterns import as_view, function_of
 from braze.passes.replacement import contains
+from braze.passes.split_k import split_long_products
 from braze.runtime.target import Target
 
 # Multiplications below which fusing gains more than a library does. Tensor cores make narrow floats cheap there.

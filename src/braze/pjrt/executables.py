@@ -29,7 +29,7 @@ from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.staging import ring_bytes
 from braze.runtime.executable.thunks import foreign_calls
 from braze.runtime.process.garbage_collection import few_collections
-from braze.runtime.recording import Recordable
+from braze.runtime.profiler_hook import Recordable
 from braze.runtime.target import Target
 
 NO_ALIAS = -1

@@ -87,7 +87,7 @@ def _device_count() -> int | None:
 
 def _costs_as_written(text: str) -> dict[str, float]:
     from braze.frontend import read_module
-    from braze.ir.counting import count_arithmetic, count_bytes
+    from braze.ir.flops import count_arithmetic, count_bytes
 
     graph = read_module(text).graph
     return named_costs(*count_arithmetic(graph), count_bytes(graph))

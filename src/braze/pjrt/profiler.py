@@ -11,7 +11,7 @@ from braze.native.records import View, record
 from braze.pjrt.abi import ApiHeader
 from braze.pjrt.table import Handler, Table
 from braze.runtime.device import Device
-from braze.runtime.recording import RECORDERS
+from braze.runtime.profiler_hook import RECORDERS
 
 if TYPE_CHECKING:
     from braze.explanation.timeline import Timeline

@@ -357,7 +357,7 @@ def test_a_failure_in_any_lane_of_a_transfer_is_reported(rig):
             rig.write(rig.allocate(data.size), data)
 
 
-def test_ctrl_c_ends_a_transfer_only_once_no_lane_uses_the_callers_memory(monkeypatch):
+def test_ctrl_c_ends_a_transfer_only_once_no_thread_uses_the_callers_memory(monkeypatch):
     def copy(destination, source, size):
         assert threading.current_thread() is threading.main_thread() or waited_again.wait(60)
         copied.append(size)
@@ -368,9 +368,9 @@ def test_ctrl_c_ends_a_transfer_only_once_no_lane_uses_the_callers_memory(monkey
 
     copied, waited_again, wait = [], threading.Event(), transfers.wait
     monkeypatch.setattr(transfers, "wait", interrupted_wait)
-    monkeypatch.setattr(transfers, "LANES", 2)
+    monkeypatch.setattr(transfers, "COPYING_THREADS", 2)
     with pytest.raises(KeyboardInterrupt):
-        transfers._Lanes(lambda: copy).copy(0, 0, 8 << 20)
+        transfers._ParallelCopier(lambda: copy).copy(0, 0, 8 << 20)
     assert sum(copied) == 8 << 20
 
 

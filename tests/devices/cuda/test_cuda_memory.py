@@ -19,7 +19,7 @@ def test_everything_that_the_device_needs_is_found(rig):
     assert rig.target.capability >= 75 and rig.target.max_scratch_bytes >= 64 * 1024
 
 
-WRAPS_EVERY_RING = transfers.LANES * (transfers.CHUNKS + 1) * transfers.CHUNK_BYTES + 12_345
+WRAPS_EVERY_RING = transfers.COPYING_THREADS * (transfers.CHUNKS + 1) * transfers.CHUNK_BYTES + 12_345
 
 
 @pytest.mark.parametrize("size", [0, 1, 4, 70_001, 3 << 20, (4 << 20) + 1, 7_000_003, WRAPS_EVERY_RING])

@@ -10,7 +10,7 @@ import numpy as np
 
 from braze.codegen.contractions.loaders import as_terms
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from braze.codegen.chains.fragments import Run, Staged
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Tile

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder

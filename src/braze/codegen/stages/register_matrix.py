@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Memory, Tile
@@ -54,9 +54,9 @@ class RegisterMatrix(RowKernel):
                 [*state, *numbers], tiles + builder.select(self.equal(self.number, k), found, self.read(numbers))
             )
 
-        with builder.loop(const(steps // 2)) as trip:
+        with builder.loop(const(steps // 2)) as iteration:
             for turn, memories in enumerate(shared):
-                take(trip * 2 + turn, memories)
+                take(iteration * 2 + turn, memories)
         if steps % 2:
             take(const(steps - 1), shared[0])
         self._store(self.read(state), self.read(numbers), steps)

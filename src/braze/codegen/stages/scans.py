@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from braze.codegen.stages.layout import Grid, Layout, place
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile

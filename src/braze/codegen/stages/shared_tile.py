@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
 from braze.codegen.stages.numbers import Number
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile

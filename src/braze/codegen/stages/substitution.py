@@ -3,7 +3,7 @@ earlier unknowns back from the result.
 """
 
 from braze.codegen.stages.layout import Layout
-from braze.codegen.stages.leaf import RowKernel
+from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Tile
@@ -58,10 +58,10 @@ class SubstitutionKernel(RowKernel):
         if not turn.high:
             return given
         rest = builder.declare(given, filter(ir.is_register, (self.row + self.side).variables))
-        with builder.loop(turn * (_ROWS // _TERMS)) as trip:
+        with builder.loop(turn * (_ROWS // _TERMS)) as iteration:
             within = builder.variable(ir.UNROLLED, _TERMS // length).expr * length
             within += builder.variable(ir.VECTOR, length).expr
-            term = trip * _TERMS + within
+            term = iteration * _TERMS + within
             known = builder.current(self.memory(self.result), self._place(term))
             factors = builder.current(self.panel, self.row * self.width + term)
             builder.assign(rest, builder.contract(factors, known, builder.read(rest), within.variables))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from braze.codegen.chains.kernel import ChainKernel
 from braze.codegen.contractions.kernel import emit_contraction
-from braze.codegen.stages.batches import emit_records
 from braze.codegen.stages.factorisations import emit_factorisation
 from braze.codegen.stages.fourier import FourierKernel
 from braze.codegen.stages.radix import CountKernel, DistributeKernel
+from braze.codegen.stages.records import emit_records
 from braze.codegen.stages.scans import ScanKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.stages.sorted_scatter import RunKernel
@@ -19,7 +19,7 @@ from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
 from braze.plan.chains.ops import ChainPass
 from braze.plan.contractions.step import ContractionStep
-from braze.plan.kernels.batches import RecordStep
+from braze.plan.kernels.records import RecordStep
 from braze.plan.steps import TiledStep
 
 EMITTERS: dict[type, Callable[..., object]] = {

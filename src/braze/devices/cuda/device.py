@@ -9,8 +9,8 @@ import numpy as np
 
 from braze.devices.cuda.callbacks.mailbox import Mailbox, Sites
 from braze.devices.cuda.collectives.copies import GpuMover
-from braze.devices.cuda.collectives.lane import Lane
 from braze.devices.cuda.collectives.session import Session
+from braze.devices.cuda.collectives.stream import CollectiveStream
 from braze.devices.cuda.driver.api import cuda, entry_point
 from braze.devices.cuda.driver.context import REENTERED, Context, EventFence
 from braze.devices.cuda.driver.foreign_streams import CudaSharing
@@ -53,8 +53,8 @@ class CudaDevice(Device):
         return Mailbox(self.context)
 
     @cached_property
-    def lane(self) -> Lane:
-        return Lane(self.context)
+    def collective_stream(self) -> CollectiveStream:
+        return CollectiveStream(self.context)
 
     def _acquire(self, size: int) -> int | None:
         self.context.activate()
@@ -152,7 +152,9 @@ class CudaProgram(Program):
             collectives_in(executable.thunks) if executable.partitioning else (),
             executable.target.has_nccl,
         )
-        self._session = Session(device.context, device.lane, collectives, has_nccl) if collectives else None
+        self._session = (
+            Session(device.context, device.collective_stream, collectives, has_nccl) if collectives else None
+        )
         if not all(map(is_capturable, lowering.steps)):
             self._enqueue = Segmenter(device, device.context, self._table, aliases, self._session).replay(
                 lowering.steps

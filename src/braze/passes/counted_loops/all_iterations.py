@@ -41,7 +41,7 @@ def _is_product(node: Node) -> bool:
     return isinstance(node.op, ops.Dot)
 
 
-def scratch_bytes(nodes: Iterable[Node], loop: CountedLoop) -> int:
+def temporary_bytes(nodes: Iterable[Node], loop: CountedLoop) -> int:
     """The largest tensor that computing `nodes` for all iterations may store on the way."""
     largest = 0
     for node in nodes:

@@ -15,7 +15,7 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make, trace
 from braze.ir.types import BF16, BOOL, F16, F32, F64, DType, TensorType, is_float, is_integer
-from braze.passes.counted_loops.all_iterations import Batch, is_movable, scratch_bytes
+from braze.passes.counted_loops.all_iterations import Batch, is_movable, temporary_bytes
 from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.patterns import function_of, number, reachable, without_reshape
 
@@ -155,7 +155,7 @@ def as_scans(loop: CountedLoop) -> Sequence[Value] | None:
         return None
     wanted = [*loop.stacks.values(), *(body.results[each.carry] for each in recurrences)]
     nodes = reachable([value.node for value in wanted], {parameter.node for parameter in body.parameters})
-    if not all(map(is_movable, nodes)) or 2 * scratch_bytes(nodes, loop) > loop.most_bytes:
+    if not all(map(is_movable, nodes)) or 2 * temporary_bytes(nodes, loop) > loop.most_bytes:
         return None
     batch = Batch(loop, {})
     results = {index: build.constant(c.after(count), loop.carries[index].dtype) for index, c in loop.counters.items()}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from braze.ir import ops
 from braze.ir.graph import Node, Value
-from braze.passes.counted_loops.all_iterations import Batch, is_movable, scratch_bytes, work
+from braze.passes.counted_loops.all_iterations import Batch, is_movable, temporary_bytes, work
 from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, read_row
 from braze.passes.patterns import reachable
 
@@ -28,7 +28,7 @@ def _candidates(loop: CountedLoop) -> set[Value]:
             continue
         if node.results[0] not in loop.varying:
             depths.update(dict.fromkeys(node.results, 0))
-        elif scratch_bytes([node], loop) <= budget:
+        elif temporary_bytes([node], loop) <= budget:
             depth = chain_cost(node) + max(depths[operand] for operand in node.operands)
             size = bytes_of(node.results)
             if work(node) or any(
@@ -50,18 +50,18 @@ def _values_to_read(loop: CountedLoop) -> list[Value]:
     needed = {*body.results, *(operand for node in body.effects for operand in node.operands)}
     moved: set[Node] = set()
     read: list[Value] = []
-    budget, stored, scratch = loop.most_bytes, 0, 0
+    budget, stored, temporary = loop.most_bytes, 0, 0
     for node in reversed(body.nodes if candidates else ()):
         for value in filter(needed.__contains__, node.results):
             size = value.type.nbytes * (loop.iterations if value in loop.varying else 1)
             shared = node in moved and value not in loop.repeatable and not isinstance(node.op, ops.View)
-            if shared or (value in candidates and stored + size + scratch <= budget):
+            if shared or (value in candidates and stored + size + temporary <= budget):
                 read.append(value)
                 stored += size
-                scratch = max(scratch, scratch_bytes(reachable([node], moved), loop))
+                temporary = max(temporary, temporary_bytes(reachable([node], moved), loop))
             else:
                 needed.update(node.operands)
-    return read[::-1] if stored + scratch <= budget else []
+    return read[::-1] if stored + temporary <= budget else []
 
 
 def hoist(loop: CountedLoop) -> Sequence[Value] | None:

@@ -16,7 +16,7 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline
 from braze.ir.types import I32
-from braze.passes.counted_loops.all_iterations import Batch, is_movable, scratch_bytes, work
+from braze.passes.counted_loops.all_iterations import Batch, is_movable, temporary_bytes, work
 from braze.passes.counted_loops.loop import CountedLoop, bytes_of, empty_rows, repeated_cost, write_row
 from braze.passes.counted_loops.sums import Accumulation, Term, WiderTypes, find_accumulations
 from braze.passes.patterns import reachable, without_reshape
@@ -39,7 +39,7 @@ class _Cut:
     stored: dict[Value, None] = field(default_factory=dict)
     below: set[Node] = field(default_factory=set)
     stored_bytes: int = 0
-    scratch: int = 0
+    temporary: int = 0
 
     def needs(self, values: Iterable[Value]) -> tuple[list[Node], list[Value]]:
         """Returns the further nodes to move and values to store, if `values` are to be known below the loop."""
@@ -63,9 +63,9 @@ class _Cut:
             return False
         return value.operands[0] in self.stored or value.operands[0].type.size <= value.type.size
 
-    def move(self, nodes: Sequence[Node], values: Sequence[Value], scratch: int = 0) -> None:
+    def move(self, nodes: Sequence[Node], values: Sequence[Value], temporary: int = 0) -> None:
         self.below.update(nodes)
-        self.scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
+        self.temporary = max(self.temporary, temporary_bytes(nodes, self.loop), temporary)
         self.stored.update(dict.fromkeys(values))
         self.stored_bytes += bytes_of(values) * self.loop.iterations
 
@@ -76,9 +76,9 @@ class _Cut:
         self.keep([value])
         self.stored[value] = None
 
-    def fits(self, nodes: Sequence[Node] = (), values: Sequence[Value] = (), scratch: int = 0) -> bool:
-        scratch = max(self.scratch, scratch_bytes(nodes, self.loop), scratch)
-        return self.stored_bytes + bytes_of(values) * self.loop.iterations + scratch <= self.loop.most_bytes
+    def fits(self, nodes: Sequence[Node] = (), values: Sequence[Value] = (), temporary: int = 0) -> bool:
+        temporary = max(self.temporary, temporary_bytes(nodes, self.loop), temporary)
+        return self.stored_bytes + bytes_of(values) * self.loop.iterations + temporary <= self.loop.most_bytes
 
 
 def _terms(sums: Sequence[Accumulation]) -> list[Term]:
@@ -124,9 +124,9 @@ def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[l
     cut = _cut(loop, candidates, loop.stacks.keys())
     sums, stacks = [], set()
     for accumulation in candidates:
-        (nodes, new), scratch = cut.needs(accumulation.inputs), loop.iterations * accumulation.bytes_per_iteration
-        if _pays_to_sum_below(accumulation, new) and cut.fits(nodes, new, scratch):
-            cut.move(nodes, new, scratch)
+        (nodes, new), temporary = cut.needs(accumulation.inputs), loop.iterations * accumulation.bytes_per_iteration
+        if _pays_to_sum_below(accumulation, new) and cut.fits(nodes, new, temporary):
+            cut.move(nodes, new, temporary)
             sums.append(accumulation)
     for index, value in sorted(loop.stacks.items(), key=lambda item: item[1].node.serial):
         if value not in cut.stored:

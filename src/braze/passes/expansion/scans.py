@@ -90,8 +90,8 @@ def _prefixes(combiner: Graph, values: Sequence[Value], axis: int) -> Sequence[V
     def earlier(distance: int) -> list[Value]:
         return _along(values, axis, length, lambda i: i - minimum(i, const(distance)))
 
-    def block_elements(lane: int) -> list[Value]:
-        return _along(values, axis, whole_blocks, lambda block: block * _BLOCK + lane)
+    def block_elements(place: int) -> list[Value]:
+        return _along(values, axis, whole_blocks, lambda block: block * _BLOCK + place)
 
     prefixes = values
     for distance in range(1, min(_BLOCK, length)):
@@ -99,7 +99,7 @@ def _prefixes(combiner: Graph, values: Sequence[Value], axis: int) -> Sequence[V
     if not whole_blocks:
         return prefixes
     totals = block_elements(0)
-    for lane in range(1, _BLOCK):
-        totals = build.map_scalars(combiner, [*totals, *block_elements(lane)])
+    for place in range(1, _BLOCK):
+        totals = build.map_scalars(combiner, [*totals, *block_elements(place)])
     carried = _along(_prefixes(combiner, totals, axis), axis, length, lambda i: (i // _BLOCK - 1) % whole_blocks)
     return combined_from(_BLOCK, position, carried, prefixes)

@@ -26,7 +26,7 @@ class Placement:
 
 
 def placements(node: Node) -> list[Placement] | None:
-    """A placement for each axis of the base, if the Scatter has that form and one box has the same starts throughout."""
+    """A placement for each axis of the base, if the Scatter has that form and each box has one set of starts."""
     op, shape = node.op, node.results[0].shape
     assert isinstance(op, ops.Scatter)
     position = op.map.position

@@ -26,7 +26,7 @@ _SMALLEST, _SMALLEST_IN_BATCH, _LARGE_BATCH = 17, 12, 256
 """For smaller matrices, Jacobi's method is quicker."""
 _PROBES_IN_ALL = 1 << 15
 """With fewer eigenvalues than this, each interval is cut in more than two, to fill the GPU."""
-_TERMS_A_TRIP = 8
+_UNROLLED_TERMS = 8
 # These are fractions of a bound on the spectrum.
 _LEAST_GAP, _NUDGE, _RESOLUTION = 2.0**-43, 2.0**-23, 2.0**-54
 _MOST_ATTEMPTS = 24
@@ -64,17 +64,17 @@ def _previous(column: Matrices) -> Matrices:
 def _count_below(x: Matrices, diagonal: Matrices, squares: Matrices) -> Matrices:
     """The changes of sign among the leading principal minors of the matrix less x, by Sturm's theorem."""
 
-    def trip(k: Matrices, minor: Matrices, before: Matrices, count: Matrices, *given: Matrices) -> list[Matrices]:
+    def iteration(k: Matrices, minor: Matrices, before: Matrices, count: Matrices, *given: Matrices) -> list[Matrices]:
         x, diagonal, squares = given
-        for term in range(_TERMS_A_TRIP):
-            at = k * _TERMS_A_TRIP + term
+        for term in range(_UNROLLED_TERMS):
+            at = k * _UNROLLED_TERMS + term
             minor, before = (diagonal.at(at) - x) * minor - squares.at(at) * before, minor
             count += (~(minor < 0).equals(before < 0)).converted(I32)
         scale = where((minor.largest_part + before.largest_part) < 2.0**-200, 2.0**500, x.filled(1))
         return [minor * scale, before * scale, count]
 
     carries = [x.filled(1), x.filled(0), Matrices.full(x.shape, 0, I32)]
-    return repeat(diagonal.shape[-2] // _TERMS_A_TRIP, trip, carries, x, diagonal, squares)[2]
+    return repeat(diagonal.shape[-2] // _UNROLLED_TERMS, iteration, carries, x, diagonal, squares)[2]
 
 
 def _eigenvalues(diagonal: Matrices, beside: Matrices) -> Matrices:
@@ -82,7 +82,7 @@ def _eigenvalues(diagonal: Matrices, beside: Matrices) -> Matrices:
     *batch, n, _ = diagonal.shape
     probes = min(floor_power_of_two(max(_PROBES_IN_ALL // math.prod(diagonal.shape), 1)), WARP)
     # Spare rows add only eigenvalues that are too large to count. No square is zero, or a zero minor would stay so.
-    row = Matrices.full((*batch, round_up(n, _TERMS_A_TRIP), 1), 0, I32).row_index
+    row = Matrices.full((*batch, round_up(n, _UNROLLED_TERMS), 1), 0, I32).row_index
     padded = where(row < n, diagonal.at(row), 1.5), (beside * beside).at(row - 1).maximum(2.0**-120)
 
     def narrow(_: Matrices, low: Matrices, width: Matrices, *padded: Matrices) -> list[Matrices]:

@@ -14,7 +14,7 @@ from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline, make, trac
 from braze.passes.patterns import Rewriter, rounds_by_context
 
 _NEGLIGIBLE_BYTES = 1 << 16
-_SPARSE, _USUAL_TRIPS = 4, 8
+_SPARSE, _USUAL_ITERATIONS = 4, 8
 _FREE = (Parameter, ops.Constant, ops.Undefined, ops.Iota, ops.View)
 
 
@@ -29,7 +29,7 @@ def _is_worth_keeping(value: Value, bytes_read: int, most_bytes: float) -> bool:
     return value.type.nbytes <= max(min(bytes_read, most_bytes), _NEGLIGIBLE_BYTES)
 
 
-def _sampled(graph: Graph, trips: int) -> set[Value]:
+def _sampled(graph: Graph, iterations: int) -> set[Value]:
     """Large elementwise results of which all iterations together read only a small part, such as a diagonal."""
     needed: dict[Value, int] = {result: result.type.size for result in graph.results}
     for node in reversed(graph.nodes):
@@ -40,14 +40,14 @@ def _sampled(graph: Graph, trips: int) -> set[Value]:
     large = (
         value for value in needed if isinstance(value.op, ops.Elementwise) and value.type.nbytes > _NEGLIGIBLE_BYTES
     )
-    return {value for value in large if _SPARSE * trips * needed[value] <= value.type.size}
+    return {value for value in large if _SPARSE * iterations * needed[value] <= value.type.size}
 
 
 def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Value]:
     """Returns the values to compute before the loop: the last that are worth keeping on each invariant path."""
     bytes_read = {p: p.type.nbytes for p in graph.parameters[len(op.body.results) :]}
     worthwhile: set[Value] = set()
-    sampled = _sampled(graph, op.trip_count or _USUAL_TRIPS)
+    sampled = _sampled(graph, op.trip_count or _USUAL_ITERATIONS)
     shared: set[Value] = set()  # views of a value that must not be computed both inside and outside
     for node in graph.nodes:
         if type(node.op) is Parameter or not all(operand in bytes_read for operand in node.operands):

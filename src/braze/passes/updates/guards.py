@@ -11,7 +11,7 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
 from braze.passes.patterns import function_of
-from braze.passes.updates.chains import is_update, private_versions
+from braze.passes.updates.versions import is_update, private_versions
 
 
 def _choices(graph: Graph) -> dict[Value, Value]:

@@ -8,9 +8,9 @@ from braze.passes.memory_budget import MemoryBudget
 from braze.passes.replacement import contains
 from braze.passes.simplification.simplify import simplify
 from braze.passes.updates.guards import guard_updates
+from braze.passes.updates.prefixes import trim_scatters
 from braze.passes.updates.scanned import carry_scanned_operands
 from braze.passes.updates.sparse_sums import add_in_place
-from braze.passes.updates.trimming import trim_scatters
 from braze.passes.updates.windows import update_through_windows
 
 

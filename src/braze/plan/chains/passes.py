@@ -13,8 +13,8 @@ from braze.ir.types import F32, Shape
 from braze.passes.contractions.extremes import first_extreme
 from braze.passes.patterns import as_expression, is_broadcast
 from braze.passes.precision import precision, wide_combiner
-from braze.plan.chains.finding import Chain, End, Side
-from braze.plan.chains.landing import find_landing, is_own_total
+from braze.plan.chains.chain import Chain, End, Side
+from braze.plan.chains.epilogue import find_landing, is_own_total
 from braze.plan.chains.model import Work
 from braze.plan.chains.ops import ChainPass, Consumer, Consumers, Pivot, Reduction, SecondProduct, Stored, Tiling
 from braze.plan.chains.scalars import ChainMap

@@ -11,7 +11,7 @@ from braze.ir.indexing import IndexMap
 from braze.ir.types import F32, TensorType
 from braze.passes.patterns import reachable
 from braze.passes.precision import precision
-from braze.plan.chains.finding import Chain, End, Side
+from braze.plan.chains.chain import Chain, End, Side
 from braze.plan.chains.softmax import Softmax
 
 

@@ -14,7 +14,7 @@ from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables
 from braze.ir.types import BF16, F16, F32
 from braze.passes.patterns import as_view, function_of, unguarded, varying_axes
-from braze.plan.chains.finding import Chain, End, Side
+from braze.plan.chains.chain import Chain, End, Side
 from braze.plan.chains.ops import PIVOT_SLACK
 
 _TYPES = BF16, F16, F32

@@ -26,14 +26,14 @@ def _smaller(tuning: Tuning) -> Tuning:
 
 
 class SpillScheduler(GpuScheduler):
-    """Every region but the `crowded` ones is planned as before, so that its kernel need not be compiled again."""
+    """Every region but the `spilling` ones is planned as before, so that its kernel need not be compiled again."""
 
-    def __init__(self, target: Target, tuning: Tuning, crowded: Collection[Identity]) -> None:
+    def __init__(self, target: Target, tuning: Tuning, spilling: Collection[Identity]) -> None:
         super().__init__(target, tuning)
-        self._crowded, self._sparing = crowded, GpuScheduler(target, _smaller(tuning))
+        self._spilling, self._frugal = spilling, GpuScheduler(target, _smaller(tuning))
 
     def schedule(self, region: Region) -> Schedule:
-        if identity(region) not in self._crowded:
+        if identity(region) not in self._spilling:
             return super().schedule(region)
-        schedule = self._sparing.schedule(region)
+        schedule = self._frugal.schedule(region)
         return replace(schedule, min_blocks=schedule.min_blocks or 1)  # or `ptxas` may spill to raise the occupancy

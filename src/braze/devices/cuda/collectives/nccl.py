@@ -52,8 +52,8 @@ def _group_of(collective: Collective, peers: Peers) -> Group:
 class Communicators:
     """There is one for each group of devices, for as long as the process lasts."""
 
-    def __init__(self, lane: Context) -> None:
-        self._lane, self._lock = lane, threading.Lock()
+    def __init__(self, context: Context) -> None:
+        self._context, self._lock = context, threading.Lock()
         self._open: dict[Group, Any] = {}
         """The open communicators, by the ids of their members."""
         self._processes: dict[Group, set[int]] = {}
@@ -78,7 +78,7 @@ class Communicators:
         if peers.network and any(each.gpu == own.gpu and each.process != own.process for each in peers.network.places):
             # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             os.environ.setdefault("NCCL_HOSTID", f"{own.gpu}-{own.process}")
-        self._lane.activate()
+        self._context.activate()
         name = peers.meet(group, bytes(call_nccl("get_unique_id")) if peers.rank == group[0] else b"")
         identity = call_nccl("UniqueId.from_buffer", bytearray(name))
         return call_nccl("comm_init_rank", len(group), identity, group.index(peers.rank))
@@ -89,7 +89,7 @@ class Communicators:
             return
         with suppress(DeviceError):
             time.sleep(GRACE_SECONDS / 2)  # in which this device's thread enqueues the rest of its run
-            enqueued = EventFence(self._lane)
+            enqueued = EventFence(self._context)
             time.sleep(GRACE_SECONDS / 2)
             if not enqueued.reached() or self._lock.locked():
                 blame(DeviceError(f"A collective needs process {process}, which has ended"))
@@ -101,9 +101,9 @@ class Communicators:
         group, kind = _group_of(collective, peers), collective.kind
         if (communicator := self._open.get(tuple(peers.places[rank].id for rank in group))) is None:
             raise DeviceError("A collective needs a process that has ended")
-        rest = communicator, int(self._lane.stream)
+        rest = communicator, int(self._context.stream)
         sent, received = collective.routes(peers.rank)
-        self._lane.activate()
+        self._context.activate()
         with self._lock, _as_one_launch():
             for piece, source, destination in zip(collective.pieces, addresses, addresses[len(collective.pieces) :]):
                 size = piece.nbytes

@@ -18,8 +18,8 @@ from braze.runtime.process.service_threads import if_threads_start
 CHUNK_BYTES = 4 << 20
 CHUNKS = 3
 _STAGING_ALIGNMENT = 256
-_BYTES_PER_LANE = 2 << 20
-LANES = min(8, len(os.sched_getaffinity(0)))
+_BYTES_PER_THREAD = 2 << 20
+COPYING_THREADS = min(8, len(os.sched_getaffinity(0)))
 
 Copy = Callable[[int, int, int], None]
 """Takes a destination, a source and a size."""
@@ -33,7 +33,7 @@ def _outlast(helpers: list[Future[None]]) -> None:
         wait(helpers)
 
 
-class _Lanes:
+class _ParallelCopier:
     """One core copies at a fraction of the speed of the bus, and more slowly still into fresh pages.
 
     So a large transfer is cut into long stretches, each with a thread and a ring of its own. Threads that shared each
@@ -41,10 +41,10 @@ class _Lanes:
     """
 
     def __init__(self, new_ring: Callable[[], Copy]) -> None:
-        self._new_ring, self._helpers = new_ring, ThreadPoolExecutor(LANES, "braze-copy")
+        self._new_ring, self._helpers = new_ring, ThreadPoolExecutor(COPYING_THREADS, "braze-copy")
         self._idle_rings: list[Copy] = []
 
-    def _lane(self, destination: int, source: int, size: int) -> None:
+    def _copy_part(self, destination: int, source: int, size: int) -> None:
         """It waits for no other, which may be suspended under a signal handler that waits for this one."""
         try:
             ring = self._idle_rings.pop()
@@ -56,16 +56,16 @@ class _Lanes:
             self._idle_rings.append(ring)
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        count = min(LANES, size // _BYTES_PER_LANE)
+        count = min(COPYING_THREADS, size // _BYTES_PER_THREAD)
         if count < 2:
-            return self._lane(destination, source, size)
+            return self._copy_part(destination, source, size)
         stretch, helped = round_up(size // count, _STAGING_ALIGNMENT), list[Future[None]]()
         try:
             with if_threads_start():
                 for start in range(0, size, stretch)[: count - 1]:
-                    helped.append(self._helpers.submit(self._lane, destination + start, source + start, stretch))
+                    helped.append(self._helpers.submit(self._copy_part, destination + start, source + start, stretch))
             start = stretch * len(helped)
-            self._lane(destination + start, source + start, size - start)
+            self._copy_part(destination + start, source + start, size - start)
         finally:
             _outlast(helped)
         for future in helped:
@@ -73,15 +73,15 @@ class _Lanes:
 
 
 class Transfers:
-    """Each direction has its own lanes, so that uploads go on while a download waits for the stream."""
+    """Each direction has its own threads, so that uploads go on while a download waits for the stream."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.upload = _Lanes(lambda: _Uploader(context).upload).copy
-        self._download = _Lanes(lambda: _Downloader(context).download).copy
+        self.upload = _ParallelCopier(lambda: _Uploader(context).upload).copy
+        self._download = _ParallelCopier(lambda: _Downloader(context).download).copy
 
     def download(self, destination: int, source: int, size: int) -> None:
-        if size > _BYTES_PER_LANE:  # or every lane would spin until earlier work has ended
+        if size > _BYTES_PER_THREAD:  # or every thread would spin until earlier work has ended
             EventFence(self._context).wait()
         self._download(destination, source, size)
 

@@ -83,7 +83,7 @@ class DrivenStep(_Step):
 
     kind: Literal["WHILE", "SWITCH"]
     control: Slice | int
-    """The predicate, the index, or the number of trips."""
+    """The predicate, the index, or the number of iterations."""
     bodies: list[list[Step]]
 
 
@@ -229,15 +229,15 @@ class Lowering:
         most = max(1, CHUNK_NODES // _nodes(body))
         if count < 2 * most:
             return body * count
-        # The trips that do not fill a turn are unrolled after the loop, so prefer a chunk that leaves few.
-        trips = min(range(most, most // 2, -1), key=lambda trips: count % trips)
-        turns, rest = divmod(count, trips)
+        # The iterations that do not fill a chunk are unrolled after the loop, so prefer a chunk that leaves few.
+        length = min(range(most, most // 2, -1), key=lambda length: count % length)
+        chunks, rest = divmod(count, length)
         offset = round_up(self.private_bytes, _COUNTER_BYTES)
         self.private_bytes = offset + _COUNTER_BYTES
         counter = Slice(self._executable.constants_allocation, offset, _COUNTER_BYTES)
-        start = self._support(support_kernels.start_count(counter, turns))
+        start = self._support(support_kernels.start_count(counter, chunks))
         count_down = self._support(support_kernels.count_down(counter))
-        return [_conditional("WHILE", start, [body * trips], count_down), *body * rest]
+        return [_conditional("WHILE", start, [body * length], count_down), *body * rest]
 
     def _case(self, index: Slice, branches: list[list[Step]]) -> list[Step]:
         if not any(branches):

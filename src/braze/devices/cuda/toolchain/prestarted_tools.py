@@ -28,7 +28,7 @@ Process = subprocess.Popen[bytes]
 _starting = threading.Lock()
 """No fork comes between the making of a pipe and its entry in `_open_inputs`."""
 _open_inputs: set[IO[bytes] | None] = set()
-_spare: "_Standby | None" = None
+_spare: "_Prestarted | None" = None
 
 
 def _forget_processes() -> None:
@@ -53,7 +53,7 @@ def _identity(command: Command) -> tuple[object, ...]:
     return os.stat(command[0]).st_mtime_ns, *command
 
 
-class _Standby(threading.Thread):
+class _Prestarted(threading.Thread):
     """Starts a process and ends it, so that the thread which uses it waits for neither.
 
     That thread claims it with a lock, which it holds while it needs the process. Ctrl-C cannot keep `with` from
@@ -61,7 +61,7 @@ class _Standby(threading.Thread):
     """
 
     def __init__(self, command: Command) -> None:
-        super().__init__(name="braze-standby", daemon=True)
+        super().__init__(name="braze-prestarted", daemon=True)
         self.command, self.identity = command, _identity(command)
         self.process: SimpleQueue[Process | None] = SimpleQueue()
         self.claims: list[Lock] = []
@@ -104,14 +104,14 @@ def stand_by(command: Command) -> None:
     global _spare
     with suppress(OSError), if_threads_start():
         if not _spare or _spare.claims or _spare.identity != _identity(command):
-            _spare = _Standby(command)
+            _spare = _Prestarted(command)
 
 
-def _claimed(command: Command, job: Lock) -> _Standby:
-    standby = _spare
-    while not (standby and standby.identity == _identity(command) and standby.claim(job)):
-        standby = _Standby(command)
-    return standby
+def _claimed(command: Command, job: Lock) -> _Prestarted:
+    tool = _spare
+    while not (tool and tool.identity == _identity(command) and tool.claim(job)):
+        tool = _Prestarted(command)
+    return tool
 
 
 def run_ahead(
@@ -121,16 +121,16 @@ def run_ahead(
 
     Once those are complete, it does not wait for the tool to free its memory and exit, which takes milliseconds.
     """
-    standby = process = None
+    tool = process = None
     with (job := Lock()):
         with suppress(OSError), if_threads_start():
-            standby = _claimed(command, job)
-        if not standby:
+            tool = _claimed(command, job)
+        if not tool:
             return None
         stand_by(command)
         data = make_input().encode()
         with suppress(Empty):
-            process = standby.process.get(timeout=timeout)
+            process = tool.process.get(timeout=timeout)
         if not process:
             return None
         for output, log in _exchange(process, data, timeout):

@@ -16,7 +16,7 @@ from braze.ir.expr import Atom, Expr, Minimum, const, minimum
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
 from braze.plan.fusion.stage import size_of
-from braze.plan.kernels.batches import RecordStep, record_values
+from braze.plan.kernels.records import RecordStep, record_values
 from braze.plan.schedules.schedule import Schedule, Split
 from braze.plan.schedules.scheduler import partition_axes
 from braze.plan.steps import KernelStep

@@ -42,7 +42,7 @@ _FLOPS: dict[type, Callable[[Node, Any], int]] = {
 
 
 def count_arithmetic(graph: Graph) -> tuple[int, int]:
-    """Flops and transcendental functions, with one trip of each loop. Factorisations and solves are left out."""
+    """Flops and transcendental functions, with one iteration of each loop. Factorisations and solves are left out."""
     flops = transcendentals = 0
     for node in graph.nodes:
         op = node.op
@@ -57,7 +57,7 @@ def count_arithmetic(graph: Graph) -> tuple[int, int]:
 
 
 def count_bytes(graph: Graph) -> int:
-    """What its operations would read and write if only views were fused, with one trip of each loop."""
+    """What its operations would read and write if only views were fused, with one iteration of each loop."""
     total = 0
     for node in graph.nodes:
         if isinstance(node.op, ops.While | ops.Case):

@@ -9,7 +9,7 @@ from braze.ir.collective import Collective
 from braze.runtime.distributed.peers import Peers, exchange
 
 
-class Lane:
+class CollectiveStream:
     def __init__(self, main: Context) -> None:
         self._main, self._own = main, Context(main.gpu)
         self.communicators = Communicators(self._own)

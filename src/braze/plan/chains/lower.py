@@ -9,7 +9,7 @@ from braze.passes.library_products import claim_product
 from braze.passes.patterns import as_view
 from braze.passes.products import goes_to_library, loop_bodies
 from braze.passes.replacement import contains
-from braze.plan.chains.finding import Chain, End, find_chain
+from braze.plan.chains.chain import Chain, End, find_chain
 from braze.plan.chains.model import best_tiling, stored_time
 from braze.plan.chains.passes import Pass, Totals
 from braze.plan.chains.scalars import ChainMap

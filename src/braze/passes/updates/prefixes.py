@@ -13,7 +13,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
 from braze.ir.indexing import IndexMap, start_variables
 from braze.passes.patterns import as_view, used_range
-from braze.passes.updates.chains import is_update
+from braze.passes.updates.versions import is_update
 
 _SMALLEST = 1 << 12
 _LEAST_SAVING = 2

@@ -8,7 +8,7 @@ from braze.ir.graph import Graph, Value
 from braze.ir.indexing import IndexMap, axes
 from braze.ir.types import F32
 from braze.passes.patterns import function_of
-from braze.plan.chains.finding import End
+from braze.plan.chains.chain import End
 from braze.plan.chains.ops import Stored
 
 

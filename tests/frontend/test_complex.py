@@ -75,6 +75,11 @@ def test_special_values(name, dtype):
         np.testing.assert_array_equal(np.signbit(ours[specified]), np.signbit(theirs[specified]))
 
 
+def test_expm1_without_an_angle_is_nan():
+    z = np.complex64([complex(a, b) for a in (-np.inf, 0, np.inf) for b in (np.inf, np.nan)])
+    assert np.isnan(applied("expm1", z).view(np.float32)).all()
+
+
 def test_logarithms_keep_a_small_real_part():
     z = np.exp(1j * np.linspace(0.1, 3, 30)).astype(np.complex64)
     np.testing.assert_allclose(run(lowered(lax.log, z), z)[0].real, np.log(abs(z.astype(np.complex128))), rtol=1e-5)

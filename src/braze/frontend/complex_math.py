@@ -131,7 +131,7 @@ def _exp(z: Pair) -> Pair:
 
 def _expm1(z: Pair) -> Pair:
     a, b = z
-    real, imag = _exp(z)
+    real, imag = choose(_is_finite(b), _exp(z), (b - b, b - b))  # C has no such function, and JAX takes no limit here
     half_sine = call(Fn.SIN, b * 0.5)
     return where(abs(a) < 1, call(Fn.EXPM1, a) * call(Fn.COS, b) - 2 * half_sine * half_sine, real - 1), imag
 

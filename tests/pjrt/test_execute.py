@@ -120,11 +120,13 @@ def test_a_donated_array_gives_its_memory_to_the_result():
 
 
 @pytest.mark.parametrize("donated", [0, 1, (0, 1)])
-def test_a_donated_array_may_be_passed_twice(donated):
-    array = put(FOUR)
-    first, second = jax.jit(lambda x, y: (x + 1, y[::-1] * 2), donate_argnums=donated)(array, array)
-    assert (first.tolist(), second.tolist()) == ([1, 2, 3, 4], [6, 4, 2, 0])
-    assert array.is_deleted()
+def test_a_donated_array_cannot_be_passed_twice(donated):
+    function = jax.jit(lambda x, y, z: (x + 1, y[::-1] * 2, -z), donate_argnums=(*np.ravel(donated).tolist(), 2))
+    array, other = put(FOUR), put(FOUR)
+    with pytest.raises(RuntimeError, match="also another of its arguments"):
+        function(array, array, other)
+    results = function(array, array.copy(), other)
+    assert [result.tolist() for result in results] == [[1, 2, 3, 4], [6, 4, 2, 0], [0, -1, -2, -3]]
 
 
 def call(slot, **fields):

@@ -23,6 +23,7 @@ from braze.runtime.memory.free_lists import free_lists
 
 Request = record("Request", "buffer:pointer source")
 """Asks Python for a block for `buffer`, filled from the device address `source` unless that is zero."""
+_DONATED_TWICE = "An array that a call donates is also another of its arguments: pass a copy, such as `x.copy()`"
 
 
 class Role(IntEnum):
@@ -61,13 +62,13 @@ class _Call:
                 argument = f.select(declined, self.words, f.cast("inttoptr", status.get(), "ptr"))
                 self.error.set(f.call("enter_python", "ptr", callable, argument, constant("i32", 1)))
 
-    def ran_nothing(self) -> Value:
-        """Whether the call failed for lack of memory, which is before it can have overwritten an argument."""
+    def ran_nothing(self, refusal: Value) -> Value:
+        """Whether the call failed with `refusal` or for lack of memory, so before it could overwrite an argument."""
         f, error = self.f, View(self.f, Error, self.error.get())
         untouched = f.variable(is_set(f, error.address))
         with f.when(untouched.get()):
             untouched.set(f.compare("eq", error["code"], ErrorCode.RESOURCE_EXHAUSTED))
-        return untouched.get()
+        return f.binary("or", untouched.get(), f.compare("eq", error.address, refusal))
 
 
 class _Part:
@@ -134,6 +135,16 @@ class _Part:
             with f.when(f.compare("ult", index, self.parameter_count)):
                 f.store_word(self.roles, index, constant("i64", Role.READ))
 
+    def refuse_second_uses(self, refusal: Value) -> None:
+        """JAX does not allow an array that a call donates to be another of its arguments too."""
+        f = self.f
+        with self._each_input() as (index, buffer):
+            is_suspect = f.binary("and", self._has_role(index, Role.DELETED), f.compare("ne", buffer["holds"], 1))
+            with f.when(is_suspect), self._each_input() as (other_index, other):
+                is_same = f.compare("eq", other.address, buffer.address)
+                with f.when(is_same), f.when(f.compare("ne", other_index, index)):
+                    self.error.set(refusal)
+
     def create_outputs(self) -> None:
         """Give each result a record and, if it can have one, a donated block or a block that it had before."""
         f = self.f
@@ -145,7 +156,7 @@ class _Part:
             alias = result["alias"]
             with f.when(f.compare("ne", alias, NO_ALIAS)), f.when(self._has_role(alias, Role.DELETED)):
                 donor = self._buffer(self.inputs, alias)
-                # Any other hold is a second use in this call, a use in another thread, or an external reference.
+                # Any other hold is a use in another thread, or an external reference.
                 with f.when(f.compare("eq", donor["holds"], 1)), f.when(is_clear(f, donor["borrowed"])):
                     f.store_word(self.roles, alias, constant("i64", Role.OVERWRITTEN))
                     donor["donating"], output["block"] = True, donor["block"]
@@ -223,6 +234,7 @@ class Execution:
         events: Events,
     ) -> None:
         self._devices, self._transfers, self._executables = devices, transfers, executables
+        donated_twice = table.error(ErrorCode.INVALID_ARGUMENT, _DONATED_TWICE)
         with table.define("LoadedExecutable_Execute") as (f, arguments):
             with f.when(
                 f.compare("ne", arguments["device_count"], arguments.follow("subject", Loaded)["device_count"])
@@ -237,6 +249,7 @@ class Execution:
                     wrong.set(f.binary("or", part.inputs_are_wrong(), wrong.get()))
                 with f.when(is_clear(f, wrong.get())), call.each_part() as part:
                     part.hold_inputs()
+                    part.refuse_second_uses(donated_twice)
                     part.create_outputs()
             with f.when(wrong.get()):
                 f.call("free", "void", call.words)
@@ -248,7 +261,7 @@ class Execution:
             # An interrupted call reports success, with deleted results that the caller never gets to see:
             # an error would reach the program in place of the KeyboardInterrupt that is about to be raised.
             interrupted = f.compare("eq", call.error.get(), table.interrupted)
-            ran_nothing = call.ran_nothing()
+            ran_nothing = call.ran_nothing(donated_twice)
             with call.each_part() as part:
                 event = part.make_event()
                 with buffers.locked(f):

@@ -35,6 +35,32 @@ def test_an_export_with_symbolic_shapes_is_called_and_differentiated(platforms):
     np.testing.assert_allclose(slope, 2 * X / 3, rtol=1e-6)
 
 
+def test_an_export_from_a_gpu_is_for_cuda_unless_only_braze_can_run_it():
+    script = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax.export import deserialize, export
+        x = 4 * np.eye(2, dtype=np.float32)
+        for function in jnp.linalg.cholesky, jnp.linalg.eigvalsh:
+            exported = deserialize(export(jax.jit(function))(x).serialize(vjp_order=1))
+            slope = jax.grad(lambda x: exported.call(x).sum())(x)
+            print(*exported.platforms, *exported.vjp().platforms, exported.call(x).sum(), slope.trace())
+        print(*export(jax.jit(jnp.sin), platforms=["braze"])(x).platforms, *export(jax.jit(jnp.sin))(x).platforms)
+    """
+    assert output_of(script, BRAZE_DEVICE="sim") == ["cuda cuda 4.0 0.5", "braze braze 8.0 2.0", "braze cuda"]
+
+
+def test_compiler_options_are_checked_and_ignored(tmp_path):
+    options = {"xla_gpu_enable_triton_gemm": False, "xla_dump_to": str(tmp_path)}
+    assert jax.jit(jnp.negative, compiler_options=options)(put(X))[0, 1] == -1
+    assert not list(tmp_path.iterdir())
+    for options, message in (
+        ({"typo": 1}, "No such compile option"),
+        ({"xla_embed_ir_in_executable": "x"}, "valid bool"),
+    ):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            jax.jit(jnp.negative, compiler_options=options)(put(X))
+
+
 def test_an_export_for_another_platform_is_refused():
     with pytest.raises(ValueError, match="exported for platforms"):
         jax.export.export(jax.jit(squares), platforms=["tpu"])(X).call(put(X))
@@ -109,7 +135,7 @@ def test_a_script_that_asks_for_a_gpu_gets_braze():
     """
     assert output_of(script, BRAZE_DEVICE="sim") == [
         "gpu gpu cuda:0 9.0 132",
-        f"Braze {braze.__version__} on sim cuda 13000 braze",
+        f"Braze {braze.__version__} on sim cuda 13000 cuda",
         "BrazeDevice(id=0)",
     ]
 

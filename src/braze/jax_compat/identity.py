@@ -6,14 +6,11 @@ not reach for XLA's objects or lower to its library calls.
 
 from typing import Any
 
-import jax
-
 from braze.jax_compat import divert, private_names
-from braze.jax_compat.plugin import GPU_NAMES, PLATFORM, is_braze, is_default, requested_platforms
+from braze.jax_compat.plugin import GPU_NAMES, PLATFORM, is_braze, requested_platforms
 
 with private_names():
     from jax._src import array, xla_bridge
-    from jax._src.export import _export
     from jax._src.interpreters import mlir
     from jaxlib import _jax
 
@@ -39,6 +36,8 @@ def _means_braze(name: str) -> bool:
     """Where the user has listed XLA's GPU backend too, "gpu" is whichever comes first."""
     if name != "gpu" or (client := xla_bridge.backends().get(PLATFORM)) is None or stands_for(client) != "cuda":
         return False
+    if xla_bridge.backends().get("cuda") is client:
+        return False  # JAX finds it under that name
     return next(each for each in requested_platforms() + [PLATFORM] if each in (PLATFORM, *GPU_NAMES)) == PLATFORM
 
 
@@ -59,8 +58,6 @@ def register_identity() -> None:
         divert(xla_bridge, "canonicalize_platform", _means_braze, lambda _: PLATFORM)
         divert(mlir.ModuleContext, "get_backend", _lowers_for_its_backend, lambda context, *_, **__: context.backend)
         divert(mlir, "check_backend_matches", _names_braze, lambda *_: None)
-        for module in (_export, jax.export):
-            divert(module, "default_export_platform", is_default, lambda: PLATFORM)
 
 
 def is_on_braze(x: Any, *_: Any, **__: Any) -> bool:

@@ -70,6 +70,8 @@ def register_capabilities() -> None:
     from braze.jax_compat.attention import register_attention
     from braze.jax_compat.buffer_callbacks import register_buffer_callbacks
     from braze.jax_compat.callbacks import register_callbacks
+    from braze.jax_compat.compiler_options import register_compiler_options
+    from braze.jax_compat.exports import register_exports
     from braze.jax_compat.identity import register_identity
     from braze.jax_compat.inspect_sharding import register_inspection
     from braze.jax_compat.layouts import register_layouts
@@ -91,6 +93,8 @@ def register_capabilities() -> None:
     register_attention(PLATFORM)
     register_buffer_callbacks(PLATFORM)
     register_callbacks(PLATFORM)
+    register_compiler_options()
+    register_exports()
     register_identity()
     register_inspection()
     register_layouts()

@@ -57,7 +57,9 @@ def test_the_static_figures_of_a_kernel():
     [
         (lambda x: x / x.sum(), "a reduction is split over groups"),
         (lambda x: x - x.sum(axis=1), "its reader: "),
-        (lambda x: jnp.tanh(x) @ x, "a library call reads its output"),
+        (lambda x: jnp.matmul(jnp.tanh(x), x, precision="highest"), "a library call reads its output"),
+        (lambda x: jnp.cos(jax.lax.optimization_barrier(jnp.sin(x))), "a barrier lies between them"),
+        (lambda x: jnp.tanh(x) @ x.T, "a product on tensor cores reads its output"),
         (lambda x: (y := jnp.tanh(jnp.sin(jnp.log(jnp.cos(x))))) + y.T, "is not inlined: "),
         (lambda x: jnp.sin(x).at[x[0].astype(int)].add(1), "a scatter updates its output in place"),
     ],
@@ -75,7 +77,7 @@ def test_why_a_fusion_stopped(function, reason):
     [
         (jax.lax.sort, "a sort"),
         (lambda x: x.cumsum(axis=1), "a scan"),
-        (lambda x: jnp.exp(x[:, :16] @ x[:, 16:32].T).sum(axis=1), "a product fused with its consumers"),
+        (lambda x: jnp.exp(x[:, :16] @ x[:, 16:32].T).sum(axis=1), "a product on tensor cores"),
     ],
 )
 def test_steps_that_share_no_kernel_are_named(function, kind):
@@ -98,8 +100,8 @@ def test_loops_say_how_they_run():
     steps = braze.explain(repeated(lambda x: x @ x), shaped(2048, 2048, dtype=BF16), target="sim").steps
     loop = next(step for step in steps if step.kind == "loop")
     product = steps[loop.stops[0].step]
-    assert "it holds a library call" in reasons(loop)
-    assert (product.depth, product.operations, product.unit, product.bytes) == (1, 2 * 2048**3, "half", 6 * 2048**2)
+    assert "it holds a product on tensor cores" in reasons(loop)
+    assert (product.depth, product.operations, product.unit, product.bytes) == (1, 2 * 2048**3, "half", 4 * 2048**2)
 
 
 def test_temporaries_that_live_together_do_not_overlap():
@@ -132,7 +134,8 @@ def test_each_step_is_timed_as_often_as_it_runs(real):
 
 
 def test_clocks_wait_for_a_library_call_that_ignores_its_workspace():
-    executable = braze.compile(text_of(lambda x: jnp.tanh(x @ x) @ x, SQUARE.astype(BF16)), "sim").saved.executable
+    with jax.default_matmul_precision("highest"):
+        executable = braze.compile(text_of(lambda x: jnp.tanh(x @ x) @ x, SQUARE), "sim").saved.executable
     assert any(isinstance(thunk, LibraryThunk) and thunk.workspace for thunk in executable.thunks)
     thunks = profiler._stamped(executable, TensorType((99, 2), I64)).thunks
     bare = [replace(thunk, workspace=None) if isinstance(thunk, LibraryThunk) else thunk for thunk in thunks]

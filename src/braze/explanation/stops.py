@@ -19,6 +19,7 @@ from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
+from braze.plan.fusion.partition import storage
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.records import RecordStep
 from braze.plan.kernels.rows import RowStep
@@ -50,6 +51,13 @@ def _stranger(step: CallStep) -> str:
     return next((words for kind, words in _KINDS.items() if isinstance(step.node.op, kind)), "a kernel of the user's")
 
 
+def _behind_barriers(value: Value) -> Value:
+    """A barrier has no row, and its results share the memory of its operands."""
+    while isinstance(value.op, ops.Barrier):
+        value = storage(value.operands[value.node.results.index(value)])
+    return value
+
+
 def _refusals(kernels: Sequence[KernelStep]) -> dict[Step, dict[Step, str]]:
     """Either way round. The kernel that a refusal names may since have become part of another."""
     parts = [(step, part) for step in kernels for part in parts_of(step)]
@@ -73,7 +81,7 @@ class Stops:
         for row in rows:
             if row.step and self._first_rows.setdefault(row.step, row) is row:
                 for value in inputs(row.step):
-                    self._users[value].append(row)
+                    self._users[_behind_barriers(value)].append(row)
         self._refusals = _refusals([step for step in self._first_rows if isinstance(step, KernelStep)])
 
     def of(self, row: Row) -> list[Stop]:
@@ -105,7 +113,7 @@ class Stops:
             yield f"{_stranger(user)} reads its output from memory"
         elif is_partial(value):
             yield "a reduction is split over groups, and a later kernel combines their parts"
-        elif value not in user.reads:
+        elif value not in map(_behind_barriers, user.reads):
             yield "a scatter updates its output in place, which must be complete by then"
         elif not self._tuning.fuse:
             yield "fusion is turned off"
@@ -114,7 +122,7 @@ class Stops:
                 yield f"its output is not inlined: {stored}"
             is_split = any(map(is_partial, step.writes + user.writes))
             untried = "one was fixed early, when its reduction was split" if is_split else "merging ran out of rounds"
-            refusal = self._refusals[step].get(user, untried)
+            refusal = self._refusals[step].get(user, untried if value in user.reads else "a barrier lies between them")
             yield f"it does not merge with its reader: {refusal}"
 
     def _of_loop(self, step: CallStep, row: Row) -> Stop:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run
 
+from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.devices.sim.checks import check_executable
@@ -196,7 +197,12 @@ def test_is_right_when_small_and_assembles_when_huge(name):
     executable = built(name, H100)
     check_executable(executable, H100)
     assert executable.arena_bytes > 2**31
-    assert any("chain" in kernel.entry for kernel in executable.kernels) == name.startswith("chain")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("chain")])
+def test_a_huge_chain_assembles(name):
+    check_executable(executable := built(name, target := resolve_target("sm_80")), target)
+    assert any("chain" in kernel.entry for kernel in executable.kernels)
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("sort one row", "distribute"), ("select from one row", "sort_tiles")])

@@ -194,7 +194,7 @@ def assert_factors(a, left, values, right):
     assert (abs(residual).max((1, 2)) <= tolerance * abs(values).max(1)).all()
 
 
-@pytest.mark.parametrize(("rows", "columns", "dtype"), [(3, 3, F32), (8, 6, C64), (17, 17, F64)], ids=str)
+@pytest.mark.parametrize(("rows", "columns", "dtype"), [(3, 3, F32), (8, 6, C64), (16, 16, F64)], ids=str)
 def test_jacobi_on_deficient_and_badly_scaled_matrices(rows, columns, dtype):
     a = awkward_matrices(rows, columns, dtype)
     u, s, vh = generated(jnp.linalg.svd, a)

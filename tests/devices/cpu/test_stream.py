@@ -244,7 +244,7 @@ else:
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_process_exits_cleanly(ending):
     code, expected = ENDINGS[ending]
-    environment = {**os.environ, "PYTHONPATH": str(Path(handmade.__file__).parent)}
+    environment = {**os.environ, "PYTHONPATH": str(Path(handmade.__file__).parents[1])}
     restore_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # a job may ignore it
     command = [sys.executable, "-Wignore", "-c", restore_ctrl_c + SCRIPT + code]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)

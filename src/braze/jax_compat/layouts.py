@@ -18,7 +18,9 @@ def _row_major(avals: Sequence[Any]) -> list[Any]:
 
 
 def _is_on_braze(compiled: Any) -> bool:
-    return is_braze(compiled._executable.xla_executable.client)
+    """What XLA has compiled for a topology has no client."""
+    client = getattr(compiled._executable.xla_executable, "client", None)
+    return client is not None and is_braze(client)
 
 
 def register_layouts() -> None:

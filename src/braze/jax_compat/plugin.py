@@ -44,7 +44,7 @@ def claim_requests_for_a_gpu() -> None:
             jax.config.update("jax_platforms", ",".join(platforms))
 
 
-def register_backend(make_client: Callable[[], object]) -> None:
+def register_backend(make_client: Callable[[], object], make_topology: Callable[..., Any]) -> None:
     """Make the platform known. JAX calls `make_client` when it starts its backends.
 
     Unless `jax_platforms` is set, JAX tries every backend that it knows. It takes this one's failure
@@ -53,7 +53,9 @@ def register_backend(make_client: Callable[[], object]) -> None:
     with private_names():
         from jax._src.xla_bridge import register_backend_factory
 
-        register_backend_factory(PLATFORM, make_client, fail_quietly=True, experimental=False)
+        register_backend_factory(
+            PLATFORM, make_client, fail_quietly=True, experimental=False, make_topology=make_topology
+        )
 
 
 def stablehlo_version() -> tuple[int, ...]:

@@ -13,10 +13,17 @@ def initialize() -> None:
     claim_requests_for_a_gpu()
     try:
         watch_registrations()  # in case another distribution has replaced Braze's `jax_plugins/__init__.py`
-        register_backend(_make_client)
+        register_backend(_make_client, _make_topology)
     except BrazeError:
         if is_requested():
             raise
+
+
+def _make_topology(*name: str, **settings: str) -> object:
+    from braze.jax_compat.topologies import describe
+    from braze.pjrt.plugin import cluster_api
+
+    return describe(cluster_api, *name, **settings)
 
 
 def _make_client() -> object:
@@ -25,11 +32,13 @@ def _make_client() -> object:
     from braze.jax_compat.callbacks import start_cpu_backend
     from braze.jax_compat.dlpack import register_sharing
     from braze.jax_compat.identity import answer_for_cuda
-    from braze.pjrt.plugin import installed_plugin
+    from braze.jax_compat.topologies import register_topologies
+    from braze.pjrt.plugin import cluster_api, installed_plugin
 
     plugin = installed_plugin()
     client = create_client()
     answer_for_cuda(client)
+    register_topologies(client, plugin.target.name, cluster_api)
     register_sharing(client, [device.sharing for device in plugin.devices], plugin.exchange.lend)
     if not is_requested("cpu"):
         start_cpu_backend()

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from braze.errors import DeviceError
 from braze.native.records import record
@@ -12,6 +13,7 @@ from braze.pjrt.memory import Storage, read_words
 from braze.runtime.device import Device
 from braze.runtime.distributed.network import Network
 from braze.runtime.distributed.peers import Place
+from braze.runtime.target import Target
 
 MEMORY_KINDS = b"device", b"pinned_host"
 """By whether they are on the host."""
@@ -39,6 +41,15 @@ class LocalDevice:
         return memory == self.memories[True]
 
 
+class Cluster(NamedTuple):
+    """Hosts that are only described. This process is none of them, and its devices come after theirs."""
+
+    target: Target
+    description: str
+    hosts: int
+    devices_per_host: int
+
+
 def _suits_nccl(places: Sequence[Place]) -> bool:
     """Within one process, copies serve devices that share a GPU, and an installation that lacks NCCL."""
     share_a_gpu = len({(place.process, place.gpu) for place in places}) < len(places)
@@ -50,13 +61,17 @@ def _suits_nccl(places: Sequence[Place]) -> bool:
 
 
 class Devices:
-    def __init__(self, storage: Storage, devices: Sequence[Device], network: Network | None = None) -> None:
+    def __init__(self, storage: Storage, devices: Sequence[Device], others: Network | Cluster | None = None) -> None:
         if len(devices) > MOST_DEVICES:
             raise DeviceError(f"A process can have at most {MOST_DEVICES} devices, not {len(devices)}")
-        self.network, self.process = network, network.process if network else 0
+        self.network = network = others if isinstance(others, Network) else None
+        self.process = network.process if network else 0
         self.target, self.description = devices[0].target, devices[0].description
         self.places = network.places if network else [Place(id, 0, each.uuid) for id, each in enumerate(devices)]
-        if self.target.device == "cuda" and len(self.places) > 1:
+        if isinstance(others, Cluster):
+            self.target, self.description, self.process, width = others
+            self.places = [Place(id, id // width) for id in range(self.process * width + 1)]
+        elif self.target.device == "cuda" and len(self.places) > 1:
             self.target = replace(self.target, has_nccl=_suits_nccl(self.places))
         first_ids = {place.process: place.id for place in reversed(self.places)}
         records = [self._describe(storage, place, place.id - first_ids[place.process]) for place in self.places]

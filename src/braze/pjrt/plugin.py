@@ -3,9 +3,10 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
-from braze.devices import default_device_name
+from braze.devices import default_device_name, open_device
 from braze.errors import BrazeError
 from braze.jax_compat.compilation_cache import register_cache_key
 from braze.jax_compat.dispatch import register_dispatch
@@ -16,7 +17,7 @@ from braze.jax_compat.reports import register_reports
 from braze.pjrt.abi import ErrorCode
 from braze.pjrt.accessors import define_accessors
 from braze.pjrt.buffers import Buffers
-from braze.pjrt.devices import MOST_DEVICES, Devices
+from braze.pjrt.devices import MOST_DEVICES, Cluster, Devices
 from braze.pjrt.events import Events
 from braze.pjrt.executables import BY_FINGERPRINT, Compiler, Executables
 from braze.pjrt.execution import Execution
@@ -48,11 +49,11 @@ _AFTER_FORK = {
 class Plugin:
     """It is never freed, because jaxlib destroys arrays until the very end of the process."""
 
-    def __init__(self, local: Sequence[Device], compiler: Compiler, network: Network | None = None) -> None:
+    def __init__(self, local: Sequence[Device], compiler: Compiler, others: Network | Cluster | None = None) -> None:
         self.devices = local
         self._free_lists = free_lists()
         self._table = table = Table()
-        devices = Devices(table.storage, local, network)
+        devices = Devices(table.storage, local, others)
         self.target = devices.target
         self._events = Events(table, devices)
         executables = Executables(table, devices, self._events, compiler)
@@ -62,6 +63,9 @@ class Plugin:
         self.profiler = Profiler(table, local)
         define_accessors(table, devices)
         table.refusal("forked", ErrorCode.FAILED_PRECONDITION, FORKED)
+        if isinstance(others, Cluster):
+            table.refusal("described", ErrorCode.FAILED_PRECONDITION, "A topology's devices are only described")
+            table.assign("described", "LoadedExecutable_Execute")
         self.api = table.compile()
         """The address of the `PJRT_Api`."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -93,18 +97,30 @@ def _costs_as_written(text: str) -> dict[str, float]:
     return named_costs(*count_arithmetic(graph), count_bytes(graph))
 
 
+def _compile(source: bytes, target: Target, summary: str) -> Executable:
+    from braze.compiler import compile_cached
+
+    return compile_cached(source, target, None, summary, take_original())
+
+
+def cluster_api(name: str, hosts: int, devices_per_host: int) -> int:
+    """The `PJRT_Api` of a new plugin, which compiles for hosts whose devices are the target of this name."""
+    from braze.compiler.targets import resolve_target
+
+    target = resolve_target(name)
+    description = "NVIDIA " * target.is_gpu + target.name
+    target = replace(target, has_nccl=target.device == "cuda" and hosts * devices_per_host > 1)
+    return Plugin([open_device("host")], _compile, Cluster(target, description, hosts, devices_per_host)).api
+
+
 @cache
 def installed_plugin() -> Plugin:
     """The plugin that JAX uses, on devices of the kind that `BRAZE_DEVICE` names."""
-    from braze.compiler import compile_cached
     from braze.compiler.cache import context_of
     from braze.compiler.warm_up import open_warm_devices
 
-    def compile(source: bytes, target: Target, summary: str) -> Executable:
-        return compile_cached(source, target, None, summary, take_original())
-
     local, job = open_warm_devices(_device_count(), chosen_gpus()), current_job()
-    plugin = Plugin(local, compile, Network(job, [device.uuid for device in local]) if job else None)
+    plugin = Plugin(local, _compile, Network(job, [device.uuid for device in local]) if job else None)
     register_capabilities()
     register_dispatch()
     register_reports(BY_FINGERPRINT.__getitem__, _costs_as_written)

@@ -31,6 +31,11 @@ class Target:
     """Whether NCCL joins the devices, and so can add up what it carries. Otherwise they can only copy."""
 
     @property
+    def name(self) -> str:
+        """What a user would write for it, such as "sm_90:132"."""
+        return f"{self.architecture if self.device == 'cuda' else self.device}:{self.cores}"
+
+    @property
     def is_gpu(self) -> bool:
         """Whether plans and kernels are made for a GPU, real or simulated."""
         return self.device != "host"

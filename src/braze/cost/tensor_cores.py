@@ -149,13 +149,19 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
     depths = {128, 64, line} if work.transients else {line, 2 * line, 4 * line} if any(work.computed) else {line}
     crews = (8 * WARP, 2 * WARP) if any(work.computed) else (2 * WARP * bool(work.staged_bytes),)
     columns = [WIDEST] if work.transients else range(WIDEST, 0, -64)
-    for consumers, most, depth, workers, resident in itertools.product((2, 1), columns, sorted(depths), crews, (1, 2)):
+    for consumers, most, depth, workers, resident in itertools.product(
+        (2, 1), columns, sorted(depths), crews, (1, 2, 3)
+    ):
         tiling = Tiling(consumers, most, depth, workers, resident)
         fits = (
             spare_registers(work._replace(finishing=Finishing()), tiling) >= -_SPARE_REGISTERS // 2
             and _slots(work, tiling, target) >= 2
         )
-        if fits and (resident == 1 or tiling.threads <= 8 * WARP) and not (work.bounded and depth > GRANULE):
+        if (
+            fits
+            and (resident == 1 or (resident * tiling.threads <= 16 * WARP and (resident < 3 or work.transients)))
+            and not (work.bounded and depth > GRANULE)
+        ):
             yield tiling
             if tiling.reallocates and not (work.transients or work.bounded or workers):
                 yield tiling._replace(alternates=True)

@@ -5,6 +5,7 @@ A warpgroup waits for each of its products. Meanwhile another computes, which ke
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from braze.codegen.contractions.rings import Cursor
 from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import AwaitProducts, Fragment, Multiply, ReadAccumulators, WriteAccumulators
 from braze.codegen.tile.ir import Combiner, Tile
+from braze.cost.tensor_cores import GRANULE, spare_registers
 from braze.ir import build
 from braze.ir.expr import Expr, Var
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
-from braze.ir.types import F32
+from braze.ir.types import F32, I32
 from braze.passes.contractions.functions import Varies
 from braze.passes.contractions.ops import Pivot, Sweep, Total
 from braze.passes.patterns import as_view
@@ -27,6 +29,7 @@ from braze.plan.contractions.loads import side_variations
 from braze.plan.schedules.schedule import Scope
 
 _QUAD_MASKS = (1, 2)
+_SPARE_FOR_TWO_VERSIONS = 16
 _LARGEST = float(np.finfo(F32).max)
 
 
@@ -85,6 +88,10 @@ class _SweptTile:
 
     def run(self, steps: Cursor, staying: Cursor) -> None:
         block, builder = self.block, self.builder
+        granule = self.tile.row * block.tiling.rows // GRANULE
+        solid = [
+            block.element(each, self.tile.batch, granule) for each in block.step.node.operands[-4:-2] if self.op.bounded
+        ]
         held = staying.acquire()
         with builder.loop(self.tile.steps) as step:
             slot = steps.acquire()
@@ -95,29 +102,47 @@ class _SweptTile:
                 )
                 columns, depth = block.tiling.depth, block.multiplied_depth(left.shape[2])
                 builder.issue(Multiply(index * columns // 2, columns, depth, block.dtype, False, *operands))
-            self._step(steps, slot, block.depth_start(self.tile, step))
-            builder.issue(AwaitProducts() if self.firsts else ir.Barrier(Scope.WARP))
+            start = block.depth_start(self.tile, step)
+            for branch, known in self._cases(start, solid):
+                with branch:
+                    self._step(steps, slot, start, known)
+                    builder.issue(AwaitProducts() if self.firsts else ir.Barrier(Scope.WARP))
             steps.release(slot, builder.mask([block.lane]))
         if self.op.bounded:  # Without any step, nothing else shows that every lane has seen the slot full.
             builder.issue(ir.Barrier(Scope.WARP))
         staying.release(held, builder.mask([block.lane]))
         self._finish()
 
-    def _step(self, steps: Cursor, slot: Expr, start: Expr) -> None:
+    def _cases(
+        self, start: Expr, solid: Sequence[Tile]
+    ) -> list[tuple[AbstractContextManager[None], dict[Value, Tile]]]:
+        """A step whose columns are all open has code of its own, in which the mask is a constant. Where registers are
+        short, the two versions together would spill.
+        """
+        if not self.op.body.mask or spare_registers(self.block.work, self.block.tiling) < _SPARE_FOR_TWO_VERSIONS:
+            return [(nullcontext(), {})]
+        builder, (place, open_if) = self.builder, self.op.body.mask
+        first, stop = (builder.index(start + offset, I32) for offset in (0, self.block.tiling.depth))
+        is_open = builder.mask([], builder.call(Fn.LE, solid[0], first), builder.call(Fn.LE, stop, solid[1]))
+        constant = {self.function.nodes[place].results[0]: builder.literal(np.asarray(open_if))}
+        is_masked = builder.call(Fn.NOT, is_open)
+        return [(builder.branch(is_open, uniform=True), constant), (builder.branch(is_masked, uniform=True), {})]
+
+    def _step(self, steps: Cursor, slot: Expr, start: Expr, known: dict[Value, Tile]) -> None:
         block, builder, fragment, placed = self.block, self.builder, self.fragment, steps.placed
         within = block.fragment_point(fragment)[1]
         column, self.excess = vector_in(start + within, fragment.element.expr, block.depth)
-        self.known: dict[Value, Tile] = {}
+        self.known = known
         self.rescaling: Tile | None = None
         for parameter, side in self.sides.items():  # These loads are under way while the transients are made.
-            if as_view(side)[0] in block.loaded and parameter not in self.staged:
+            if as_view(side)[0] in block.loaded and parameter not in {*self.staged, *known}:
                 self.known[parameter] = block.element(side, self.tile.batch, self.row, column)
         builder.issue(AwaitProducts())
         for index, parameter in enumerate(self.function.parameters[: self.op.transients]):
             sums = builder.obtain(ReadAccumulators(index * block.tiling.depth // 2, fragment), F32, dims=fragment)
             self.known[parameter] = builder.convert(sums, parameter.dtype)
         for value, offset in placed.ring.offsets.items():
-            if isinstance(value, Value):
+            if isinstance(value, Value) and value not in known:
                 position = (placed.offset(slot) + offset) // value.dtype.itemsize + within + fragment.element.expr
                 self.known[value] = builder.current(block.shared(value.dtype), position)
 

@@ -17,7 +17,7 @@ from braze.passes.contractions.functions import part_of, variation
 from braze.passes.contractions.operands import for_register_operand, for_tma, narrowed
 from braze.passes.contractions.ops import Sweep, SweepBody, Total
 from braze.passes.contractions.profit import Group, sides_in
-from braze.passes.contractions.skipping import Proof, find_mask, open_columns
+from braze.passes.contractions.skipping import Mask, Proof, find_mask, open_columns
 from braze.passes.patterns import parameters_read
 from braze.passes.precision import precision, wide_combiner, widen
 
@@ -72,10 +72,15 @@ def build_sweep(group: Group, new: Mapping[Value, Value]) -> Swept:
     }
     accesses = [family.sides[index - count] for index in kept if index >= count]
     sides = [frame.side(new[value], position) for value, position in accesses]
-    bounds = _bounds(group, function, kept, [*pairs, *sides], rights, new) if group.is_bounded else []
+    causes = sides_in(family, frame)
+    mask = find_mask(function, variation(function, [causes[index - count] for index in kept if index >= count]))
+    if not (group.is_bounded and all(end.function in (Fn.ADD, Fn.MAX) for end in group.ends)):
+        mask = None
+    bounds = _bounds(group, function, mask, kept, [*pairs, *sides], rights, new) if mask else []
     operands = [for_tma(each, axis) for pair in pairs for each, axis in zip(pair, (2, 1))]
     totals = [_total(group, end) for end in group.ends]
-    op = Sweep(bool(bounds), len(pairs), SweepBody(function, (*totals, *flags)))
+    place = (function.nodes.index(mask.condition.node), mask.open_if) if mask else None
+    op = Sweep(bool(bounds), len(pairs), SweepBody(function, (*totals, *flags), place))
     results = iter(make(op, *operands, *map(for_register_operand, rights.values()), *sides, *bounds))
     found = {end: [next(results) for _ in end.node.results] for end in group.ends}
     return found | {(end, "kept"): [next(results)] for end in group.masked}
@@ -90,6 +95,7 @@ def _tensor_of(value: Value, function: Graph, side: Callable[[int], Value], shap
 def _bounds(
     group: Group,
     function: Graph,
+    mask: Mask,
     kept: Sequence[int],
     inputs: Sequence[tuple[Value, Value] | Value],
     rights: Mapping[End, Value],
@@ -97,10 +103,6 @@ def _bounds(
 ) -> list[Value]:
     """`kept` has the family's number for each parameter of the sweep's function."""
     family, frame, count = group.family, group.frame, len(group.family.transients)
-    causes = sides_in(family, frame)
-    mask = find_mask(function, variation(function, [causes[index - count] for index in kept if index >= count]))
-    if not mask or any(end.function not in (Fn.ADD, Fn.MAX) for end in group.ends):
-        return []
     read = {index: family.sides[kept[index] - count] for index in parameters_read([mask.condition.node], set())}
     small = frame.only(frozenset().union(*(position.variables for _, position in read.values())))
     condition = _tensor_of(mask.condition, function, lambda at: small.side(new[read[at][0]], read[at][1]), small.shape)
@@ -114,8 +116,8 @@ def _bounds(
         tests += proof.is_never_greatest(term) if end.function is Fn.MAX else proof.adds_nothing(term, rights.get(end))
     holds = reduce(lambda a, b: build.apply(Fn.AND, a, b), dict.fromkeys(tests))
     member, granule = axes(shape := (frame.shape[0], ceil_div(frame.shape[1], GRANULE)))
-    spread = (movement.view(bound, shape, [small.member_of(frame, member), granule]) for bound in bounds)
-    return [build.select(holds, bound, whole) for bound, whole in zip(spread, (0, frame.shape[2]))]
+    spread = [movement.view(bound, shape, [small.member_of(frame, member), granule]) for bound in bounds]
+    return [*spread[:2], *(build.select(holds, bound, whole) for bound, whole in zip(spread[2:], (0, frame.shape[2])))]
 
 
 def results_of(group: Group, end: End, swept: Swept, new: Mapping[Value, Value]) -> list[Value]:

@@ -71,6 +71,8 @@ class SweepBody(NamedTuple):
     function: Graph
     """From an element of each transient and of each side, to the elements that the totals take."""
     totals: tuple[Total, ...]
+    mask: tuple[int, bool] | None = None
+    """For a bounded sweep: the place of its mask among the function's nodes, and the truth of that where it is open."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Sweep(Contraction):
     The *transients* are those products, and the *sides* are its other inputs. All are [batch, rows, columns].
     The operands are a left and a right one for each transient, a right one for each total that is a product, and the
     sides. A float32 right operand of a total has each eight of its rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
+    Before any bounds stand two more like them, between which the mask is open throughout.
     """
 
     transients: int
@@ -90,7 +93,7 @@ class Sweep(Contraction):
         first = 2 * self.transients
         stop = first + sum(total.combiner is None for total in self.body.totals)
         pairs = list(zip(operands[0:first:2], operands[1:first:2]))
-        return pairs, operands[first:stop], operands[stop : len(operands) - 2 * self.bounded]
+        return pairs, operands[first:stop], operands[stop : len(operands) - 4 * self.bounded]
 
     def result_types(self, operands: Types) -> Results:
         rows, rights = operands[0].shape[:2], iter(self.partition(operands)[1])

@@ -15,9 +15,9 @@ import numpy as np
 from braze.cost.tensor_cores import GRANULE
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Value
+from braze.ir.graph import Graph, Value, make, trace
 from braze.ir.indexing import axes, identity_position
-from braze.ir.types import BOOL, F32, I32, is_float
+from braze.ir.types import BOOL, F32, I32, TensorType, is_float
 from braze.passes.contractions.boxes import source_of
 from braze.passes.contractions.functions import Varies, part_of
 from braze.passes.contractions.ops import Pivot
@@ -58,20 +58,38 @@ def find_mask(function: Graph, varies: dict[Value, Varies]) -> Mask | None:
     return None
 
 
-def open_columns(is_open: Value, *, empty_rows_are_open: bool) -> list[Value]:
-    """The first open column and the end of them, for each member of the batch and each granule of rows."""
+def _reduced_together(along: int, *operands: tuple[Fn, Value]) -> Sequence[Value]:
+    functions = [fn for fn, _ in operands]
+
+    def combine(*both: Value) -> list[Value]:
+        return [build.apply(*each) for each in zip(functions, both, both[len(functions) :])]
+
+    op = ops.Reduce((along,), trace([TensorType((), I32)] * 2 * len(functions), combine))
+    return make(op, *(value for _, value in operands), *(build.constant(build.identity(fn, I32)) for fn in functions))
+
+
+def open_columns(is_open: Value, *, empty_rows_are_open: bool) -> Sequence[Value]:
+    """For each member of the batch and each granule of rows: the first and the end of the columns that are open in all
+    its rows, and then the same of those that are open in any.
+    """
     (batch, rows, columns), column = is_open.shape, axes(is_open.shape)[2]
-    first = build.reduce(Fn.MIN, build.select(is_open, build.iota(is_open.shape, column, I32), columns), [2])
-    stop = build.reduce(Fn.MAX, build.select(is_open, build.iota(is_open.shape, column + 1, I32), 0), [2])
+    first, stop, count = _reduced_together(
+        2,
+        (Fn.MIN, build.select(is_open, build.iota(is_open.shape, column, I32), columns)),
+        (Fn.MAX, build.select(is_open, build.iota(is_open.shape, column + 1, I32), 0)),
+        (Fn.ADD, build.convert(is_open, I32)),
+    )
+    has_gaps = build.apply(Fn.NE, build.apply(Fn.ADD, first, count), stop)
+    solid = first, build.select(has_gaps, 0, stop)
     if empty_rows_are_open:
-        is_empty = build.apply(Fn.EQ, stop, 0)
+        is_empty = build.apply(Fn.EQ, count, 0)
         first, stop = build.select(is_empty, 0, first), build.select(is_empty, columns, stop)
 
-    def by_granule(fn: Fn, bound: Value) -> Value:
+    def by_granule(fn: Fn, bound: Value) -> tuple[Fn, Value]:
         padded = movement.pad(bound, build.constant(build.identity(fn, I32)), [(0, 0, 0), (0, -rows % GRANULE, 0)])
-        return build.reduce(fn, movement.reshape(padded, (batch, padded.shape[1] // GRANULE, GRANULE)), [2])
+        return fn, movement.reshape(padded, (batch, padded.shape[1] // GRANULE, GRANULE))
 
-    return [by_granule(Fn.MIN, first), by_granule(Fn.MAX, stop)]
+    return _reduced_together(2, *map(by_granule, (Fn.MAX, Fn.MIN, Fn.MIN, Fn.MAX), (*solid, first, stop)))
 
 
 class Interval(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from braze.codegen.thread_maps import Piece, ThreadMap, dimensions
 from braze.codegen.tile import ir
+from braze.codegen.tile.asynchronous import Bind, Uniform
 from braze.codegen.tile.ir import Instruction, Memory, Tile, TileKernel
 from braze.ir import ops
 from braze.ir.expr import Expr, Lookup, Var, const
@@ -40,21 +41,34 @@ class Footprints:
         self._enclosing: list[tuple[Instruction, ...]] = []
         self._makers: defaultdict[int, list[int]] = defaultdict(list)
         """For each tile, the instruction that defines it, and any that assign to it."""
+        self._bound: dict[Var, Expr | None] = {}
+        """The variables that name scalars, each with its value unless data has a say in that."""
+        self._uses_warpgroups = bool(kernel.accumulators)
         self._number(kernel.body, ())
 
     def _number(self, body: Sequence[Instruction], enclosing: tuple[Instruction, ...]) -> None:
         for instruction in body:
             for tile in instruction.operands[:1] if isinstance(instruction.op, ir.Assign) else instruction.results:
                 self._makers[tile.number].append(len(self._code))
+            if isinstance(instruction.op, Bind):
+                self._bound[instruction.op.variable] = self._as_index(instruction.operands[0])
             self._code.append(instruction)
             self._enclosing.append(enclosing)
             self._number(instruction.body, (*enclosing, instruction))
+
+    def _as_index(self, scalar: Tile) -> Expr | None:
+        maker = self._code[self._makers[scalar.number][0]]
+        if isinstance(maker.op, Uniform):
+            return self._as_index(maker.operands[0])
+        return maker.op.value if isinstance(maker.op, ir.Index) else None
 
     def writes(self, buffer: int, shape: Shape) -> ThreadMap | None:
         return self._map(self._touching(buffer, but=ir.Load), shape)
 
     def reads(self, buffer: int, shape: Shape, written: int) -> ThreadMap | None:
         """The loads from `buffer` that what is stored in `written` depends on."""
+        if self._uses_warpgroups:  # TMA and `wgmma` read on behalf of no single thread.
+            return None
         needed = self._needed_by(self._touching(written, but=ir.Load))
         loads = self._touching(buffer, but=ir.Store)
         return self._map([load for load in loads if load in needed or not self._code[load].results], shape)
@@ -108,8 +122,13 @@ class Footprints:
         tests = self._tests(conditions)
         if tests is None or any(_lookups([op.position, *excesses, *tests])):
             return None
+        exprs = [op.position, *excesses, *tests]
+        bound = {each: self._bound[each] for expr in exprs for each in expr.variables if each in self._bound}
+        known = {variable: value for variable, value in bound.items() if value is not None}
+        if len(known) < len(bound):
+            return None
         symbols.update(filter(ir.is_register, op.position.variables))
-        position, *excesses = map(self._at_launch, [op.position, *excesses, *tests])
+        position, *excesses = (self._at_launch(expr.substitute(known)) for expr in exprs)
         ordered = tuple(sorted(symbols, key=lambda symbol: symbol.key))
         return Piece(position, ordered, tuple(excess for excess in excesses if excess.high > 0))
 

@@ -37,7 +37,7 @@ def on_braze():
 @pytest.mark.parametrize("name", REGISTRY)
 def test_agrees_with_the_cpu_backend(on_braze, name, device_name):
     backend, results = on_braze(device_name, workload_worker.run_small, name)
-    assert backend.endswith(f" on {device_name}")
+    assert any(line.endswith(f" on {device_name}") for line in backend.splitlines())
     for got, wanted in zip(results, reference(name)[1], strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         assert (

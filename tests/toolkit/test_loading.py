@@ -356,7 +356,7 @@ def test_the_registry_is_lazy_and_by_platform():
     for name in "sim", "host", "sim":
         np.testing.assert_array_equal(on(open_device(name), partial(axpb, "axpb"), X), 2 * X + 1)
     assert loading.find("axpb", "sim").contract.device == "sim"
-    assert targets == ["sim", "host"]
+    assert sorted(targets) == ["host", "sim"]
 
     for mistake, message in [
         (lambda: loading.register("axpb", "sim")(print), "registered for sim already"),

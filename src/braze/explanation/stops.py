@@ -16,7 +16,7 @@ from braze.passes.library import LibraryOp
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.in_registers import InRegisters
 from braze.passes.linear_algebra.substitution import Substitute
-from braze.passes.rows.ops import CombineRuns, ScanOp, StagedOp
+from braze.passes.rows.ops import CombineRuns, RowOp, ScanOp, StagedOp
 from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
 from braze.plan.fusion.partition import storage
@@ -36,6 +36,7 @@ _KINDS = {
     InRegisters: "a factorisation",
     ChainPass: "a product fused with its consumers",
     Contraction: "a product on tensor cores",
+    RowOp: "a stage with its own tiling",
     LibraryOp: "a library call",
     Callback: "a callback",
     Collective: "a collective",

@@ -101,10 +101,6 @@ def _product(left: Value, right: Value, shape: Shape) -> Value:
     return movement.reshape(make(ops.Dot(F32), build.convert(left, right.dtype), right)[0], shape)
 
 
-def _transposed(matrices: Value) -> Value:
-    return movement.transpose(matrices, (0, 2, 1))
-
-
 def _stacked(tensor: Value, key_heads: int) -> Value:
     """A matrix for each head of the key, with the rows of all the heads that share it."""
     batch, heads, rows, columns = tensor.shape
@@ -114,7 +110,7 @@ def _stacked(tensor: Value, key_heads: int) -> Value:
 def logits(op: Attention, query: Value, key: Value, bias: Value | None) -> Value:
     """The scaled and biased scores in float32, before any are hidden."""
     left, right = (_stacked(each, key.shape[1]) for each in (query, key))
-    product = _product(left, _transposed(right), (*query.shape[:3], key.shape[2]))
+    product = _product(left, movement.transposed(right), (*query.shape[:3], key.shape[2]))
     scaled = build.apply(Fn.MUL, product, op.scale)
     return combine(Fn.ADD, scaled, build.convert(bias, F32)) if bias else scaled
 
@@ -146,7 +142,7 @@ def decompose(op: Attention, *operands: Value) -> list[Value]:
         return [build.convert(output, query.dtype), movement.reshape(log_sum_exp(peak, total), scores[:3])]
 
     cotangent = stacked(rest[2])
-    pull = _product(cotangent, _transposed(stacked(value)), scores)
+    pull = _product(cotangent, movement.transposed(stacked(value)), scores)
     mean_pull = fold(Fn.ADD, build.apply(Fn.MUL, probabilities, pull))
     slope = build.apply(Fn.MUL, probabilities, combine(Fn.SUB, pull, mean_pull))
     if seen:
@@ -154,8 +150,8 @@ def decompose(op: Attention, *operands: Value) -> list[Value]:
     scaled = stacked(build.apply(Fn.MUL, slope, op.scale))
     gradients = [
         _product(scaled, stacked(key), query.shape),
-        _product(_transposed(scaled), stacked(query), key.shape),
-        _product(_transposed(stacked(probabilities)), cotangent, value.shape),
+        _product(movement.transposed(scaled), stacked(query), key.shape),
+        _product(movement.transposed(stacked(probabilities)), cotangent, value.shape),
     ]
     if op.bias_gradient:
         gradients.append(fold(Fn.ADD, slope, [axis for axis, extent in enumerate(bias.shape) if extent == 1]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
@@ -228,11 +228,24 @@ Rule = Callable[[Node, Op, tuple[Value, ...]], Sequence[Value]]
 """Given an old node, its op and its new operands, builds the new results."""
 
 
-def inline(graph: Graph, arguments: Sequence[Value], rule: Rule | None = None) -> list[Value]:
-    """Rebuild `graph` on `arguments` in the graph that is being traced, each node by `rule` if given."""
+class Rebuilt(dict[Value, Value]):
+    """What each value of a graph has become so far, while that graph is rebuilt."""
+
+    def of(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple([self[value] for value in values])
+
+
+def inline(
+    graph: Graph, arguments: Sequence[Value], rule: Rule | None = None, new: Rebuilt | None = None
+) -> list[Value]:
+    """Rebuild `graph` on `arguments` in the graph that is being traced, each node by `rule` if given.
+
+    `new` is kept up to date, for a rule that needs more values than its node's operands.
+    """
     current = _current.get()
     outer_source = current.source
-    values = dict(zip(graph.parameters, arguments, strict=True))
+    values: dict[Value, Value] = {} if new is None else new
+    values.update(zip(graph.parameters, arguments, strict=True))
     for node in graph.nodes:
         if type(node.op) is not Parameter:
             current.source = node.source or outer_source
@@ -246,9 +259,9 @@ def inline(graph: Graph, arguments: Sequence[Value], rule: Rule | None = None) -
     return [values[result] for result in graph.results]
 
 
-def rebuild(graph: Graph, rule: Rule) -> Graph:
+def rebuild(graph: Graph, rule: Rule, new: Rebuilt | None = None) -> Graph:
     """A new graph with the same parameters, in which `rule` has made each node. It does not enter inner graphs."""
-    return trace([parameter.type for parameter in graph.parameters], lambda *inside: inline(graph, inside, rule))
+    return trace([each.type for each in graph.parameters], lambda *inside: inline(graph, inside, rule, new))
 
 
 def once_for_each(function: Callable[..., T]) -> Callable[..., T]:

@@ -53,6 +53,10 @@ def transpose(operand: Value, permutation: Sequence[int]) -> Value:
     return broadcast(operand, shape, [list(permutation).index(axis) for axis in range(len(shape))])
 
 
+def transposed(matrices: Value) -> Value:
+    return transpose(matrices, (0, 2, 1))
+
+
 def strided_slice(operand: Value, ranges: Sequence[range]) -> Value:
     """A range of indices for each axis; a negative step reverses."""
     shape = tuple(map(len, ranges))

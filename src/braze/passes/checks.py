@@ -13,8 +13,9 @@ from itertools import groupby
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite, trace
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, trace
 from braze.ir.types import I32
+from braze.passes.replacement import replace_nodes
 
 _MOST_BYTES = 1 << 20
 """The limit on a check's operands, which must live until the last check of its run."""
@@ -34,10 +35,6 @@ def _runs(graph: Graph) -> list[list[Node]]:
     return [run for run in runs if len(run) > 1]
 
 
-def _has_runs(graph: Graph) -> bool:
-    return bool(_runs(graph)) or any(_has_runs(inner) for node in graph.effects for inner in node.op.graphs)
-
-
 def _behind_one_test(checks: Sequence[_Check]) -> None:
     fires = (build.apply(Fn.EQ if op.graphs[0].effects else Fn.NE, operands[0], 0) for op, operands in checks)
     index = build.convert(reduce(partial(build.apply, Fn.OR), dict.fromkeys(fires)), I32)
@@ -53,20 +50,12 @@ def _behind_one_test(checks: Sequence[_Check]) -> None:
     make(ops.Case((trace(types, lambda *_: []), trace(types, in_turn))), index, *given)
 
 
+def _at_end_of_run(node: Node, run: list[Node], new: Rebuilt) -> Sequence[Value]:
+    if node is run[-1]:
+        _behind_one_test([(check.op.map_graphs(join_checks), new.of(check.operands)) for check in run])
+    return ()
+
+
 def join_checks(graph: Graph) -> Graph:
-    def rule_for(old: Graph) -> Rule:
-        ends = {node: node is run[-1] for run in _runs(old) for node in run}
-        waiting: list[_Check] = []
-
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            if node not in ends:
-                return build.remake(op, operands)
-            waiting.append((op, operands))
-            if ends[node]:
-                _behind_one_test(waiting)
-                waiting.clear()
-            return ()
-
-        return rule
-
-    return rewrite(graph, rule_for) if _has_runs(graph) else graph
+    runs = [run for each in graph.all_graphs() for run in _runs(each)] if graph.effects else []
+    return replace_nodes(graph, {node: run for run in runs for node in run}, _at_end_of_run)

@@ -1,4 +1,7 @@
-"""Combines small collectives, and rewrites the sums that the devices cannot make as they communicate."""
+"""Combines small collectives, and rewrites the sums that the devices cannot make as they communicate.
+
+a = all_reduce x; b = all_reduce y     =>      a, b = all_reduce x, y
+"""
 
 from collections.abc import Sequence
 

@@ -24,7 +24,7 @@ _TASK_SIDE, _SHORTEST_PART = 128, 1024
 
 def host_product(left: Value, right: Value, dtype: DType, epilogue: Epilogue, target: Target) -> Value:
     """The epilogue's result, in `dtype`, for operands as `Dot` takes them."""
-    operands, layout = [left, movement.transpose(right, (0, 2, 1))], epilogue.layout
+    operands, layout = [left, movement.transposed(right)], epilogue.layout
     if layout.order == "column":
         operands.reverse()
     (first, first_operand), (second, second_operand) = (_located(operand, dtype) for operand in operands)

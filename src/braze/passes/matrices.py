@@ -38,7 +38,7 @@ def dense_layout(shape: Shape, dtype: DType) -> MatrixLayout:
 
 def as_byte_matrices(left: Value, right: Value) -> tuple[Matrices, Matrices]:
     """Operands of one byte, which the library takes only if they are aligned and contiguous along the sum."""
-    a, b = _aligned_rows(left), _aligned_rows(movement.transpose(right, (0, 2, 1)))
+    a, b = _aligned_rows(left), _aligned_rows(movement.transposed(right))
     return a, replace(b, layout=b.layout.transposed)
 
 
@@ -66,5 +66,5 @@ def as_matrices(operand: Value, dtype: DType) -> Matrices:
         if minor and minor.variables == {axis_variables(operand.shape)[1]}:  # copy without transposing
             batch, rows, columns = operand.shape
             layout = MatrixLayout(dtype, rows, columns, "column", rows, rows * columns * (batch > 1))
-            return Matrices(build.convert(movement.transpose(operand, (0, 2, 1)), dtype), 0, layout)
+            return Matrices(build.convert(movement.transposed(operand), dtype), 0, layout)
     return Matrices(build.convert(operand, dtype), 0, dense_layout(operand.shape, dtype))

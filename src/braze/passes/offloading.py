@@ -1,5 +1,7 @@
 """Turns moves between memories into transfers, and marks the buffers that are to be on the host.
 
+    while i: ys[i] = move x to the host     =>      while i: transfer x to row i of ys, which lies on the host
+
 A value that is moved to the host and stacked there, as `scan` stacks what `checkpoint` offloads, goes straight to its
 row. A row that is moved back comes straight from there. Where the row is not known before the program runs, a kernel
 writes or reads it across the bus.
@@ -10,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import ops
-from braze.ir.graph import Graph, Node, Op, Value, make, once_for_each, rebuild
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, once_for_each, rebuild
 from braze.ir.indexing import identity_position
 from braze.ir.placement import Move, OnHost
 from braze.passes.counted_loops.loop import CountedLoop
@@ -72,7 +74,7 @@ class _Offloader:
 
     def lowered(self, graph: Graph, parameters: Flags, loop: CountedLoop | None = None) -> Graph:
         """`graph` is the body of `loop`, if that is given."""
-        host, new = self._host_values(graph, parameters), dict[Value, Value]()
+        host, new = self._host_values(graph, parameters), Rebuilt()
 
         def fetched(old: Value) -> Value:
             part = without_reshape(old)
@@ -115,11 +117,7 @@ class _Offloader:
                     return make(op, *operands)
             return marked(node, make(op, *operands))
 
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            new.update(zip(node.operands, operands))
-            return lower(node, op, operands)
-
-        return rebuild(graph, rule) if any(parameters) or contains(graph, Move) else graph
+        return rebuild(graph, lower, new) if any(parameters) or contains(graph, Move) else graph
 
     def _copy(self, source: Value, like: Value, transfer: Transfer) -> Value:
         return make(LibraryOp(replace(transfer, site=next(self._sites)), (like.type,)), source)[0]

@@ -1,17 +1,18 @@
 """Pads a large product with zeros until the rows of its matrices are whole vectors.
 
+    dot a[m, 50], b[50, n]     =>      dot (pad a)[m, 56], (pad b)[56, n]
+
 cuBLASLt's fast kernels need that, and the others are several times slower than the copies that it takes.
 """
 
-from collections.abc import Sequence
-
 from braze.cost.machine import Machine, Work
 from braze.ir import build, movement, ops
-from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.types import BF16, F16
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.matrices import strided_layout
 from braze.passes.patterns import as_view
+from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 
 _GAIN_US_PER_BYTE = 5e-9
@@ -55,13 +56,11 @@ def _padded(operand: Value, rows: int, columns: int) -> Value:
     return movement.transpose(stored, order)
 
 
-def pad_products(graph: Graph, target: Target) -> Graph:
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if not (padding := _padding(node, target)):
-            return build.remake(op, operands)
-        (more_m, more_n, more_k), (_, m, n) = padding, node.results[0].shape
-        (product,) = make(op, _padded(operands[0], more_m, more_k), _padded(operands[1], more_k, more_n))
-        return [movement.slice_axis(movement.slice_axis(product, 1, range(m)), 2, range(n))]
+def _padded_product(node: Node, padding: tuple[int, int, int], new: Rebuilt) -> list[Value]:
+    (left, right), (more_m, more_n, more_k), (_, m, n) = new.of(node.operands), padding, node.results[0].shape
+    (product,) = make(node.op, _padded(left, more_m, more_k), _padded(right, more_k, more_n))
+    return [movement.slice_axis(movement.slice_axis(product, 1, range(m)), 2, range(n))]
 
-    needed = target.is_gpu and any(_padding(node, target) for node in graph.all_nodes())
-    return rewrite(graph, lambda _: rule) if needed else graph
+
+def pad_products(graph: Graph, target: Target) -> Graph:
+    return replace_nodes(graph, find_nodes(graph, lambda node: _padding(node, target)), _padded_product)

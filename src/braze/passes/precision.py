@@ -1,5 +1,8 @@
 """Decides every rounding on the graph, so that a value has the same bits however often a kernel recomputes it.
 
+    mul a, b in bfloat16     =>      convert (mul (convert a), (convert b)), with the product in float32
+    add (mul a, b), c        =>      fma a, b, c
+
 Arithmetic on narrow floats becomes float32 arithmetic between conversions, and a multiplication joins the
 addition that is its only use.
 """

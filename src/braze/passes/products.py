@@ -1,4 +1,8 @@
-"""Decides how each matrix product runs: as a multiply and a sum that kernels fuse, or in a library."""
+"""Decides how each matrix product runs: as a multiply and a sum that kernels fuse, or in a library.
+
+dot a[m, k], b[k, n]     =>      reduce add, (mul (view a)[m, k, n], (view b)[m, k, n]) along k
+                         or      matmul a, b
+"""
 
 from collections.abc import Sequence
 
@@ -35,7 +39,7 @@ def lower_products(graph: Graph, target: Target, *, epilogues: bool = True, gene
     """`generate` forces every product into kernels, or every one that can go there into the library."""
     if not contains(graph, ops.Dot):
         return graph
-    graph = split_long_products(pad_products(graph, target), target)
+    graph = split_long_products(pad_products(graph, target), target) if target.is_gpu else graph
     in_loops = loop_bodies(graph)
 
     def rule_for(old: Graph) -> Rule:

@@ -1,23 +1,46 @@
-"""Replaces every operation of some types, at any depth."""
+"""The shape of most passes: find some nodes, at any depth, and build the graph again with others in their place."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from braze.ir import build, ops
-from braze.ir.graph import Graph, Node, Op, Rule, Value, make, once_for_each, rebuild, rewrite
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Rule, Value, make, once_for_each, rebuild
+
+T = TypeVar("T")
 
 
 def contains(graph: Graph, kinds: Any) -> bool:
     return any(isinstance(node.op, kinds) for node in graph.all_nodes())
 
 
-def replace_ops(graph: Graph, kinds: Any, replacement: Callable[..., Sequence[Value]]) -> Graph:
-    """`replacement` takes the op and its operands. A graph without such ops is returned as it is."""
+def find_nodes(graph: Graph, find: Callable[[Node], T | None]) -> dict[Node, T]:
+    """What `find` says of each node, in `graph` and the graphs inside it, for which it says anything."""
+    return {node: found for node in graph.all_nodes() if (found := find(node))}
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        return replacement(op, *operands) if isinstance(op, kinds) else build.remake(op, operands)
 
-    return rewrite(graph, lambda old: rule) if contains(graph, kinds) else graph
+def replace_nodes(
+    graph: Graph,
+    found: Mapping[Node, T],
+    replacement: Callable[[Node, T, Rebuilt], Sequence[Value]],
+    copy: Callable[[Op, tuple[Value, ...]], Sequence[Value]] = build.remake,
+) -> Graph:
+    """`replacement` builds the results of each found node, given what was found of it. `copy` builds the others.
+
+    Rebuilding takes time, so a graph that holds no found node stays as it is.
+    """
+
+    @once_for_each
+    def replaced(old: Graph) -> Graph:
+        new = Rebuilt()
+
+        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+            if node in found:
+                return replacement(node, found[node], new)
+            return copy(op.map_graphs(replaced) if op.graphs else op, operands)
+
+        return old if found.keys().isdisjoint(old.all_nodes()) else rebuild(old, rule, new)
+
+    return replaced(graph) if found else graph
 
 
 def rebuild_with_inner(graph: Graph, rule: Rule | None, lowered: Callable[[Graph, bool], Graph]) -> Graph:

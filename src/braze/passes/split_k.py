@@ -1,17 +1,19 @@
-"""Cuts a long product with few results into a batch of shorter ones, and a sum.
+"""Split-K: cuts a long product with few results into a batch of shorter ones, and a sum.
+
+    dot a[1, m, k], b[1, k, n]     =>      reduce add, (dot a[parts, m, k / parts], b[parts, k / parts, n])
 
 cuBLASLt gives each tile of such a result to one multiprocessor, or to a few, which leaves most of the GPU idle.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BF16, F16, F32
 from braze.passes.library_products import SKINNY
+from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 
 _TILE, _SHORTEST, _LONG = 128, 256, 4096
@@ -38,7 +40,9 @@ def _cut(node: Node, target: Target) -> tuple[int, int] | None:
     return parts, k // (unit * parts) * unit
 
 
-def _in_parts(op: ops.Dot, left: Value, right: Value, parts: int, length: int) -> Value:
+def _in_parts(node: Node, cut: tuple[int, int], new: Rebuilt) -> list[Value]:
+    op, (left, right), (parts, length) = node.op, new.of(node.operands), cut
+    assert isinstance(op, ops.Dot)
     (_, m, k), n, wide = left.shape, right.shape[2], replace(op, dtype=F32)
 
     def between(start: int, stop: int) -> tuple[Value, Value]:
@@ -50,14 +54,8 @@ def _in_parts(op: ops.Dot, left: Value, right: Value, parts: int, length: int) -
     total = movement.reshape(build.reduce(Fn.ADD, products, [0]), (1, m, n))
     if parts * length < k:
         total = build.apply(Fn.ADD, total, make(wide, *between(parts * length, k))[0])
-    return build.convert(total, op.dtype)
+    return [build.convert(total, op.dtype)]
 
 
 def split_long_products(graph: Graph, target: Target) -> Graph:
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if isinstance(op, ops.Dot) and (cut := _cut(node, target)):
-            return [_in_parts(op, operands[0], operands[1], *cut)]
-        return build.remake(op, operands)
-
-    needed = target.is_gpu and any(_cut(node, target) for node in graph.all_nodes())
-    return rewrite(graph, lambda _: rule) if needed else graph
+    return replace_nodes(graph, find_nodes(graph, lambda node: _cut(node, target)), _in_parts)

@@ -1,4 +1,8 @@
-"""Decides how each convolution runs: as a matrix product, in a library, or as a multiply and a sum."""
+"""Decides how each convolution runs: as a matrix product, in a library, or as a multiply and a sum.
+
+convolution image, kernel     =>      dot (view of the patches), kernel
+                              or      reduce add, (mul (view image), (view kernel))
+"""
 
 import math
 from dataclasses import replace
@@ -6,7 +10,7 @@ from dataclasses import replace
 from braze.ir import build, movement, ops
 from braze.ir.convolution import Convolution, Sweep
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Value, make
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.types import F64, is_float
 from braze.passes.convolution.library_calls import library_convolution, swap_ends
@@ -14,7 +18,7 @@ from braze.passes.convolution.patches import product_of_patches
 from braze.passes.convolution.sums import FEW_CHANNEL_PAIRS, as_sums, find_meetings, sum_type
 from braze.passes.fallback import unless_any
 from braze.passes.patterns import as_view
-from braze.passes.replacement import replace_ops
+from braze.passes.replacement import replace_nodes
 from braze.runtime.libraries.convolution import Unknown
 from braze.runtime.target import Target
 
@@ -28,7 +32,13 @@ _MOST_SHARES = 16
 
 def lower_convolutions(graph: Graph, target: Target, *, generate: bool | None = None) -> Graph:
     """`generate` forces every convolution into kernels, or every one that can go there into the library."""
-    return replace_ops(graph, Convolution, lambda op, image, kernel: [_lowered(op, image, kernel, target, generate)])
+
+    def lowered(node: Node, op: Convolution, new: Rebuilt) -> list[Value]:
+        image, kernel = new.of(node.operands)
+        return [_lowered(op, image, kernel, target, generate)]
+
+    found = {node: node.op for node in graph.all_nodes() if isinstance(node.op, Convolution)}
+    return replace_nodes(graph, found, lowered)
 
 
 def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, generate: bool | None) -> Value:

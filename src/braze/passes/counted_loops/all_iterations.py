@@ -135,7 +135,7 @@ class Batch:
             return movement.transpose(movement.reshape(product, (batch, iterations, m, n)), (1, 0, 2, 3))
         if left not in self._rows and n < _WIDE:
             columns = movement.group_axes(self.rows(right), [1], [0, 3], [2])
-            (product,) = make(op, columns, movement.transpose(self.held(left), (0, 2, 1)))
+            (product,) = make(op, columns, movement.transposed(self.held(left)))
             return movement.transpose(movement.reshape(product, (batch, iterations, n, m)), (1, 0, 3, 2))
         (product,) = make(op, *[movement.group_axes(self.rows(side), [0, 1], [2], [3]) for side in (left, right)])
         return movement.reshape(product, (iterations, batch, m, n))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from braze.ir import build, ops
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make, set_source, trace
 from braze.passes.counted_loops.associative import as_scans
 from braze.passes.counted_loops.hoist import hoist
 from braze.passes.counted_loops.loop import CountedLoop
@@ -13,6 +13,7 @@ from braze.passes.counted_loops.sink import sink
 from braze.passes.counted_loops.sums import WiderTypes
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import reachable
+from braze.passes.replacement import replace_nodes
 from braze.passes.simplification.simplify import simplify
 
 _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
@@ -69,26 +70,13 @@ def _swept(graph: Graph, rewrite: _Rewrite, budget: MemoryBudget) -> Graph:
     """Applies one rewrite to every counted loop. Returns `graph` itself if it applies nowhere."""
     control = [node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)]
     replacements = {node: found for node in control if (found := _replacement(node, graph, rewrite, budget))}
-    if not replacements:
-        return graph
-    known = set(graph.nodes)
-    new: dict[Value, Value] = {}
+    known = set(graph.nodes) if replacements else set()
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if node not in replacements:
-            results = make(op, *operands)
-        else:
-            built = replacements[node]
-            added = reachable([*(value.node for value in built.results), *built.effects], known)
-            for step in sorted(added, key=lambda step: step.serial):
-                set_source(step.source)
-                new.update(zip(step.results, make(step.op, *[new[operand] for operand in step.operands])))
-            results = tuple(new[value] for value in built.results)
-        new.update(zip(node.results, results))
-        return results
+    def moved_in(_: Node, built: Graph, new: Rebuilt) -> Sequence[Value]:
+        added = reachable([*(value.node for value in built.results), *built.effects], known)
+        for step in sorted(added, key=lambda step: step.serial):
+            set_source(step.source)
+            new.update(zip(step.results, make(step.op, *new.of(step.operands))))
+        return new.of(built.results)
 
-    def build_graph(*parameters: Value) -> list[Value]:
-        new.update(zip(graph.parameters, parameters))
-        return inline(graph, parameters, rule)
-
-    return trace([parameter.type for parameter in graph.parameters], build_graph)
+    return replace_nodes(graph, replacements, moved_in, lambda op, operands: make(op, *operands))

@@ -1,4 +1,7 @@
-"""Rewrites a graph into the operations that kernels run, and small ones into elementwise work, which fuses."""
+"""Rewrites a graph into the operations that kernels run, and small ones into elementwise work, which fuses.
+
+concatenate a[3], b[5]     =>      select (3 <= i), b[(i - 3) % 5], a[i % 3]
+"""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace

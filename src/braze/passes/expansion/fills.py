@@ -1,4 +1,7 @@
-"""Gives each in-place update of a constant its own fill, which is cheaper than a copy of a shared one."""
+"""Gives each in-place update of a constant its own fill, which is cheaper than a copy of a shared one.
+
+z = zeros; scatter z, a; scatter z, b     =>      scatter zeros, a; scatter zeros, b
+"""
 
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """An update of most of an array, as in `u.at[1:-1, 1:-1].set(...)`, is computed for all of it, and then selected.
 
+    scatter u, f(u[2:], u[:-2]) at 1     =>      select (0 < i < n - 1), f(u[(i + 1) % n], u[(i - 1) % n]), u
+
 As a scatter it would need a copy of the array, fuse with nothing after it, and start between vectors.
 """
 
@@ -7,10 +9,11 @@ from collections.abc import Sequence
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import delinearise
-from braze.ir.graph import Graph, Node, Op, Value, rebuild
+from braze.ir.graph import Graph, Node, Rebuilt, Value
 from braze.ir.indexing import axes, axis_variables
 from braze.passes.expansion.windows import Placement, as_select, placements
 from braze.passes.patterns import as_view
+from braze.passes.replacement import replace_nodes
 from braze.passes.simplification.simplify import Simplifier
 
 _LEAST_SHARE = 0.75
@@ -49,24 +52,18 @@ def _spread(value: Value, places: Sequence[Placement], base: Value) -> Value:
 
 def spread_interiors(graph: Graph) -> Graph:
     """Leaves the graphs inside `graph` as they are."""
-    chosen = {node: places for node in graph.nodes if (places := _interior(node))}
-    if not chosen:
-        return graph
     simplifier = Simplifier()
-    new: dict[Value, Value] = {}
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
-        if node not in chosen:
-            return simplifier.unchanged(op, operands)
+    def selected(node: Node, places: list[Placement], new: Rebuilt) -> list[Value]:
         wide: dict[Value, Value] = {}
 
         def spread(value: Value) -> Value:
-            return wide.get(value) or _spread(new[value], chosen[node], operands[0])
+            return wide.get(value) or _spread(new[value], places, new[node.operands[0]])
 
         for inner in _serving_only(node, graph):
             (wide[inner.results[0]],) = build.remake(inner.op, [spread(operand) for operand in inner.operands])
-        (result,) = as_select(Node(op, operands), chosen[node], [spread(node.operands[1])])
+        (result,) = as_select(Node(node.op, new.of(node.operands)), places, [spread(node.operands[1])])
         return [simplifier.settle(result)]
 
-    return rebuild(graph, rule)
+    found = {node: places for node in graph.nodes if (places := _interior(node))}
+    return replace_nodes(graph, found, selected, simplifier.unchanged)

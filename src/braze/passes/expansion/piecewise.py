@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import Expr, linearise
-from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import axes
 from braze.passes.expansion.concatenations import is_cheap_to_select
 from braze.passes.expansion.slices import read_through
 from braze.passes.patterns import without_reshape
+from braze.passes.replacement import replace_nodes
 from braze.passes.simplification.simplify import Simplifier
 
 _FEWEST_ELEMENTS, _MOST_PIECES, _MOST_FOLLOWERS = 1 << 20, 16, 24
@@ -68,16 +69,11 @@ def apply_to_pieces(graph: Graph) -> Graph:
         if (followers := _followers(joined, graph)) and taken.isdisjoint(followers):
             chains[followers[-1].node] = joined, followers
             taken.update(followers)
-    if not chains:
-        return graph
-    simplifier, new = Simplifier(), dict[Value, Value]()
+    simplifier = Simplifier()
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        results = simplifier.unchanged(op, operands)
-        new.update(zip(node.results, results))
-        if node not in chains:
-            return results
-        joined, followers = chains[node]
-        return [simplifier.settle(_piece_by_piece(new[joined], [new[each] for each in followers]))]
+    def by_pieces(node: Node, chain: tuple[Value, list[Value]], new: Rebuilt) -> list[Value]:
+        joined, followers = chain
+        (last,) = simplifier.unchanged(node.op, new.of(node.operands))
+        return [simplifier.settle(_piece_by_piece(new[joined], [*new.of(followers[:-1]), last]))]
 
-    return rebuild(graph, rule)
+    return replace_nodes(graph, chains, by_pieces, simplifier.unchanged)

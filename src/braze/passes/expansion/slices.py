@@ -1,5 +1,7 @@
 """Computes a slice of an elementwise result from slices of its operands, so that the whole is never made.
 
+    reduce add, (mul a, b) along an axis of 2     =>      add (mul a[:, 0], b[:, 0]), (mul a[:, 1], b[:, 1])
+
 That is how short reductions are unrolled, and how a stencil reads its neighbours without a padded copy.
 """
 
@@ -10,10 +12,11 @@ from collections.abc import Callable, Container, Sequence
 from braze.ir import build, ops
 from braze.ir.expr import Expr, const, linearise
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, rebuild
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value
 from braze.ir.indexing import axes
-from braze.ir.types import BOOL, Shape, TensorType
+from braze.ir.types import BOOL, TensorType
 from braze.passes.patterns import as_view, function_of, is_broadcast, number
+from braze.passes.replacement import replace_nodes
 from braze.passes.simplification.reductions import combine_in_turn
 from braze.passes.simplification.simplify import Simplifier
 
@@ -110,27 +113,22 @@ def _is_slice_of_padding(node: Node) -> bool:
 
 def push_slices(graph: Graph) -> Graph:
     """Leaves the graphs inside `graph` as they are."""
-    chosen = {node for node in graph.nodes if _is_short_reduction(node, graph) or _is_slice_of_padding(node)}
-    if not chosen:
-        return graph
     simplifier = Simplifier()
-    new: dict[Value, Value] = {}
 
-    def sliced(value: Value, shape: Shape, position: Expr, through: Sequence[Value]) -> Value:
-        return read_through(value, position, through, lambda old, at: build.view_at(new[old], shape, at))
-
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
-        if node not in chosen:
-            return simplifier.unchanged(op, operands)
+    def from_slices(node: Node, op: Op, new: Rebuilt) -> list[Value]:
         shape, inputs = node.results[0].shape, node.operands[: len(node.results)]
-        if isinstance(op, ops.View):
-            return [simplifier.settle(sliced(inputs[0], shape, op.map.position, _padding(inputs[0])))]
-        through = private_producers(inputs, graph)
-        elements = [[sliced(value, shape, at, through) for value in inputs] for at in _reduced_positions(node)]
-        return [simplifier.settle(total) for total in combine_in_turn(Node(op, operands), elements)]
+        through = _padding(inputs[0]) if isinstance(op, ops.View) else private_producers(inputs, graph)
 
-    return rebuild(graph, rule)
+        def sliced(value: Value, position: Expr) -> Value:
+            return read_through(value, position, through, lambda old, at: build.view_at(new[old], shape, at))
+
+        if isinstance(op, ops.View):
+            return [simplifier.settle(sliced(inputs[0], op.map.position))]
+        elements = [[sliced(value, at) for value in inputs] for at in _reduced_positions(node)]
+        return [simplifier.settle(total) for total in combine_in_turn(Node(op, new.of(node.operands)), elements)]
+
+    found = {node: node.op for node in graph.nodes if _is_short_reduction(node, graph) or _is_slice_of_padding(node)}
+    return replace_nodes(graph, found, from_slices, simplifier.unchanged)
 
 
 def _reduced_positions(node: Node) -> list[Expr]:

@@ -1,5 +1,7 @@
 """Runs small transforms side by side in one launch, if they are alike and none needs another.
 
+    a = transformlines x; b = transformlines y     =>      a, b = transformlines x, y
+
 A spectral solver transforms several fields in each stage, and one alone does not fill the GPU.
 """
 

@@ -16,12 +16,13 @@ import numpy as np
 from braze.ir import build, movement, ops
 from braze.ir.expr import Expr, linearise
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, axes, identity_position
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F64, I32, Shape, is_float
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import as_expression, as_view, function_of, number
+from braze.passes.replacement import replace_nodes
 
 _PANELS, _ALIGNMENT = 8, 128
 _LEAST_SIDE = 1024
@@ -126,10 +127,6 @@ def _work(panels: Sequence[_Panel]) -> int:
     return sum(math.prod(map(len, panel)) for panel in panels)
 
 
-def _transposed(value: Value) -> Value:
-    return movement.transpose(value, (0, 2, 1))
-
-
 def _loses_nan(left: Value, right: Value, panels: Sequence[_Panel]) -> Value:
     """For each result, whether a term that its panel leaves out has a factor that is not finite."""
     depth, tests = left.shape[2], []
@@ -181,12 +178,10 @@ def cut_triangular_products(graph: Graph, budget: MemoryBudget) -> Graph:
     for each in graph.all_graphs():
         found |= {node: cut for node in each.nodes if _is_large(node) and (cut := cutting(node, each))}
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if node not in found:
-            return build.remake(op, operands)
-        panels, transposed = found[node]
+    def by_panels(node: Node, cut: tuple[list[_Panel], bool], new: Rebuilt) -> list[Value]:
+        (panels, transposed), operands = cut, new.of(node.operands)
         if transposed:
-            return [_transposed(_by_panels(op, [*map(_transposed, reversed(operands))], panels))]
-        return [_by_panels(op, operands, panels)]
+            return [movement.transposed(_by_panels(node.op, [*map(movement.transposed, reversed(operands))], panels))]
+        return [_by_panels(node.op, operands, panels)]
 
-    return rewrite(graph, lambda _: rule) if found else graph
+    return replace_nodes(graph, found, by_panels)

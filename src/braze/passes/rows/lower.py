@@ -1,4 +1,7 @@
-"""Chooses the scans and sorts that get kernels of their own. `passes.expand` decomposes the others."""
+"""Chooses the scans and sorts that get kernels of their own. `passes.expand` decomposes the others.
+
+y = scan add, x[3, 1000000]     =>      totals = scantiles (tiletotals x); y = scantiles x, totals
+"""
 
 from collections.abc import Sequence
 

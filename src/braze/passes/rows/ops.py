@@ -23,7 +23,7 @@ _RUN_THREADS = 128
 
 @dataclass(frozen=True)
 class RowOp(Op):
-    """A root of a stage that joins no region."""
+    """A stage that brings its own tiling, and so joins no region."""
 
     updated: ClassVar[dict[int, int]] = {}
     """For each operand that it changes in place, the result that this becomes."""

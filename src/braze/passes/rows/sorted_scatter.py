@@ -8,23 +8,21 @@ from braze.ir import build, movement, ops
 from braze.ir.expr import ZERO, Expr, Var, delinearise
 from braze.ir.factors import distinguishing_axes
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, make, rewrite, trace
+from braze.ir.graph import Graph, Node, Value, make, trace
 from braze.ir.indexing import IndexMap, axes, axis_variables
 from braze.ir.types import U8, U16, U32, TensorType
 from braze.passes.patterns import keep_axes, varying_axes
 from braze.passes.precision import widen
+from braze.passes.replacement import replace_nodes
 from braze.passes.rows.ops import CombineRuns
 from braze.plan.schedules.scheduler import is_exact
 from braze.runtime.target import Target
 
 
 def sort_scatters(graph: Graph, target: Target, tuning: Tuning) -> Graph:
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if isinstance(op, ops.Scatter) and _needs_sorting(op, node, tuning):
-            return [_by_runs(op, operands, target, tuning)]
-        return build.remake(op, operands)
-
-    return rewrite(graph, lambda _: rule) if target.is_gpu and tuning.deterministic else graph
+    nodes = graph.all_nodes() if target.is_gpu and tuning.deterministic else ()
+    found = {node: op for node in nodes if isinstance(op := node.op, ops.Scatter) and _needs_sorting(op, node, tuning)}
+    return replace_nodes(graph, found, lambda node, op, new: [_by_runs(op, new.of(node.operands), target, tuning)])
 
 
 def _needs_sorting(op: ops.Scatter, node: Node, tuning: Tuning) -> bool:

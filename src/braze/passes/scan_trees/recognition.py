@@ -5,11 +5,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from braze.ir import build, ops
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, inline, make, trace
 from braze.ir.movement import spread
 from braze.ir.types import F32, F64
 from braze.passes.expansion.scans import gains_from_float64, rounds_in
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.replacement import replace_nodes
 from braze.passes.scan_trees.associativity import is_associative
 from braze.passes.scan_trees.guess import guesses
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
@@ -28,7 +29,6 @@ def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
     """Takes the graph as it was imported, because simplifying gives the deepest levels other forms."""
     if not any(type(node.op) is ops.Elementwise and level_of(node.results[0]) for node in graph.all_nodes()):
         return graph
-    types = [parameter.type for parameter in graph.parameters]
     scans: dict[Value, _Found] = {}
 
     def copy_and_search(*parameters: Value) -> list[Value]:
@@ -43,25 +43,15 @@ def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
         scans.update(_proven(levels, budget))
         return results
 
-    copied = trace(types, copy_and_search)
-    new: dict[Value, Value] = {}
-
-    def moved(operand: Value) -> Value:
+    def moved(operand: Value, new: Rebuilt) -> Value:
         """The operands of a tree need not be live: only their slices are."""
-        return new.get(operand) or build.remake(operand.op, [moved(source) for source in operand.operands])[0]
+        return new.get(operand) or build.remake(operand.op, [moved(source, new) for source in operand.operands])[0]
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
-        if node.results and (found := scans.get(node.results[0])):
-            results: Sequence[Value] = [
-                make(found.op, *map(moved, found.operands))[found.prefixes.index(node.results[0])]
-            ]
-        else:
-            results = build.remake(op, operands)
-        new.update(zip(node.results, results))
-        return results
+    def as_scan(node: Node, found: _Found, new: Rebuilt) -> list[Value]:
+        return [make(found.op, *(moved(each, new) for each in found.operands))[found.prefixes.index(node.results[0])]]
 
-    return trace(types, lambda *parameters: inline(copied, parameters, rule))
+    copied = trace([parameter.type for parameter in graph.parameters], copy_and_search)
+    return replace_nodes(copied, {value.node: found for value, found in scans.items()}, as_scan)
 
 
 def _proven(levels: dict[Value, Level], budget: MemoryBudget) -> dict[Value, _Found]:

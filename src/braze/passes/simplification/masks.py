@@ -12,11 +12,12 @@ has finished changes no more, so each can loop on its own.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from braze.ir import build, ops
+from braze.ir import ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Parameter, Value, make, rebuild
+from braze.ir.graph import Graph, Parameter, Value, make
 from braze.ir.types import BOOL
 from braze.passes.patterns import Rewriter, computable_from, function_of, without_reshape
+from braze.passes.replacement import replace_nodes
 
 _LONGEST_TEST = 200  # nodes
 
@@ -82,7 +83,4 @@ def asking_mask(op: ops.While, operands: Sequence[Value], rewriter: Rewriter) ->
 
 
 def _replacing(graph: Graph, old: Value, parameter: int) -> Graph:
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        return make(Parameter(parameter, old.type)) if node is old.node else build.remake(op, operands)
-
-    return rebuild(graph, rule)
+    return replace_nodes(graph, {old.node: Parameter(parameter, old.type)}, lambda node, op, new: make(op))

@@ -127,11 +127,11 @@ def shared_matrix(node: Node, ranges: Ranges) -> Replacement:
         (product,) = make(node.op, *(movement.slice_axis(side, 0, range(1)) for side in node.operands))
         return movement.spread(product, (batch, m, n))
     if shares_left:  # The transposed product leaves the batch as the major axis of the result.
-        left, right = (movement.transpose(side, (0, 2, 1)) for side in (right, left))
+        left, right = (movement.transposed(side) for side in (right, left))
     rows = movement.group_axes(left, [], [0, 1], [2])
     (product,) = make(node.op, rows, movement.slice_axis(right, 0, range(1)))
     product = movement.reshape(product, (batch, left.shape[1], right.shape[2]))
-    return movement.transpose(product, (0, 2, 1)) if shares_left else product
+    return movement.transposed(product) if shares_left else product
 
 
 def elements_read(function: Graph, results: Sequence[Value], seen: set[Node]) -> set[int]:

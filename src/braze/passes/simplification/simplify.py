@@ -1,4 +1,8 @@
-"""Applies the rules of simplification to a graph, in one sweep from its parameters to its results."""
+"""Applies the rules of simplification to a graph, in one sweep from its parameters to its results.
+
+view (view x)     =>      view x
+lt iota, 1000     =>      true, if the iota stays below 1000
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Finds the independent axes of a loop, and undoes the batching along them."""
+"""Finds the independent axes of a loop, and undoes the batching along them.
+
+while (h[1000, 4]): h = f(h)     =>      for each of 1000 slices: while (h[4]): h = f(h)
+"""
 
 from collections.abc import Sequence, Set
 

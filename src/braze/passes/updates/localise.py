@@ -1,11 +1,11 @@
 """Applies the rewrites of updates to every graph of a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from braze.ir import ops
-from braze.ir.graph import Graph, Node, Op, Value, make, once_for_each, rebuild
+from braze.ir.graph import Graph, make, once_for_each
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.replacement import contains
+from braze.passes.replacement import contains, replace_nodes
 from braze.passes.simplification.simplify import simplify
 from braze.passes.updates.guards import guard_updates
 from braze.passes.updates.prefixes import trim_scatters
@@ -36,11 +36,9 @@ def _everywhere(outermost: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
     @once_for_each
     def rewritten(graph: Graph) -> Graph:
         control = [node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)]
-        changed = {node for node in control if any(rewritten(inner) is not inner for inner in node.op.graphs)}
-
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            return make(op.map_graphs(rewritten) if node in changed else op, *operands)
-
-        return rewrite(rebuild(graph, rule) if changed else graph)
+        changed = {node: node.op for node in control if any(rewritten(inner) is not inner for inner in node.op.graphs)}
+        return rewrite(
+            replace_nodes(graph, changed, lambda node, op, new: make(op.map_graphs(rewritten), *new.of(node.operands)))
+        )
 
     return rewritten(outermost)

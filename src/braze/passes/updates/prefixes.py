@@ -1,5 +1,7 @@
 """Shortens a scatter's result to the part that is read, and drops the updates that fall outside it.
 
+    (scatter a, u at i)[:k]     =>      scatter a[:k], u at i, where i < k
+
 A compaction writes into an array as long as its input, often with the rejected elements at the very end, and then
 keeps a short prefix.
 """
@@ -10,9 +12,10 @@ from dataclasses import replace
 from braze.ir import build, movement, ops
 from braze.ir.expr import Var, delinearise, linearise
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, start_variables
 from braze.passes.patterns import as_view, used_range
+from braze.passes.replacement import replace_nodes
 from braze.passes.updates.versions import is_update
 
 _SMALLEST = 1 << 12
@@ -44,17 +47,15 @@ def _trimmed(op: ops.Scatter, operands: Sequence[Value], axis: int, number: int,
     return make(replace(op, map=index_map), short, update, mask, *starts)[0]
 
 
+def _shortened(node: Node, trim: tuple[int, int, int], new: Rebuilt) -> list[Value]:
+    """Builds the short scatter, or one of the views that read it. It has no other users."""
+    if isinstance(node.op, ops.Scatter):
+        return [_trimmed(node.op, new.of(node.operands), *trim)]
+    whole, position = as_view(view := node.results[0])
+    return [movement.view(new[whole], view.shape, delinearise(position, whole.shape))]
+
+
 def trim_scatters(graph: Graph) -> Graph:
     trims = {node: found for node in graph.nodes if (found := _trim(node, graph))}
-    if not trims:
-        return graph
-
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if isinstance(op, ops.Scatter) and node in trims:
-            return [_trimmed(op, operands, *trims[node])]
-        if isinstance(op, ops.View) and node.operands[0].node in trims:
-            whole, position = as_view(node.results[0])
-            return [movement.view(operands[0], op.map.shape, delinearise(position, whole.shape))]
-        return make(op, *operands)
-
-    return rebuild(graph, rule)
+    views = {view: found for node, found in trims.items() for view in graph.users[node.results[0]] if view}
+    return replace_nodes(graph, trims | views, _shortened)

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import ops
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, rebuild, trace
+from braze.ir.graph import Graph, Node, Rebuilt, Value, inline, make, trace
 from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.replacement import replace_nodes
 from braze.passes.updates.windows import write_back
 
 
@@ -29,22 +30,16 @@ def _sources(loop: CountedLoop) -> dict[int, int]:
     return found
 
 
+def _carrying(node: Node, sources: dict[int, int], new: Rebuilt) -> Sequence[Value]:
+    op, operands, stacks = node.op, new.of(node.operands), {source: index for index, source in sources.items()}
+    assert isinstance(op, ops.While)
+    body = trace(
+        [operand.type for operand in operands],
+        lambda *inside: inline(op.body, [inside[stacks.get(index, index)] for index in range(len(inside))]),
+    )
+    return make(replace(op, body=body), *[operands[sources.get(index, index)] for index in range(len(operands))])
+
+
 def carry_scanned_operands(graph: Graph, budget: MemoryBudget) -> Graph:
     loops = {node: loop for node in graph.nodes if (loop := CountedLoop.of(node.op, node.operands, budget))}
-    chosen = {node: sources for node, loop in loops.items() if (sources := _sources(loop))}
-    if not chosen:
-        return graph
-
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if node not in chosen:
-            return make(op, *operands)
-        assert isinstance(op, ops.While)
-        sources, old = chosen[node], op.body
-        stacks = {source: index for index, source in sources.items()}
-        body = trace(
-            [operand.type for operand in operands],
-            lambda *inside: inline(old, [inside[stacks.get(index, index)] for index in range(len(inside))]),
-        )
-        return make(replace(op, body=body), *[operands[sources.get(index, index)] for index in range(len(operands))])
-
-    return rebuild(graph, rule)
+    return replace_nodes(graph, {node: found for node, loop in loops.items() if (found := _sources(loop))}, _carrying)

@@ -5,15 +5,16 @@
 The gradient of reading a row in a loop makes this form. As written, each iteration passes over the whole carry.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Parameter, Value, make, rebuild
+from braze.ir.graph import Graph, Node, Parameter, Rebuilt, Value, make
 from braze.ir.types import is_float
 from braze.passes.expansion.windows import placements, slice_size
 from braze.passes.patterns import function_of, number, without_reshape
+from braze.passes.replacement import replace_nodes
 from braze.passes.updates.versions import earlier_version, is_update
 
 _LARGEST_REWRITTEN_SLICE = 64
@@ -59,23 +60,17 @@ def _sums_in_place(graph: Graph) -> Iterator[tuple[Node, int]]:
             yield from sums
 
 
+def _as_update(node: Node, side: int, new: Rebuilt) -> list[Value]:
+    total, sparse = new[node.operands[1 - side]], without_reshape(node.operands[side])
+    assert isinstance(sparse.op, ops.Scatter)
+    update, *indices = new.of(sparse.operands[1:])
+    if function_of(node.results[0]) is Fn.SUB:
+        update = build.apply(Fn.NEG, update)
+    adding = replace(sparse.op, combiner=build.combiner(Fn.ADD, total.dtype), unique=True)
+    return [movement.reshape(make(adding, movement.reshape(total, sparse.shape), update, *indices)[0], total.shape)]
+
+
 def add_in_place(graph: Graph, *, floats: bool) -> Graph:
-    """A float that is a negative zero then stays so, where adding zero would have made it positive."""
+    """With `floats`, a negative zero may stay so, where adding zero would have made it positive."""
     sums = {node: side for node, side in _sums_in_place(graph) if floats or not is_float(node.results[0].dtype)}
-    if not sums:
-        return graph
-    new: dict[Value, Value] = {}
-
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
-        if node not in sums:
-            return make(op, *operands)
-        total, sparse = operands[1 - sums[node]], without_reshape(node.operands[sums[node]])
-        assert isinstance(sparse.op, ops.Scatter)
-        update, *indices = (new[operand] for operand in sparse.operands[1:])
-        if function_of(node.results[0]) is Fn.SUB:
-            update = build.apply(Fn.NEG, update)
-        adding = replace(sparse.op, combiner=build.combiner(Fn.ADD, total.dtype), unique=True)
-        return [movement.reshape(make(adding, movement.reshape(total, sparse.shape), update, *indices)[0], total.shape)]
-
-    return rebuild(graph, rule)
+    return replace_nodes(graph, sums, _as_update)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import ZERO
-from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, identity_position, start_variables
 from braze.passes.patterns import as_view, number, reachable, without_reshape
+from braze.passes.replacement import replace_nodes
 from braze.passes.updates.versions import is_update, private_versions
 
 _SMALLEST_WINDOW_BYTES = 1 << 14
@@ -76,27 +77,22 @@ def update_through_windows(graph: Graph) -> Graph:
     # The array must have no reader but the window, since its update now comes earlier.
     found = [each for each in found if graph.users[each.write.operands[0]] == [each.window.node, each.write]]
     found = [each for each in found if each.window.operands[0] is each.write.operands[0]]
-    by_last_update = {each.updates[-1].node: each for each in found}
-    if not found:
-        return graph
-    new: dict[Value, Value] = {}
     written: dict[Node, Value] = {}
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
-        if node in written:
+    def in_place(node: Node, each: WriteBack, new: Rebuilt) -> list[Value]:
+        """The last update of the window makes the whole new array, which then stands for the write."""
+        if node is each.write:
             return [written[node]]
-        if not (each := by_last_update.get(node)):
-            return make(op, *operands)
         assert isinstance(each.window.op, ops.Gather | ops.View)
-        array, *starts = (new[operand] for operand in each.window.operands)
+        array, *starts = new.of(each.window.operands)
         for update in each.updates:
             assert isinstance(update.op, ops.Scatter)
-            array = _inside(each.window.op.map, starts, update.op, array, [new[o] for o in update.operands[1:]])
+            array = _inside(each.window.op.map, starts, update.op, array, new.of(update.operands[1:]))
         written[each.write] = array
         return [movement.reshape(make(each.window.op, array, *starts)[0], node.results[0].shape)]
 
-    return rebuild(graph, rule)
+    nodes = {each.updates[-1].node: each for each in found} | {each.write: each for each in found}
+    return replace_nodes(graph, nodes, in_place)
 
 
 def _inside(window: IndexMap, starts: Sequence[Value], op: ops.Scatter, array: Value, rest: Sequence[Value]) -> Value:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
-from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.passes.library_products import claim_product
 from braze.passes.patterns import as_view
 from braze.passes.products import goes_to_library, loop_bodies
-from braze.passes.replacement import contains
+from braze.passes.replacement import contains, replace_nodes
 from braze.plan.chains.chain import Chain, End, find_chain
 from braze.plan.chains.model import best_tiling, stored_time
 from braze.plan.chains.passes import Pass, Totals
@@ -30,8 +30,7 @@ def lower_chains(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool
     if not (target.is_gpu and tuning.fuse and contains(graph, ops.Dot)):
         return graph
     looped, chosen = loop_bodies(graph), _Chosen()
-    inside = {id(inner): inner for node in graph.all_nodes() for inner in node.op.graphs}
-    for each in (graph, *inside.values()):
+    for each in {id(each): each for each in graph.all_graphs()}.values():
         taken: set[Node] = set()
         for node in each.nodes:
             if not isinstance(node.op, ops.Dot) or node in taken:
@@ -42,30 +41,18 @@ def lower_chains(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool
             if chain and taken.isdisjoint(chain.nodes) and (ends := _choose(chain, each, target, tuning, rewrites)):
                 chosen.update(ends)
                 taken.update(chain.nodes)
-    return rewrite(graph, lambda old: _rule(old, chosen)) if chosen else graph
-
-
-def _rule(old: Graph, chosen: _Chosen) -> Rule:
-    """The products and their maps are copied like the rest, but are left without a use."""
-    new: dict[Value, Value] = {}
     built: dict[Pass, Totals] = {}
 
-    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if not new:
-            new.update((value, make(value.op)[0]) for value in old.parameters)
-        if node not in chosen:
-            results: Sequence[Value] = make(op, *operands)
-        else:
-            over, end = chosen[node]
-            if over not in built:
-                for early in _made_after(node, over.needs) or ():
-                    new[early.results[0]] = make(early.op, *(new[operand] for operand in early.operands))[0]
-                built[over] = over.build(new)
-            results = over.finish(end, built[over], new)
-        new.update(zip(node.results, results))
-        return results
+    def from_pass(node: Node, found: tuple[Pass, End], new: Rebuilt) -> Sequence[Value]:
+        """The products and their maps are copied like the rest, but are left without a use."""
+        over, end = found
+        if over not in built:
+            for early in _made_after(node, over.needs) or ():
+                new[early.results[0]] = make(early.op, *new.of(early.operands))[0]
+            built[over] = over.build(new)
+        return over.finish(end, built[over], new)
 
-    return rule
+    return replace_nodes(graph, chosen, from_pass, lambda op, operands: make(op, *operands))
 
 
 def _choose(chain: Chain, graph: Graph, target: Target, tuning: Tuning, rewrites: bool) -> _Chosen:

@@ -44,6 +44,10 @@ class Region:
         """What it reads from memory."""
         return list({read: None for stage in self.stages for read in stage.reads if read.value not in self.producers})
 
+    @property
+    def stores(self) -> list[Access]:
+        return [write for stage in self.stages for write in stage.writes]
+
     @cached_property
     def edges(self) -> list[tuple[Stage, Stage, Expr]]:
         """A producer, a consumer, and the position that the consumer reads, in order of consumers."""
@@ -57,14 +61,12 @@ class Region:
     @cached_property
     def ordered_axes(self) -> list[Var]:
         """Its axes, from the major to the minor in memory."""
-        writes = [write for stage in self.stages for write in stage.writes]
-        return axis_order(self.axes, self.loads, writes)
+        return axis_order(self.axes, self.loads, self.stores)
 
     @cached_property
     def wasted_traffic(self) -> int:
         """The bytes of those accesses that are not contiguous along the minor axis."""
-        accesses = self.loads + [write for stage in self.stages for write in stage.writes]
-        minor = self.ordered_axes[-1:]
+        accesses, minor = self.loads + self.stores, self.ordered_axes[-1:]
         return sum(traffic(access) for access in accesses for axis in minor if usual_stride(access.position, axis) > 1)
 
     @cached_property

@@ -86,7 +86,7 @@ class HostScheduler(Scheduler):
         return min(reversed(region.ordered_axes), key=instructions)
 
     def _vectorised(self, region: Region, axes: Axes, most_unroll: int = 1) -> Split:
-        accesses = region.loads + [write for stage in region.stages for write in stage.writes]
+        accesses = region.loads + region.stores
         jumping = sum(usual_stride(access.position, axes[-1]) > _SHORT for access in accesses if traffic(access) > 64)
         pays = region.cost + 8 >= 4 * jumping  # Otherwise scalar accesses would outweigh the vector arithmetic.
         split = Split(axes, width=min(self._width, floor_power_of_two(axes[-1].extent)) if pays else 1)

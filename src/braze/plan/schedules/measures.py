@@ -24,7 +24,7 @@ class Measures:
     @cached_property
     def bulk_accesses(self) -> list[Access]:
         """The accesses that make up the kernel's traffic, unlike a row's mean or a column's bias."""
-        accesses = self.region.loads + [write for stage in self.region.stages for write in stage.writes]
+        accesses = self.region.loads + self.region.stores
         most = max(map(traffic, accesses))
         return [access for access in accesses if 16 * traffic(access) >= most]
 

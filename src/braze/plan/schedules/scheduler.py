@@ -52,7 +52,7 @@ def bytes_read(region: Region) -> int:
 
 
 def bytes_moved(region: Region) -> int:
-    return bytes_read(region) + sum(traffic(write) for stage in region.stages for write in stage.writes)
+    return sum(map(traffic, region.loads + region.stores))
 
 
 class Scheduler(ABC):

@@ -59,7 +59,6 @@ class Estimator:
     def __init__(self, region: Region, cores: int, on_chip: Callable[[Access], bool], sharers: float = 1) -> None:
         """`sharers` is how many copies of the region one multiprocessor runs at a time."""
         self.region, self.cores, self.sharers = region, cores, sharers
-        writes = [write for stage in region.stages for write in stage.writes]
         self.streams = Counter(
             _Stream(
                 frozenset((axis, usual_stride(access.position, axis) * access.value.dtype.itemsize) for axis in axes),
@@ -67,7 +66,7 @@ class Estimator:
                 on_chip(access),
                 not axes.isdisjoint(region.inner_axes),
             )
-            for access in region.loads + writes
+            for access in region.loads + region.stores
             if (axes := access.position.variables)
         )
         self.inner_cost = sum(s.cost - s.sums_products for s in region.stages if s.axes == region.axes)

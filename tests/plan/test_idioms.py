@@ -236,6 +236,16 @@ def test_a_transpose_is_tiled_whichever_side_has_more_traffic(function):
     assert placed.step.schedule.transposition
 
 
+def test_results_in_both_orders_share_a_tiled_kernel():
+    (placed,) = assigned(lambda x, y: (x + y, (x + y).T), [(4608, 512)] * 2).actions
+    assert placed.step.schedule.transposition
+
+
+@pytest.mark.parametrize("shape", [(130, 140), (3, 257, 64), (1031, 24)])
+def test_results_in_both_orders(device, shape):
+    check(device, lambda x, y: (x + y, (x + y).mT, (x * 2).mT.astype(jnp.bfloat16), (x > y).mT), [shape] * 2)
+
+
 def test_results_of_a_transposed_sum(device):
     check(device, lambda x, y: (x + y).T, [(130, 140)] * 2)
 

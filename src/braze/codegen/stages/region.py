@@ -1,7 +1,7 @@
 """Turns a scheduled region into tile IR. One emitter serves every kind of region."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import reduce
 from itertools import product
@@ -20,7 +20,7 @@ from braze.ir.expr import ZERO, Expr, const
 from braze.ir.graph import Value
 from braze.plan.fusion.partials import part_count
 from braze.plan.fusion.stage import Stage
-from braze.plan.fusion.strides import is_transposed_load
+from braze.plan.fusion.strides import is_transposed
 from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.steps import KernelStep
 from braze.runtime.target import WARP, Target
@@ -79,7 +79,7 @@ class RegionEmitter:
 
         column_reductions = [self._accumulator(stage, Layout()) for stage in region.column_reductions]
         if self.schedule.transposition:
-            self._store(full, self._transposing_elemental())
+            self._emit_transposing(full)
         else:
             with ExitStack() as loops:
                 counters = [loops.enter_context(self.builder.loop(digits.iterations)) for digits in grid.outer]
@@ -95,17 +95,25 @@ class RegionEmitter:
             self._store_once([accumulator.stage for accumulator in accumulators], layout, repeat, grid.outer_block)
         self._store_once(scalars, Layout(), grid.block + grid.thread)
 
-    def _transposing_elemental(self) -> Elemental:
+    def _emit_transposing(self, stages: Sequence[Stage]) -> None:
+        """Computes along the tile's rows. Loads and stores that run down its columns pass through shared memory."""
         (layout, target), (other_layout, source) = transposed_layouts(self.builder, self.grid, self.schedule)
         across, within_tile = self._elemental(other_layout), self.builder.mask(other_layout.excesses[-1:])
         other, minor = (split.axes[0] for split in self.schedule.outer[1:])
 
         def transposed_load(access: Access) -> Tile | None:
-            if not is_transposed_load(access, minor, other):
+            if not is_transposed(access, minor, other):
                 return None
             return self.builder.exchange([across.tile(access)], within_tile, source, target)[0]
 
-        return Elemental(self.builder, layout, self.loaded, self.reduced, transposed_load)
+        along = Elemental(self.builder, layout, self.loaded, self.reduced, transposed_load)
+
+        def turned(stage: Stage, tiles: Sequence[Tile]) -> tuple[Sequence[Tile], Elemental]:
+            if stage.bases or not is_transposed(stage.writes[0], minor, other):
+                return tiles, along
+            return self.builder.exchange(tiles, self.builder.mask(layout.excesses[-1:]), target, source), across
+
+        self._store(stages, along, turned=turned)
 
     def _emit_tile(
         self, counters: list[Expr], full: list[Stage], rows: list[Stage], column_reductions: list[Accumulator]
@@ -197,19 +205,28 @@ class RegionEmitter:
             with self.builder.when(repeat):
                 self._store(stages, self._elemental(layout), part)
 
-    def _store(self, stages: Sequence[Stage], elemental: Elemental, part: Expr = ZERO, repeat: Expr = ZERO) -> None:
+    def _store(
+        self,
+        stages: Sequence[Stage],
+        elemental: Elemental,
+        part: Expr = ZERO,
+        repeat: Expr = ZERO,
+        turned: Callable[[Stage, Sequence[Tile]], tuple[Sequence[Tile], Elemental]] | None = None,
+    ) -> None:
         """Blocks that differ only in `part` have the same elements, or different parts of a reduction.
 
         Everything is computed before anything is stored, since a result may take the memory of an input.
+        `turned` may move a stage's results to another layout, in which they are then stored.
         """
         stores = []
         for stage in stages:
             op, count = stage.node.op, len(stage.outputs)
             if stage.is_reduction:
-                tiles = [self.reduced[output] for output in stage.outputs]
+                tiles: Sequence[Tile] = [self.reduced[output] for output in stage.outputs]
             else:
                 tiles = [elemental.tile(Access(source, stage.point)) for source in stage.sources]
-            position, duplicate = elemental.locate(stage.destination), part
+            tiles, storing = turned(stage, tiles) if turned else (tiles, elemental)
+            position, duplicate = storing.locate(stage.destination), part
             if stage.is_reduction and (parts := part_count(stage, self.region, self.schedule)) > 1:
                 position, duplicate = position + part * (stage.outputs[0].type.size // parts), ZERO
             kept = [(self.stored[output], tile) for output, tile in zip(stage.outputs, tiles) if output in self.stored]
@@ -220,7 +237,7 @@ class RegionEmitter:
             for together in [kept] if combiner else ([pair] for pair in kept):
                 place = together[0][0]
                 others = () if place.is_private else (duplicate, repeat, *place.excesses)
-                mask = self.builder.mask(elemental.layout.excesses + others, *tiles[count : count + 1])
+                mask = self.builder.mask(storing.layout.excesses + others, *tiles[count : count + 1])
                 memories, by_warp = tuple(place.memory for place, _ in together), collides and self._spans_warps(stage)
                 store = ir.Store(memories, place.locate(position), combiner, atomic, by_warp=by_warp)
                 stores.append((store, [tile for _, tile in together], mask))

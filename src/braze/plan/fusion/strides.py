@@ -25,10 +25,9 @@ def usual_stride(position: Expr, axis: Var) -> int:
     return steps[len(steps) // 2]
 
 
-def is_transposed_load(load: Access, minor: Var, other: Var) -> bool:
-    return load.position.is_affine and abs(load.position.coefficient(other)) == 1 < abs(
-        load.position.coefficient(minor)
-    )
+def is_transposed(access: Access, minor: Var, other: Var) -> bool:
+    position = access.position
+    return position.is_affine and abs(position.coefficient(other)) == 1 < abs(position.coefficient(minor))
 
 
 def traffic(access: Access) -> int:

@@ -7,7 +7,7 @@ from braze.ir.expr import Var
 from braze.ir.sizes import ceil_div, floor_power_of_two
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage, size_of
-from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
+from braze.plan.fusion.strides import is_transposed, traffic, usual_stride
 from braze.plan.schedules.schedule import Schedule, Split
 from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, partition_axes
 
@@ -102,7 +102,7 @@ class HostScheduler(Scheduler):
         def shared(axis: Var) -> int:
             if not region.reductions:
                 whole = (load for load in region.loads if size_of(load.position.variables) == region.size)
-                return any(is_transposed_load(load, vector, axis) for load in whole)
+                return any(is_transposed(load, vector, axis) for load in whole)
             streamed = (load for load in region.loads if load.position.variables & region.inner_axes)
             vectors = (load for load in streamed if vector in load.position.variables)
             has_divisions = len(region.inner_axes) > 1

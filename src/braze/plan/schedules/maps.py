@@ -8,7 +8,7 @@ from braze.ir.functions import Fn
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.ir.types import BF16, F16, F32
 from braze.plan.fusion.stage import Stage, size_of
-from braze.plan.fusion.strides import is_transposed_load, traffic, usual_stride
+from braze.plan.fusion.strides import is_transposed, traffic, usual_stride
 from braze.plan.schedules.measures import Measures, shared_out
 from braze.plan.schedules.schedule import Schedule, Split, Transposition
 from braze.plan.schedules.scheduler import colliding_axes, dividing_width
@@ -154,7 +154,7 @@ class Maps(Measures):
         return None
 
     def _stored_minor(self) -> Var:
-        """Only loads go through a tile, so its rows lie along the stores, even if those are the lesser traffic."""
+        """A tile's rows lie along the stores if those agree, since a scatter's cannot go through the tile."""
         axes, loads = self.region.ordered_axes, self.region.loads
         stores = [access.position for access in self.bulk_accesses if access not in loads]
         dense = (axis for axis in reversed(axes) if all(abs(position.stride(axis) or 0) == 1 for position in stores))
@@ -168,9 +168,15 @@ class Maps(Measures):
         minor = self._stored_minor()
         others = [axis for axis in region.ordered_axes if axis != minor]
         loads = [load for load in region.loads if load in self.bulk_accesses]
-        gains = {axis: sum(traffic(load) for load in loads if is_transposed_load(load, minor, axis)) for axis in others}
-        other = max(others, key=gains.__getitem__)
-        if not gains[other] or minor.extent * other.extent < 512:
+        stores = [store for stage in region.stages if not stage.bases for store in stage.writes]
+        stores = [store for store in stores if store in self.bulk_accesses]
+
+        def gain(axis: Var) -> int:
+            turned = loads + stores * (axis.extent >= WARP)  # A thread can hold a shorter axis of its results.
+            return sum(traffic(access) for access in turned if is_transposed(access, minor, axis))
+
+        other = max(others, key=gain)
+        if not gain(other) or minor.extent * other.extent < 512:
             return None
         threads = 256
         width = [self.width((axis,), min(4, self.most_elements)) for axis in (minor, other)]

@@ -86,7 +86,7 @@ class Transposition:
     width: int
     """The vector width along the last split."""
     other_width: int
-    """Along the one before, for the loads that are contiguous that way."""
+    """Along the one before, for the loads and stores that are contiguous that way."""
 
 
 @dataclass(frozen=True)

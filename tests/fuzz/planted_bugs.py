@@ -3,6 +3,7 @@
 python tests/fuzz/planted_bugs.py
 """
 
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -66,6 +67,7 @@ def first_mismatch(bug, device):
 
 
 if __name__ == "__main__":
+    os.environ["BRAZE_VERIFY"] = "0"  # or else the compiler refuses a faulty plan before it can give a wrong result
     seeds = {name: first_mismatch(bug, open_device("sim")) for name, bug in BUGS.items()}
     for name, seed in seeds.items():
         print(f"{name}: {'MISSED' if seed is None else f'found by seed {seed}'}")

@@ -3,6 +3,7 @@ import pytest
 from fuzz.programs import assert_matches
 from graphs import Log, census, counted_loop, numbers, only, traced, while_loop
 
+from braze.cost.machine import Machine
 from braze.ir import build, movement, ops
 from braze.ir import evaluate as evaluation
 from braze.ir.build import apply
@@ -207,7 +208,11 @@ def test_accumulated_products_become_one_that_reads_the_scanned_input(width, lef
     assert census(body_of(graph))["scatter"] == 1
 
 
-@pytest.mark.parametrize(("rows", "fn", "feeds_back"), [(90_000, Fn.ADD, False), (2, Fn.MAX, False), (2, Fn.ADD, True)])
+TALL = int(Machine().launch_bytes / (2 * 6 * F32.itemsize)) + 1
+"""Writing and reading a state of this many rows takes longer than the launch that moving its product would save."""
+
+
+@pytest.mark.parametrize(("rows", "fn", "feeds_back"), [(TALL, Fn.ADD, False), (2, Fn.MAX, False), (2, Fn.ADD, True)])
 def test_other_accumulations_stay(rows, fn, feeds_back):
     program = accumulating(outer, fn, feeds_back=feeds_back)
     graph = checked(program, numbers(rows, 6), numbers(6, 6), numbers(TRIPS, rows, 6, seed=1))

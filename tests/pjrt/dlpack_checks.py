@@ -40,6 +40,19 @@ def slowly(x):
     return jax.lax.fori_loop(0, 3000, lambda _, x: jnp.roll(x, 1) + 1, x)
 
 
+def check_a_pinned_array_stays_on_the_host(library):
+    if not on_gpu():
+        return
+    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    ours = jax.device_put(slowly(jnp.zeros(4096)), pinned)
+    np.testing.assert_array_equal(np.from_dlpack(ours), 3000)
+    for copy in (None, True):
+        again = jax.dlpack.from_dlpack(ours, copy=copy)
+        assert again.sharding.memory_kind == "pinned_host"
+        assert (again.unsafe_buffer_pointer() == ours.unsafe_buffer_pointer()) == (not copy)
+        np.testing.assert_array_equal(again, 3000)
+
+
 def check_an_import_is_shared_and_never_donated(library):
     theirs = numbers(library, 4096)
     ours = jax.dlpack.from_dlpack(theirs)

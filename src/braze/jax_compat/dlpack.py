@@ -11,7 +11,7 @@ from braze.jax_compat import divert, private_names
 from braze.jax_compat.identity import is_on_braze
 from braze.jax_compat.plugin import PLATFORM, is_default
 from braze.runtime.memory.dlpack import SharedArray
-from braze.runtime.memory.foreign_access import CPU, CUDA, Sharing
+from braze.runtime.memory.foreign_access import CPU, CUDA, CUDA_HOST, Sharing
 
 with private_names():
     from jax._src import array, dlpack, xla_bridge
@@ -39,17 +39,27 @@ class _Interchange:
         self._device, self.sharing, self._lend = device, sharing, lend
 
     def to_capsule(self, x: Any, stream: int | None = None, **_: Any) -> object:
-        return self._lend(x.unsafe_buffer_pointer, stream).capsule(self.sharing.location)
+        location = self.location(x)
+        if location[0] == CUDA_HOST:  # The host, which reads it, has no stream that could wait.
+            x.block_until_ready()
+        return self._lend(x.unsafe_buffer_pointer, stream).capsule(location)
 
-    def location(self, _: Any) -> tuple[Any, int]:
+    def location(self, x: Any) -> tuple[Any, int]:
         kind, ordinal = self.sharing.location
-        return dlpack.DLDeviceType(kind), ordinal
+        is_pinned = kind == CUDA and x.sharding.memory_kind == "pinned_host"
+        return dlpack.DLDeviceType(CUDA_HOST if is_pinned else kind), ordinal
 
-    def from_capsule(self, capsule: object, stream: Any, copy: bool | None = None, *_: Any) -> jax.Array:
+    def from_capsule(self, capsule: object, stream: Any, copy: bool | None = None, kind: int = CPU) -> jax.Array:
         default = jax.default_device.value
         if self.sharing.location[0] == CPU and _is_of_xla_cpu(default):  # as in a callback
             return _view_of(capsule, default, stream, copy)
-        return self._adopt(SharedArray.from_capsule(capsule), copy)
+        shared = SharedArray.from_capsule(capsule)
+        if kind != CUDA_HOST:
+            return self._adopt(shared, copy)
+        if not copy and self._can_share(shared):
+            return _view_of(shared.capsule((CPU, 0)), self._device, None, False, kind)
+        array = self._adopt(shared, copy)
+        return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
 
     def to_interface(self, x: Any) -> dict[str, object]:
         """Not every consumer heeds a stream, so the array is finished first."""
@@ -68,10 +78,13 @@ class _Interchange:
         self.sharing.follow(cai.get("stream"))
         return self._adopt(SharedArray(None, cai["data"][0], type, strides), copy=True)
 
+    def _can_share(self, shared: SharedArray) -> bool:
+        return shared.type.size > 0 and shared.is_dense and not shared.address % self.sharing.alignment
+
     def _adopt(self, shared: SharedArray, copy: bool | None) -> jax.Array:
         if not shared.type.size:
             return jax.device_put(np.empty(shared.type.shape, shared.type.dtype), self._device)
-        if not copy and shared.is_dense and not shared.address % self.sharing.alignment:
+        if not copy and self._can_share(shared):
             return self._view(shared)
         if copy is False:
             needs = f"is row-major and aligned to {self.sharing.alignment} bytes"

@@ -1,6 +1,6 @@
 """How a device shares its memory with other libraries in the process."""
 
-CPU, CUDA = 1, 2
+CPU, CUDA, CUDA_HOST = 1, 2, 3
 """DLPack's types of device."""
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, run, shaped
 
+from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
 from braze.runtime.executable.thunks import leaves
 from braze.runtime.target import H100
@@ -81,3 +82,34 @@ def test_a_short_loop_leaves_the_device_to_the_batched_loops_inside_it():
 
     executable = compiled(fit, [shaped(16, 16), shaped(1000, 32, 16)], H100)
     assert max(thunk.spec.work.group_count for thunk in leaves(executable.thunks) if "loop" in repr(thunk)) > 1
+
+
+def adaptive_solves(states, weights):
+    """Each member takes its own number of steps, of two or three stages, through a small network."""
+
+    def field(y):
+        return jnp.tanh(jnp.tanh(y.astype(weights[0].dtype) @ weights[0]) @ weights[1]) @ weights[0].T.astype(y.dtype)
+
+    def step(state):
+        y, t, dt = state
+        slope = jax.lax.fori_loop(0, 2 + (t > 0), lambda _, slope: field(y + dt * slope), jnp.zeros_like(y))
+        return y + dt * slope, t + dt, 0.5 / (1 + jnp.linalg.norm(slope))
+
+    return jax.vmap(lambda y: jax.lax.while_loop(lambda state: state[1] < 1, step, (y, 0.0, 0.1))[0])(states)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("batch", "dtype"), [(1000, np.float32), (1024, np.float32), (512, jnp.bfloat16)])
+def test_products_of_moderate_size_leave_a_busy_loop_one_kernel(batch, dtype, architecture):
+    arguments = shaped(batch, 8), (shaped(8, 128, dtype=dtype), shaped(128, 128, dtype=dtype))
+    executable = compiled(adaptive_solves, arguments, resolve_target(architecture))
+    assert executable.thunks == tuple(leaves(executable.thunks))
+    assert sum("braze_loop" in kernel.entry for kernel in executable.kernels) == 1
+
+
+def test_a_loop_that_is_mostly_its_product_keeps_the_tensor_cores():
+    def layers(x, weights):
+        return jax.lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x @ weights), x)
+
+    executable = compiled(layers, [shaped(4096, 128), shaped(128, 128)], H100)
+    assert any("tiled_dot" in kernel.entry for kernel in executable.kernels)

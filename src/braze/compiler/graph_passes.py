@@ -30,6 +30,7 @@ from braze.passes.scan_trees import recognise_scans
 from braze.passes.updates import localise_updates
 from braze.passes.variance import one_pass_variance
 from braze.plan.chains.lower import lower_chains
+from braze.plan.resident_products import generate_resident_products
 from braze.runtime.target import Target
 
 _PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})
@@ -81,6 +82,14 @@ def _lower_chains(graph: Graph, s: Setting) -> Graph:
     return lower_chains(graph, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else graph
 
 
+def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
+    def finish(trial: Graph) -> Graph:
+        later = [each.run for each in PASSES].index(_generate_resident_products) + 1
+        return [*graphs_after_passes(trial, s._replace(budget=MemoryBudget(s.budget.limit)), later)][-1][1]
+
+    return generate_resident_products(graph, s.target, s.tuning, finish) if s.generate is None else graph
+
+
 PASSES = (
     Pass("user-emitters", _run_user_emitters),
     Pass("scan-trees", lambda g, s: recognise_scans(g, s.budget), rounds_differently=True),
@@ -98,6 +107,7 @@ PASSES = (
     Pass("counted-loops", _lighten_loops),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
+    Pass("resident-products", _generate_resident_products),
     Pass(
         "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
     ),
@@ -115,10 +125,10 @@ PASSES = (
 )
 
 
-def graphs_after_passes(graph: Graph, setting: Setting) -> Iterator[tuple[str, Graph]]:
-    """Runs the passes that apply, and yields the name and the result of each."""
+def graphs_after_passes(graph: Graph, setting: Setting, first: int = 0) -> Iterator[tuple[str, Graph]]:
+    """Runs the passes that apply, from number `first` on, and yields the name and the result of each."""
     is_plain, checks = _PLAIN_OPS.issuperset([type(node.op) for node in graph.nodes]), verifies()
-    for each in PASSES:
+    for each in PASSES[first:]:
         if (each.on_plain_graphs or not is_plain) and (setting.rewrites or not each.rounds_differently):
             before, graph = graph, each.run(graph, setting)
             if checks and graph is not before:

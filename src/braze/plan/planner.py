@@ -1,6 +1,6 @@
 """Makes the plan for a graph: stages, regions, schedules, then order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
@@ -69,15 +69,18 @@ def _step_for(stage: Stage) -> Step:
     )
 
 
+def as_one_kernel(loop: Node, unused: Set[int], scheduler: Scheduler, free_arithmetic: bool = False) -> CallStep | None:
+    """The loop's best plan as one kernel, if any fits and beats a kernel a step. See `ranked_teams`."""
+    options = ranked_teams(loop, unused, scheduler.target, scheduler.tuning, free_arithmetic)[:_MOST_TRIED_TEAMS]
+    return next(filter(None, (plan_team(loop, sliced, team, scheduler, make_plan) for sliced, team in options)), None)
+
+
 def _call(node: Node, graph: Graph, scheduler: Scheduler, inner_plan: Callable[..., Plan]) -> CallStep:
     """`inner_plan` takes a graph, and then its aliases."""
     if isinstance(node.op, ops.While):
         unused = {result.index for result in node.results if not graph.users.get(result)}
-        is_whole_gpu = isinstance(scheduler, GpuScheduler)
-        options = ranked_teams(node, unused, scheduler.target, scheduler.tuning) if is_whole_gpu else []
-        for sliced, team in options[:_MOST_TRIED_TEAMS]:
-            if step := plan_team(node, sliced, team, scheduler, make_plan):
-                return step
+        if isinstance(scheduler, GpuScheduler) and (step := as_one_kernel(node, unused, scheduler)):
+            return step
         carries = [(index, index) for index in range(len(node.results))]
         counted = node.op.trip_count is not None
         conditions = [] if counted else [inner_plan(node.op.condition)]

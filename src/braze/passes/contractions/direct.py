@@ -55,6 +55,13 @@ def suits_tensor_cores(node: Node, target: Target, unstored: Value | None = None
     )
 
 
+def leaves_ordinary_kernels(node: Node, target: Target, in_loop: bool) -> bool:
+    """Whether a product is large enough for tensor cores or for the library."""
+    if suits_tensor_cores(node, target):
+        return goes_to_library(node, target, in_loop=in_loop, small=_SMALL_TF32)
+    return goes_to_library(node, target, in_loop=in_loop)
+
+
 class _Choice(NamedTuple):
     swapped: bool
     """Whether it computes the transposed result."""
@@ -174,9 +181,7 @@ def tile_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = 
     def is_wanted(node: Node) -> bool:
         if not suits_tensor_cores(node, target):
             return False
-        is_large = goes_to_library(node, target, in_loop=in_loop, small=_SMALL_TF32) and not has_ragged_short_rows(
-            node, target
-        )
+        is_large = leaves_ordinary_kernels(node, target, in_loop) and not has_ragged_short_rows(node, target)
         return is_large or bool(tuning.tiled_products)
 
     graph = split_halves(graph, is_wanted)

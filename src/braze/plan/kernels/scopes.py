@@ -23,7 +23,7 @@ _MOST_CODE = 60_000
 _MOST_SPREAD_COST = 300
 _SMALL_TEAMS = 8
 """A team is small if this many of it would fit the multiprocessors."""
-_CLEAR_LOSS = 2
+_CLEAR_GAIN, _CLEAR_LOSS = 1.5, 2
 _WATCHDOG_US = 60_000
 """A watchdog allows two seconds or more. This is a thirtieth of that, because the estimates are rough."""
 
@@ -110,10 +110,16 @@ def candidates(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> 
                 yield Candidate(sliced, profile, team, in_one_kernel(profile, team, target, tuning.machine))
 
 
-def ranked_teams(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> list[tuple[Sliced, Team]]:
-    """The ways to run a loop in one kernel that should beat a kernel a step, the best first."""
+def ranked_teams(
+    node: Node, unused: Set[int], target: Target, tuning: Tuning, free_arithmetic: bool = False
+) -> list[tuple[Sliced, Team]]:
+    """The ways to run a loop in one kernel that should beat a kernel a step, the best first.
+
+    With `free_arithmetic`, they must clearly beat kernels whose arithmetic takes no time, as if on tensor cores.
+    """
     best: dict[Hashable, tuple[Sliced, Team]] = {}
-    for _, sliced, team in _prices(node, unused, target, tuning)[1]:  # if one team of blocks fails, so would its like
+    _, options = _prices(node, unused, target, tuning, free_arithmetic)
+    for _, sliced, team in options:  # if one team of blocks fails, so would its like
         best.setdefault((id(sliced), team.meeting) if team.blocks > 1 else (id(sliced), team), (sliced, team))
     return list(best.values())
 
@@ -128,7 +134,9 @@ def _saved_by_inner_kernels(loop: ops.While, target: Target, tuning: Tuning) -> 
     return saved * (loop.trip_count or USUAL_ITERATIONS)
 
 
-def _prices(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> tuple[float, list[_Option]]:
+def _prices(
+    node: Node, unused: Set[int], target: Target, tuning: Tuning, free_arithmetic: bool = False
+) -> tuple[float, list[_Option]]:
     """The price of a loop between kernels, and the better teams with theirs."""
     assert isinstance(node.op, ops.While)
     if tuning.loop_scope == "graph" or not tuning.fuse or not all(map(_can_run_in_kernel, node.op.graphs)):
@@ -140,6 +148,8 @@ def _prices(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> tup
     for sliced, profile, team, works in candidates(node, unused, target, tuning):
         price = tuning.machine.price(*works)
         if not team:
+            if free_arithmetic:
+                price = tuning.machine.price(*(work._replace(instructions=0) for work in works)) / _CLEAR_GAIN
             apart = math.inf if is_forced else price
             continue
         wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (None, team.threads)

@@ -17,6 +17,7 @@ from braze.passes.contractions.direct import tile_products
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops.sums import wider_types
+from braze.passes.counted_loops.unroll import unroll_branching_loops
 from braze.passes.expansion.fills import separate_fills
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.linear_algebra.triangular_products import cut_triangular_products
@@ -105,6 +106,7 @@ PASSES = (
     ),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", _lighten_loops),
+    Pass("branching-loops", lambda g, s: unroll_branching_loops(g, s.target, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("resident-products", _generate_resident_products),

@@ -29,6 +29,7 @@ from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
 from braze.passes.updates import localise_updates
+from braze.passes.updates.deferred import defer_updates
 from braze.passes.variance import one_pass_variance
 from braze.plan.chains.lower import lower_chains
 from braze.plan.resident_products import generate_resident_products
@@ -107,6 +108,7 @@ PASSES = (
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", _lighten_loops),
     Pass("branching-loops", lambda g, s: unroll_branching_loops(g, s.target, s.budget)),
+    Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("resident-products", _generate_resident_products),

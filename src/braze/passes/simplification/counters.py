@@ -31,17 +31,22 @@ def _constant(value: Value, op: ops.While, operands: Sequence[Value]) -> int | N
     return found if isinstance(found, int) else None
 
 
-def find_counters(op: ops.While, operands: Sequence[Value]) -> dict[int, Counter]:
-    counters = {}
+def find_steps(op: ops.While, operands: Sequence[Value]) -> dict[int, int]:
+    """For each integer scalar carry that moves by a constant, that constant."""
+    steps = {}
     for index, (carry, result) in enumerate(zip(op.body.parameters, op.body.results)):
         fn = function_of(result)
         if carry.shape or not is_integer(carry.dtype) or fn not in (Fn.ADD, Fn.SUB):
             continue
         moved, amount = result.operands[::-1] if fn is Fn.ADD and result.operands[1] is carry else result.operands
-        start, step = number(operands[index]), _constant(amount, op, operands)
-        if moved is carry and start is not None and step:
-            counters[index] = Counter(int(start), step if fn is Fn.ADD else -step)
-    return counters
+        if moved is carry and (step := _constant(amount, op, operands)):
+            steps[index] = step if fn is Fn.ADD else -step
+    return steps
+
+
+def find_counters(op: ops.While, operands: Sequence[Value]) -> dict[int, Counter]:
+    starts = ((index, number(operands[index]), step) for index, step in find_steps(op, operands).items())
+    return {index: Counter(int(start), step) for index, start, step in starts if start is not None}
 
 
 def _tested(op: ops.While, counters: dict[int, Counter]) -> tuple[int, Value] | None:

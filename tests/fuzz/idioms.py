@@ -5,6 +5,7 @@ Each takes its decisions first, so that its function may be traced again for sto
 
 import math
 from functools import cache, partial, reduce
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from braze.ir.types import BF16, F16, F32, F64, I8, I32, U32, is_float
+from braze.jax_compat import attention as fused_attention
 from braze.jax_compat.linalg import register_linalg
 from fuzz.pool import EXACT_UP_TO, inexact
 from fuzz.stock_jax import call
@@ -256,9 +258,10 @@ def _joined(parts):
 
 
 @cache
-def _register_linalg():
+def _register_lowerings():
     jax.devices()  # finds the plugins, which makes the platform known
     register_linalg("braze")
+    fused_attention.register_attention("braze")
 
 
 def _by_cholesky(a, x):
@@ -283,9 +286,10 @@ _SOLVERS = [
 
 
 def linear_system(pool):
-    _register_linalg()
+    _register_lowerings()
     rng, dtype, parts = pool.rng, pool.rng.choice([F32, F32, F64]), 1 + pool.chance(0.2)
-    batch, order = rng.choice([((), 2), ((), 3), ((), 6), ((), 17), ((3,), 1), ((3,), 3), ((33,), 2), ((2, 3), 5)])
+    small = [((), 2), ((), 3), ((), 6), ((), 17), ((3,), 1), ((3,), 3), ((33,), 2), ((2, 3), 5)]
+    batch, order = ((), 130) if pool.chance(0.2) else rng.choice(small)  # A GPU generates all but large solves.
     solve, widths = rng.choice(_SOLVERS), (order, rng.choice([1, 3]))
     a, x = (pool.finite(pool.operand((parts, *batch, order, width), dtype)) for width in widths)
     _add_rounded(pool, 4, lambda a, x: solve(_joined(a) + 12 * order * np.eye(order, dtype=dtype), _joined(x)), a, x)
@@ -344,6 +348,31 @@ def _by_logarithms(scores):
     return jnp.exp(jax.nn.log_softmax(scores))
 
 
+def named_attention(pool):
+    """Only attention that asks for cuDNN goes to the library. Stock JAX runs its own implementation instead."""
+    _register_lowerings()
+    rng, dtype, batch = pool.rng, pool.rng.choice([F16, BF16]), pool.rng.choice([1, 2])
+    (heads, key_heads), depth = rng.choice([(1, 1), (2, 2), (2, 1)]), rng.choice([8, 16])
+    queries, keys = rng.choice([(16, 16), (10, 10), (6, 24), (16, 72)])
+    bands = [{}, {"is_causal": True}, {"is_causal": True, "local_window_size": (4, 0)}]
+    settings = rng.choice(bands) | {"scale": 0.05}
+    if pool.chance(0.3):
+        settings["mask"] = pool.array((batch, 1, queries, keys), I32) < 3
+    shapes = [(batch, queries, heads, depth), *[(batch, keys, key_heads, depth)] * 2]
+    shapes += [(1, heads, queries, keys)] * pool.chance(0.3)
+
+    def operand(shape):
+        return pool.finite(pool.operand(shape, dtype, 2))
+
+    def attend(*arrays):
+        if fused_attention.is_default():
+            return jax.nn.dot_product_attention(*arrays, implementation="cudnn", **settings)
+        return jax.nn.dot_product_attention(*(array.astype(F32) for array in arrays), **settings).astype(dtype)
+
+    with mock.patch.object(fused_attention, "is_default", lambda: True):
+        _keep(pool, *_with_gradients(pool, attend, [*map(operand, shapes)], lambda: operand(shapes[0]), 0.25))
+
+
 def long_variance(pool):
     """Too long to stay on the chip. A stripe that the samples miss or hit makes the pivot a bad one."""
     rng = pool.rng
@@ -382,11 +411,12 @@ WEIGHTS = {
     running_totals: 0.3,
     compaction: 0.3,
 }
-INEXACT_WEIGHTS = {attention: 1, long_variance: 0.3, gelu: 0.2}
+INEXACT_WEIGHTS = {attention: 1, named_attention: 1, long_variance: 0.3, gelu: 0.2}
 """These add only results."""
 FAVOURED_BY = {
     convolution: {"generate_products": [False, False, None]},
-    attention: {"generate_products": [False, None], "chain_advantage": [0.0]},
+    attention: {"generate_products": [False, None, None], "tiled_products": [None, True], "chain_advantage": [0.0]},
+    named_attention: {"generate_products": [False, False, None]},
     iteration: {"loop_scope": ["grid", "grid", "cluster", None], "fuse": [True]},
     gelu: {"generate_products": [False]},
 }

@@ -65,6 +65,9 @@ def masked_scores(pool):
     batch, k = rng.choice([1, 1, 2]), rng.choice([8, 3, 16])
     m, n = rng.choices([256, 260, 391, 512] if pool.depth == 0 else [40], 2)
     x = product(pool, pool.operand((batch, m, k), dtype), (batch, k, n), F32)
+    if pool.chance(0.4):  # Workers load such a bias for a sweep.
+        bias = pool.operand((n,), F32)
+        x = combine(pool, x, pool.moved(spread(bias, x.shape, [0, 1]), bias))
     _, row, column = axes(x.shape)
     distance = build.iota(x.shape, rng.choice([row - column, column - row, column, row + column]), I32)
     limit = rng.choice([1, -150, 130]) if pool.chance(0.6) else pool.converted(pool.index((batch,), n), I32)
@@ -87,12 +90,12 @@ def layer(pool):
     """A product with what a library takes in: narrow operands, scales, a bias, a residual, an activation, a layout."""
     rng, dtype = pool.rng, pool.rng.choice([BF16, BF16, F16, F32, F32])
     sources = rng.choice(
-        [[dtype] * 2] * 4 + [[E4M3] * 2, [E4M3, E5M2], [E5M2, E4M3], [dtype, I8], [dtype, I4], [I8] * 2]
+        [[dtype] * 2] * 4 + [[E4M3] * 2] * 3 + [[E4M3, E5M2], [E5M2, E4M3], [dtype, I8], [dtype, I4], [I8] * 2]
     )
     batch, m, n, k = rng.choice([1, 1, 1, 2]), rng.choice([16, 5, 33]), *rng.choices([16, 16, 16, 16, 32, 7], 2)
     dtype = BF16 if E4M3 in sources and pool.chance(0.7) else dtype
     k = 1031 if dtype == F16 and pool.chance(0.2) else k  # long enough to be padded
-    dtype = I8 if sources[0] == I8 else dtype
+    dtype = I8 if sources[0] == I8 else E4M3 if sources == [E4M3] * 2 and pool.chance(0.7) else dtype
 
     def applied(fn, x, y, bound):
         return pool.add(build.apply(fn, x, y), bound) if bound <= EXACT_UP_TO.get(x.dtype, math.inf) else x
@@ -112,10 +115,11 @@ def layer(pool):
         x = pool.add(build.convert(x, dtype), {I8: 128, I4: 8}.get(source, bound))
         return scaled(x) if pool.chance(0.3) else x
 
-    residual, left, right = pool.operand((batch, m, n), dtype), matrix(sources[0], m, k), matrix(sources[1], k, n)
+    sums = BF16 if dtype == E4M3 else dtype
+    residual, left, right = pool.operand((batch, m, n), sums), matrix(sources[0], m, k), matrix(sources[1], k, n)
     pool.values = [value for value in pool.values if value.dtype != E5M2]  # it holds too few integers for other steps
     largest = pool.bound(left) * pool.bound(right) * k
-    result = I32 if dtype == I8 else dtype if largest <= EXACT_UP_TO[dtype] and pool.chance(0.8) else F32
+    result = I32 if dtype == I8 else sums if largest <= EXACT_UP_TO[sums] and pool.chance(0.8) else F32
     x = pool.add(make(ops.Dot(result, rng.choice(["default", "tf32"])), left, right)[0], largest)
     epilogue = {
         lambda x: pool.moved(moves.transpose(x, rng.choice([[0, 2, 1], [1, 0, 2]])), x): 0.15,
@@ -235,7 +239,8 @@ def rows_and_columns(pool):
 
 WEIGHTS = {window: 1, prologue: 1, records: 1, twins: 1.5, rows_and_columns: 1, histogram: 1, long_rows: 2, chain: 3}
 WEIGHTS |= {layer: 2, random_bits: 0.7, tiled_product: 2, masked_scores: 1} | idioms.WEIGHTS
-OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS
+OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS | {layer: 6, tiled_product: 4, masked_scores: 4, long_rows: 4}
+"""The motifs that have many variants are drawn more often, so that a few thousand programs reach every one."""
 FAVOURED_BY = {
     records: {"fewest_records": [0], "generate_products": [True]},
     twins: {"fewest_joined": [2]},

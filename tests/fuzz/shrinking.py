@@ -1,8 +1,11 @@
 """Hypothesis as the source of a random program's decisions."""
 
+import math
 import random
+from unittest import mock
 
 from hypothesis import HealthCheck, Phase, given, settings, strategies
+from hypothesis.internal.conjecture import engine
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
 
 from fuzz.cases import draw_case
@@ -51,7 +54,8 @@ def shrunk(seed, check, kind=None):
             raise
 
     try:
-        test()
+        with mock.patch.object(engine, "MAX_SHRINKING_SECONDS", math.inf):  # Or else a busy machine stops it early.
+            test()
     except Exception:
         if not failures:
             raise

@@ -236,6 +236,14 @@ def test_a_transpose_is_tiled_whichever_side_has_more_traffic(function):
     assert placed.step.schedule.transposition
 
 
+@pytest.mark.parametrize("size", [5000, 20_000, 32_768])
+def test_a_short_sum_of_costly_terms_is_spread_over_blocks(size):
+    def likelihood(x, shift):
+        return jnp.log(abs((jax.lax.lgamma(x + shift) * jax.lax.digamma(x) + jax.lax.lgamma(3 * x)).sum()))
+
+    assert max(placed.step.schedule.blocks for placed in assigned(likelihood, [(size,), ()]).actions) > 1
+
+
 def test_results_in_both_orders_share_a_tiled_kernel():
     (placed,) = assigned(lambda x, y: (x + y, (x + y).T), [(4608, 512)] * 2).actions
     assert placed.step.schedule.transposition

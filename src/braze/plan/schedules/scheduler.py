@@ -21,6 +21,9 @@ from braze.runtime.target import Target
 
 Axes = tuple[Var, ...]
 
+_LAUNCHES_OF_A_SPLIT = 4
+"""Work that one multiprocessor does in the time of so many launches is not worth spreading over more kernels."""
+
 
 def colliding_axes(stage: Stage) -> frozenset[Var]:
     """The axes along which two updates of a scatter may go to one element."""
@@ -92,15 +95,18 @@ class Scheduler(ABC):
             return "a scatter must apply its updates in order"
         if merged.column_reductions and not self.can_reduce_columns(merged):
             return "reducing both rows and columns in one kernel does not pay at this shape"
-        if merged.size <= tuning.small_domain:
+        is_small = merged.size <= tuning.small_domain
+        is_brief = merged.size * merged.cost * self.target.cores <= _LAUNCHES_OF_A_SPLIT * tuning.machine.launch_cost
+        uses_results = any(producer.is_reduction for producer, _, _ in merged.edges)
+        if uses_results and not (is_small and is_brief) and self.needs_split(merged):
+            return "a reduction has too few rows to fill the device, so it is split over blocks"
+        if is_small:
             return None
         repeated = {producer for producer, consumer, _ in merged.edges if consumer.axes and not producer.axes}
         if sum(stage.cost for stage in repeated if not stage.is_reduction) > 2 * tuning.repeat_cost:
             return "every thread would repeat costly scalar work"
         if not merged.reductions:
             return None
-        if any(producer.is_reduction for producer, _, _ in merged.edges) and self.needs_split(merged):
-            return "a reduction has too few rows to fill the device, so it is split over blocks"
         # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
         # A map on its own would pass its transposed accesses through shared memory, and waste nothing.
         if (

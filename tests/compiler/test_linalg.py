@@ -24,6 +24,7 @@ from braze.passes.linear_algebra import fourier, substitution, tridiagonal
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
+from braze.runtime.executable.thunks import sequences
 from braze.runtime.target import SIMULATED_H100
 
 
@@ -409,6 +410,21 @@ def test_an_inverse_real_transform_in_the_library_gets_a_hermitian_copy():
     np.testing.assert_allclose(given.view(C128)[..., 0], np.fft.rfftn(np.fft.irfftn(z), norm="forward"), atol=1e-12)
 
 
+@pytest.mark.parametrize(("order", "dtype"), [(20, F32), (32, F64), (17, C64)])
+def test_a_loop_of_medium_factorisations_is_one_kernel(gpu, order, dtype):
+    def iterate(a, x):
+        def step(_, x):
+            matrix = a + jnp.diag(abs(x)).astype(dtype)
+            return scipy_linalg.cho_solve((jnp.linalg.cholesky(matrix), True), x) + jnp.linalg.solve(matrix, x + 1)
+
+        return lax.fori_loop(0, 9, step, x)
+
+    arguments = definite((order, order), dtype), sample((order,), dtype)
+    check(gpu, iterate, *arguments)
+    thunks = compile_source(lowered(iterate, *arguments), gpu.target).thunks
+    assert not any(map(sequences, thunks))
+
+
 def test_library_calls_in_a_loop_and_a_branch_with_gradients(device):
     def loss(a, x):
         def step(x, index):
@@ -420,7 +436,7 @@ def test_library_calls_in_a_loop_and_a_branch_with_gradients(device):
 
         return jnp.sum(lax.scan(step, x, jnp.arange(3))[0] ** 2)
 
-    check(device, jax.value_and_grad(loss, 1), definite((18, 18), F64), sample((18,), F64))
+    check(device, jax.value_and_grad(loss, 1), definite((34, 34), F64), sample((34,), F64))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import partial
 
 from braze.frontend.matrices import load_all
 from braze.ir import build
-from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.linalg import Fft, Linalg, Routine
 from braze.ir.types import F32, F64, component_type
 from braze.passes.library import LibraryOp
@@ -14,7 +14,7 @@ from braze.passes.linear_algebra import elimination, fourier, householder, in_re
 from braze.passes.linear_algebra.loops import Results
 from braze.passes.linear_algebra.siblings import join_siblings
 from braze.passes.linear_algebra.substitution import substitute_in_kernel
-from braze.passes.replacement import contains
+from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
 _TINY, _SMALL, _SMALL_IN_BATCH = 11, 16, 64
@@ -50,9 +50,12 @@ _IN_REGISTERS: dict[str, Callable[..., Results]] = {
 
 def lower_routines(graph: Graph, target: Target) -> Graph:
     """What this builds is meant to be simplified."""
+    return join_siblings(_lowered(graph, target, in_loop=False)) if contains(graph, Routine) else graph
 
+
+def _lowered(graph: Graph, target: Target, *, in_loop: bool) -> Graph:
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        if isinstance(op, Linalg) and (method := _method(op, target)):
+        if isinstance(op, Linalg) and (method := _method(op, target, in_loop=in_loop)):
             return _generate(method, op, operands)
         if isinstance(op, Fft) and target.is_gpu and (found := fourier.transform_by_lines(op, operands[0], target)):
             return [found]
@@ -60,15 +63,17 @@ def lower_routines(graph: Graph, target: Target) -> Graph:
             return _library_call(replace(op, spoils_input=True), [fourier.hermitian(op, *operands)])[:1]
         return _library_call(op, operands) if isinstance(op, Linalg | Fft) else build.remake(op, operands)
 
-    return join_siblings(rewrite(graph, lambda _: rule)) if contains(graph, Routine) else graph
+    return rebuild_with_inner(graph, rule, lambda inner, looped: _lowered(inner, target, in_loop=in_loop or looped))
 
 
 def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value]:
     return make(LibraryOp(op, op.result_types([operand.type for operand in operands])), *operands)
 
 
-def _method(op: Linalg, target: Target) -> Callable[..., Results] | None:
+def _method(op: Linalg, target: Target, *, in_loop: bool) -> Callable[..., Results] | None:
     """None leaves it to the library."""
+    if in_loop and target.is_gpu and _may_join_loop(op):
+        return _GENERATED[op.routine]
     if tridiagonal.applies(op, target):
         return partial(tridiagonal.syevd, target=target)
     if _suits_registers(op, target):
@@ -80,6 +85,12 @@ def _method(op: Linalg, target: Target) -> Callable[..., Results] | None:
 
 def _steps(op: Linalg) -> int:
     return op.reflectors or (op.order if op.routine == "trsm" else min(op.rows, op.columns))
+
+
+def _may_join_loop(op: Linalg) -> bool:
+    """Whether it is so small that a quicker routine would not make up for keeping its loop out of one kernel."""
+    is_direct = op.routine in _IN_REGISTERS or (op.routine == "trsm" and not elimination.has_many_sides(op))
+    return is_direct and (op.order if op.routine == "trsm" else max(op.rows, op.columns)) <= _SMALL_IN_BATCH // 2
 
 
 def _suits_registers(op: Linalg, target: Target) -> bool:

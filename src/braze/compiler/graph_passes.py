@@ -25,6 +25,7 @@ from braze.passes.memory_budget import MemoryBudget
 from braze.passes.offloading import lower_moves
 from braze.passes.online_sums import sum_pairs_online
 from braze.passes.products import lower_products
+from braze.passes.quiet_loops import split_quiet_loops
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
@@ -32,6 +33,7 @@ from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
 from braze.passes.variance import one_pass_variance
 from braze.plan.chains.lower import lower_chains
+from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.resident_products import generate_resident_products
 from braze.runtime.target import Target
 
@@ -92,6 +94,12 @@ def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
     return generate_resident_products(graph, s.target, s.tuning, finish) if s.generate is None else graph
 
 
+def _split_quiet_loops(graph: Graph, s: Setting) -> Graph:
+    return split_quiet_loops(
+        graph, lambda loop: s.target.is_gpu and bool(ranked_teams(loop, set(), s.target, s.tuning))
+    )
+
+
 PASSES = (
     Pass("user-emitters", _run_user_emitters),
     Pass("scan-trees", lambda g, s: recognise_scans(g, s.budget), rounds_differently=True),
@@ -124,6 +132,7 @@ PASSES = (
     Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
     Pass("online-sums", lambda g, s: sum_pairs_online(g, s.budget), on_plain_graphs=True, rounds_differently=True),
     Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
+    Pass("quiet-loops", _split_quiet_loops),
     Pass("offloading", lambda g, s: lower_moves(g)),
     Pass("fills", lambda g, s: separate_fills(g)),
 )

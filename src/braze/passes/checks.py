@@ -17,7 +17,7 @@ from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, trace
 from braze.ir.types import I32
 from braze.passes.replacement import replace_nodes
 
-_MOST_BYTES = 1 << 20
+MOST_KEPT_BYTES = 1 << 20
 """The limit on a check's operands, which must live until the last check of its run."""
 
 _Check = tuple[Op, tuple[Value, ...]]
@@ -26,7 +26,7 @@ _Check = tuple[Op, tuple[Value, ...]]
 def _is_check(node: Node) -> bool:
     if not isinstance(node.op, ops.Case) or node.results or len(node.op.branches) != 2:
         return False
-    is_small = sum(operand.type.nbytes for operand in node.operands) <= _MOST_BYTES
+    is_small = sum(operand.type.nbytes for operand in node.operands) <= MOST_KEPT_BYTES
     return is_small and not all(branch.effects for branch in node.op.branches)
 
 
@@ -35,9 +35,14 @@ def _runs(graph: Graph) -> list[list[Node]]:
     return [run for run in runs if len(run) > 1]
 
 
+def fires(check: Op, index: Value) -> Value:
+    """Whether a branch of two ways takes the one that has effects."""
+    return build.apply(Fn.EQ if check.graphs[0].effects else Fn.NE, index, 0)
+
+
 def _behind_one_test(checks: Sequence[_Check]) -> None:
-    fires = (build.apply(Fn.EQ if op.graphs[0].effects else Fn.NE, operands[0], 0) for op, operands in checks)
-    index = build.convert(reduce(partial(build.apply, Fn.OR), dict.fromkeys(fires)), I32)
+    firing = dict.fromkeys(fires(op, operands[0]) for op, operands in checks)
+    index = build.convert(reduce(partial(build.apply, Fn.OR), firing), I32)
     given = list(dict.fromkeys(operand for _, operands in checks for operand in operands))
 
     def in_turn(*parameters: Value) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from pjrt_support import output_of, run_script
 
 
@@ -52,6 +53,23 @@ def test_a_function_on_another_backend_takes_arrays_of_braze_again_and_again():
         print(*(function(array, 4) for array in arrays))
     """
     assert output_of(script) == ["2 4 6", "2 4 6", "0 3 6", "0 4 8"]
+
+
+@pytest.mark.parametrize(("chosen", "arenas"), [(None, 4), ("6", 6)])
+def test_threads_do_not_reserve_a_limited_address_space(chosen, arenas):
+    script = """
+        import ctypes, resource, threading
+        resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+        import jax
+        jax.devices()
+        everyone = threading.Barrier(17)
+        for _ in range(16):
+            threading.Thread(target=lambda: (bytearray(4096), everyone.wait(60))).start()
+        everyone.wait(60)
+        ctypes.CDLL(None).malloc_stats()
+    """
+    process = run_script(script, BRAZE_DEVICE="host", MALLOC_ARENA_MAX=chosen, OPENBLAS_NUM_THREADS="1")
+    assert (process.returncode, process.stderr.count("Arena ")) == (0, arenas), process.stderr
 
 
 def test_a_device_that_cannot_be_opened_is_explained():

@@ -9,6 +9,7 @@ from functools import cache
 
 from braze.errors import DeviceError
 from braze.runtime.device import Device
+from braze.runtime.process.address_space import limit_malloc_arenas
 from braze.runtime.process.forks import require_unforked, spoil_children_while
 
 _CLASSES = {"cuda": "CudaDevice", "host": "HostDevice", "sim": "SimDevice"}
@@ -63,6 +64,7 @@ def has_nvidia_driver() -> bool:
 
 
 def _create(name: str, *arguments: int) -> Device:
+    limit_malloc_arenas()
     try:
         return getattr(importlib.import_module(f"braze.devices.{name}.device"), _CLASSES[name])(*arguments)
     except (DeviceError, ImportError) as error:

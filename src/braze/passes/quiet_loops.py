@@ -7,8 +7,8 @@ Error checks and progress reports are such branches. They move to an outer loop,
         c = step(c, t)                =>         do c = step(c, t); t = g(c)
                                                  while more(c) and not p(c)
 
-That repeats the work which leads up to the branches, so it must be slight. Branches that return nothing can wait
-instead for the end of their iteration, whatever leads up to them.
+That repeats the work which leads up to the branches, so it must be the lesser part. Branches that return nothing
+wait instead for the end of their iteration, whatever leads up to them.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,10 +19,7 @@ from braze.ir.callback import Callback
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.passes.checks import MOST_KEPT_BYTES, fires
-from braze.passes.replacement import find_nodes, replace_nodes
-
-_LEAST_SAVING = 8
-"""The body must do this many times the work that is repeated."""
+from braze.passes.replacement import contains, find_nodes, replace_nodes
 
 _Iteration = Callable[[Sequence[Value], Sequence[Value]], tuple[Sequence[Value], ...]]
 """Takes the operands and the further carries. Gives the next carries of both kinds, and which branches fire."""
@@ -102,14 +99,13 @@ def _split(loop: Op) -> ops.While | None:
     if not all(map(_is_seldom_call, branches)):
         return None
     opening = Graph(body.parameters, [result for node in branches for result in node.results], branches)
-    is_straight = not any(isinstance(node.op, ops.While | ops.Scatter) for node in opening.all_nodes())
     types = [parameter.type for parameter in body.parameters]
-    if is_straight and _LEAST_SAVING * _work(opening) <= _work(body):
-        return ops.While(loop.condition, trace(types, partial(_branches_first, loop, opening)))
     kept_bytes = sum(operand.type.nbytes for node in branches for operand in node.operands)
     if not opening.results and kept_bytes <= MOST_KEPT_BYTES:
         return ops.While(loop.condition, trace(types, partial(_branches_last, loop)))
-    return None
+    if contains(opening, ops.While | ops.Scatter) or 2 * _work(opening) > _work(body):
+        return None
+    return ops.While(loop.condition, trace(types, partial(_branches_first, loop, opening)))
 
 
 def split_quiet_loops(graph: Graph, suits_kernel: Callable[[Node], bool]) -> Graph:

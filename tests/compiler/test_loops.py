@@ -113,3 +113,10 @@ def test_a_loop_that_is_mostly_its_product_keeps_the_tensor_cores():
 
     executable = compiled(layers, [shaped(4096, 128), shaped(128, 128)], H100)
     assert any("tiled_dot" in kernel.entry for kernel in executable.kernels)
+
+
+def test_a_small_step_of_descent_joins_the_product_of_its_gradient():
+    def descend(weights, x):
+        return weights - 0.1 * jax.grad(lambda weights: jnp.tanh(x @ weights).sum())(weights)
+
+    assert len(compiled(descend, [shaped(512, 256), shaped(64, 512)], H100).thunks) == 2

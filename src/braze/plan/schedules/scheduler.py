@@ -20,6 +20,8 @@ from braze.plan.schedules.schedule import Schedule
 from braze.runtime.target import Target
 
 Axes = tuple[Var, ...]
+_WASTED_PER_BYTE = 3
+"""What a transposed access usually moves in vain, if it does not pass through shared memory."""
 
 _LAUNCHES_OF_A_SPLIT = 4
 """Work that one multiprocessor does in the time of so many launches is not worth spreading over more kernels."""
@@ -109,9 +111,10 @@ class Scheduler(ABC):
             return None
         # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
         # A map on its own would pass its transposed accesses through shared memory, and waste nothing.
-        if (
-            merged.wasted_traffic
-            > sum(part.wasted_traffic for part in parts if part.reductions) + bytes_read(merged) // 8
-        ):
+        # After a product, whose threads hold blocks of results, a small one is not worth its launch.
+        is_product = any(stage.sums_products for stage in merged.reductions)
+        negligible = is_product * tuning.machine.launch_bytes / _WASTED_PER_BYTE
+        wasted = sum(part.wasted_traffic for part in parts if part.reductions or part.wasted_traffic <= negligible)
+        if merged.wasted_traffic > wasted + bytes_read(merged) // 8:
             return "they walk memory in different orders"
         return None

@@ -29,6 +29,7 @@ from braze.passes.quiet_loops import split_quiet_loops
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
+from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
 from braze.passes.variance import one_pass_variance
@@ -132,6 +133,7 @@ PASSES = (
     Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
     Pass("online-sums", lambda g, s: sum_pairs_online(g, s.budget), on_plain_graphs=True, rounds_differently=True),
     Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
+    Pass("stored-operands", lambda g, s: hoist_stored_operands(g, s.budget)),
     Pass("quiet-loops", _split_quiet_loops),
     Pass("offloading", lambda g, s: lower_moves(g)),
     Pass("fills", lambda g, s: separate_fills(g)),

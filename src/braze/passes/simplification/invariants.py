@@ -73,7 +73,7 @@ def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Va
     return [value for value in needed if value in worthwhile]
 
 
-def _taking(graph: Graph, outside: Sequence[Value], hoisted: dict[Value, Value]) -> Graph:
+def taking(graph: Graph, outside: Sequence[Value], hoisted: dict[Value, Value]) -> Graph:
     """Returns `graph` with more parameters, for the `outside` values that its `hoisted` values have become."""
 
     def build_graph(*parameters: Value) -> list[Value]:
@@ -97,4 +97,4 @@ def hoist(op: ops.While, operands: Sequence[Value], rewriter: Rewriter) -> tuple
             hoisted.update(zip(values, rewriter.inline(Graph(graph.parameters, values), operands)))
     # What both graphs compute is passed once, so that they can be seen to agree.
     outside = list(dict.fromkeys(hoisted.values()))
-    return op.map_graphs(lambda graph: _taking(graph, outside, hoisted)) if hoisted else op, [*operands, *outside]
+    return op.map_graphs(lambda graph: taking(graph, outside, hoisted)) if hoisted else op, [*operands, *outside]

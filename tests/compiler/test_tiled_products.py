@@ -55,6 +55,21 @@ def test_odd_sizes(gpu, batch, m, n, k):
     check(gpu, jnp.matmul, [normal(batch, m, k, dtype=BF16), normal(batch, k, n, dtype=BF16)])
 
 
+@pytest.mark.parametrize("cores", [2, None])
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"), [(1, 520, 24, 1000), (3, 36, 260, 900), (2, 332, 40, 20), (1, 257, 8, 2100)]
+)
+def test_the_larger_float32_operand_of_a_weight_gradient_is_not_transposed(gpu, batch, m, n, k, cores, monkeypatch):
+    works, best = [], finishers.best_tiling
+    monkeypatch.setattr(finishers, "best_tiling", lambda work, target: works.append(work) or best(work, target))
+    monkeypatch.setattr(direct, "pass_clocks", lambda moved: 100 * moved)  # as if they were large
+    monkeypatch.setattr(direct, "worker_clocks", lambda _: 1e6)
+    monkeypatch.setattr(direct, "direct_clocks", direct.direct_clocks.__wrapped__)
+    check(gpu, lambda x, g: x.mT @ g, [normal(batch, k, m), normal(batch, k, n)], tolerance=1e-3, cores=cores)
+    assert works[-1].turns_left
+    assert works[-1].rows == max(m, n)
+
+
 def _gated(x, gate, up):
     return jax.nn.silu(x @ gate) * (x @ up)
 

@@ -23,7 +23,7 @@ LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 CLOCKS_PER_US = 1700
 
 _MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 82
-_LATENCY, _START = 800, 3500
+_LATENCY, _START, _TURNING = 800, 3500, 300
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
@@ -59,6 +59,8 @@ class Work(NamedTuple):
     """For a sweep, the columns of the products whose left operand is the sum of two."""
     computed: tuple[float, float] = (0, 0)
     """The clocks that workers take for each vector of the left operands and of the right ones, or zero."""
+    turns_left: bool = False
+    """Whether the left operand is contiguous along its rows and of TF32, which `wgmma` takes so only from registers."""
     bounded: bool = False
     finishing: Finishing = Finishing()
 
@@ -124,11 +126,8 @@ class Tiling(NamedTuple):
 
 def spare_registers(work: Work, tiling: Tiling) -> int:
     """What is left beside the accumulators and what a sweep's function or a finisher holds."""
-    computed = (
-        tiling.depth
-        * max(work.itemsize * (bool(work.transients and work.widths) + bool(work.split_widths)), work.side_bytes)
-        // 8
-    )
+    lefts = bool(work.transients and work.widths) + bool(work.split_widths) + work.turns_left
+    computed = tiling.depth * max(work.itemsize * lefts, work.side_bytes) // 8
     finishing = work.finishing.registers - len(work.transients) * tiling.depth // 2
     return tiling.registers - tiling.accumulators(work) - max(computed, finishing) - _SPARE_REGISTERS
 
@@ -163,7 +162,7 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
             and not (work.bounded and depth > GRANULE)
         ):
             yield tiling
-            if tiling.reallocates and not (work.transients or work.bounded or workers):
+            if tiling.reallocates and not (work.transients or work.bounded or work.turns_left or workers):
                 yield tiling._replace(alternates=True)
 
 
@@ -186,8 +185,9 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
         vectors = [lines * tiling.depth * work.itemsize / 16 for lines in (tiling.rows, sum(widths))]
         batches = math.ceil(sum(itertools.compress(vectors, work.computed)) / (8 * tiling.workers))
         waiting = _LATENCY * batches + tiling.resident * sum(map(operator.mul, vectors, work.computed))
-    if not work.transients:
-        return max(groups * tensor, feeding, waiting) + 30
+    if not work.transients:  # A warpgroup that turns its operand does not multiply meanwhile.
+        turning = _TURNING * work.turns_left
+        return max(groups * (tensor + turning / 8), tensor + turning, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
     computing = tiling.depth / 2 * (work.cost + 2) + sum(widths) / 2
     spilling = 8 * max(-spare_registers(work._replace(finishing=Finishing()), tiling), 0)

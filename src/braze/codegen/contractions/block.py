@@ -198,6 +198,17 @@ class Block:
             operand.depth_is_minor, panel_bytes
         )
 
+    def turned(self, placed: PlacedRing, slot: Expr, left: Operand, fragment: Fragment) -> Tile:
+        """Loads a warp's rows of a float32 operand whose lines lie along the rows, as `Multiply` takes them."""
+        line, (_, panel_bytes) = LINE_BYTES // self.dtype.itemsize, left.load.panels(self.tiling)
+        first = self.consumer * WARP_ROWS % self.tiling.rows
+        start = (
+            placed.offset(slot) + placed.ring.offsets[left.load] + first // line * panel_bytes
+        ) // self.dtype.itemsize
+        term = fragment.block.expr * 8 + fragment.element.expr * 4 + self.lane % 4
+        position = start + term * line + first % line + self.fragment_point(fragment)[0]
+        return self.builder.current(self.shared(self.dtype, swizzled=True), position)
+
     def multiplied_depth(self, depth: int) -> int:
         """In whole instructions."""
         return round_up(depth, 32 // self.dtype.itemsize)

@@ -61,11 +61,14 @@ def emit_contraction(step: ContractionStep, site: Site) -> None:
 
 
 def _consume_products(block: Block) -> None:
-    """A step's products run on while the next step's are started, so each slot is released one step late."""
+    """A step's products run on while the next step's are started, so each slot is released one step late. Only those
+    that read registers are awaited at once, since the next step would overwrite their operand.
+    """
     builder, tiling, results, (placed,) = block.builder, block.tiling, block.step.results, block.rings
     cursor, (left, *rights) = Cursor(builder, placed, fills=False), block.changing
     columns, depth = tiling.width(results[0].shape[2]), block.multiplied_depth(min(tiling.depth, block.depth))
     firsts = {result: index * columns // 2 for index, result in enumerate(results)}
+    fragment, late = (block.fragment(None, depth), 0) if left.is_turned else (None, 1)
     group = block.consumer // 4 if tiling.alternates else None
     if group:
         cursor.skip(ceil_div(block.depth, tiling.depth), builder.mask([1 - group]))
@@ -77,15 +80,18 @@ def _consume_products(block: Block) -> None:
             builder.issue(Wait(group * MBARRIER_BYTES + block.turns, (block.turn + group + 1) % 2))
         with builder.loop(tile.steps) as step:
             slot = cursor.acquire()
+            turned = [block.turned(placed, slot, left, fragment)] if fragment else []
+            start, panels = (None, None) if fragment else block.matrix(placed, slot, left, is_left=True)
             for first, right in zip(firsts.values(), rights):
-                operands = *block.matrix(placed, slot, right), *block.matrix(placed, slot, left, is_left=True)
-                builder.issue(Multiply(first, columns, depth, block.dtype, True, *operands))
-            builder.issue(AwaitProducts(len(rights)))
-            cursor.release(cursor.latest(1), builder.mask([block.lane, 1 - step]))
+                operands = *block.matrix(placed, slot, right), start, panels, fragment
+                builder.issue(Multiply(first, columns, depth, block.dtype, True, *operands), *turned)
+            builder.issue(AwaitProducts(late * len(rights)))
+            cursor.release(cursor.latest(late), builder.mask([block.lane, late - step]))
         if group:
             builder.issue(Arrive((1 - group) * MBARRIER_BYTES + block.turns), builder.mask([block.lane]))
-        builder.issue(AwaitProducts())
-        cursor.release(cursor.latest(), builder.mask([block.lane, 1 - tile.steps]))
+        if late:
+            builder.issue(AwaitProducts())
+            cursor.release(cursor.latest(), builder.mask([block.lane, 1 - tile.steps]))
         if group:
             cursor.skip(tile.steps.constant, builder.mask([]))
         finishing.run(firsts, {})

@@ -74,7 +74,6 @@ class Accesses:
         if memory.swizzled:  # The pattern repeats, so whole periods can be an immediate offset.
             periods = position.constant * size // _SWIZZLE_PERIOD * _SWIZZLE_PERIOD
             offset = swizzled(self.function, self.indices.value(position * size - periods, point))
-            self.item.wrote_panel()
             return self.function.offset(self.function.offset(base, offset), periods), math.gcd(
                 position.alignment * size, 16
             )
@@ -118,6 +117,8 @@ class Accesses:
         if mask == FALSE:
             return
         places = [self._address(memory, position, point) for memory in op.memories]
+        if op.memories[0].swizzled:
+            self.item.wrote_panel()
         if op.peer:
             rank = constant("i32", op.peer.at(point).constant)
             places = [(self.item.in_peer(address, rank), align) for address, align in places]

@@ -10,6 +10,7 @@ has too few tiles to fill the GPU, so it is also cut along its depth (split-K):
 
 import itertools
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
@@ -34,6 +35,7 @@ from braze.passes.products import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
+_DEPTH_AXES = 2, 1
 _SMALL_TF32 = (1 << 24) - 1
 """The multiplications up to which float32 is better left to ordinary kernels."""
 _TF32_PRODUCTS_PER_CLOCK = 1024
@@ -62,13 +64,20 @@ def leaves_ordinary_kernels(node: Node, target: Target, in_loop: bool) -> bool:
     return goes_to_library(node, target, in_loop=in_loop)
 
 
+class _Way(Enum):
+    """How an operand reaches the tensor cores."""
+
+    COPIED = "by TMA"
+    TURNED = "by TMA with its rows contiguous, and then through registers"
+    COMPUTED = "by workers"
+
+
 class _Choice(NamedTuple):
     swapped: bool
     """Whether it computes the transposed result."""
-    computed: tuple[bool, bool]
-    """For each operand, whether the kernel computes it as it loads it."""
+    ways: tuple[_Way, ...]
     parts: int
-    beats_library: bool
+    beats_library: bool = True
 
 
 @memoised
@@ -105,38 +114,46 @@ def _terms_in_memory_order(left: Value, right: Value) -> tuple[Value, Value]:
     return (reordered_terms(left, 2), reordered_terms(right, 1)) if position.is_affine else (left, right)
 
 
+def _ways(operand: Value, axis: int) -> Iterator[tuple[_Way, float]]:
+    """Each way, with the clocks that it takes beforehand. `axis` is the depth."""
+    storing, is_light = pass_clocks(2 * operand.type.nbytes), is_light_conversion(operand)
+    in_place = is_in_place(operand, axis)
+    # What is computed must be stored in any case, and its kernel can as well write it in another layout.
+    relaying = storing / 2 if function_of(as_view(operand)[0]) else storing
+    yield _Way.COPIED, storing if is_light else relaying * (not in_place)
+    if is_light or not in_place:
+        yield _Way.COMPUTED, 0
+    if operand.dtype == F32 and not in_place and contiguous_axis(operand) != axis:
+        # Other products are likely to share a copy that only aligns it.
+        yield _Way.TURNED, storing if is_light else relaying / 2 * (not is_in_place(operand, 3 - axis))
+
+
 def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
-    (batch, m, n, k), (left, right) = dimensions(node), _terms_in_memory_order(*node.operands)
+    (batch, m, n, k), operands = dimensions(node), _terms_in_memory_order(*node.operands)
     product, user = node.results[0], only_user(node.results[0], graph)
     landing = invert(user.op.map, product.shape) if user and isinstance(user.op, ops.View) else None
-    swapped = landing is not None and axis_of_unit_stride(landing, product.shape) == 1
-    rows, columns = (n, m) if swapped else (m, n)
+    lands_swapped = landing is not None and axis_of_unit_stride(landing, product.shape) == 1
 
-    def ways(operand: Value, axis: int) -> Iterator[tuple[bool, float]]:
-        """Whether the kernel computes it, and the clocks that it takes beforehand."""
-        storing, is_light = pass_clocks(2 * operand.type.nbytes), is_light_conversion(operand)
-        in_place = is_in_place(operand, axis)
-        # What is computed must be stored in any case, and its kernel can as well write it in another layout.
-        is_relaid = not in_place and not function_of(as_view(operand)[0])
-        yield False, storing if is_light or is_relaid else storing / 2 * (not in_place)
-        if is_light or not in_place:
-            yield True, 0
+    def priced(ways: tuple[_Way, ...], before: float) -> tuple[float, _Choice]:
+        """Only the left operand can be turned. If the result then lands transposed, that takes a pass of its own."""
+        swapped = ways[1] is _Way.TURNED or (lands_swapped and ways[0] is not _Way.TURNED)
+        left, right = ((way is _Way.COMPUTED) * worker_clocks(each) for way, each in zip(ways, operands))
+        rows, columns, computed = (n, m, (right, left)) if swapped else (m, n, (left, right))
+        work = Work(batch, rows, k, operands[0].dtype.itemsize, (columns,), computed=computed)
+        clocks, parts = direct_clocks(work._replace(turns_left=_Way.TURNED in ways), target)
+        after = pass_clocks(2 * product.type.nbytes) * (swapped != lands_swapped)
+        return before + clocks + after, _Choice(swapped, ways, parts)
 
-    def outcome(left_way: tuple[bool, float], right_way: tuple[bool, float]) -> tuple[float, tuple[bool, bool], int]:
-        computed = left_way[0], right_way[0]
-        costs = computed[0] * worker_clocks(left), computed[1] * worker_clocks(right)
-        work = Work(batch, rows, k, left.dtype.itemsize, (columns,), computed=costs[::-1] if swapped else costs)
-        clocks, parts = direct_clocks(work, target)
-        return clocks + left_way[1] + right_way[1], computed, parts
-
-    clocks, computed, parts = min(itertools.starmap(outcome, itertools.product(ways(left, 2), ways(right, 1))))
+    pairs = (zip(*pair) for pair in itertools.product(*map(_ways, operands, _DEPTH_AXES)))
+    options = (priced(ways, sum(before)) for ways, before in pairs if ways.count(_Way.TURNED) < 2)
+    clocks, choice = min(options, key=lambda option: option[0])
     # The library takes aligned float32 in any order, at a lower rate, but cannot finish the result.
-    unplaced = [each for each, axis in ((left, 2), (right, 1)) if not is_in_place(each, axis)]
+    unplaced = [each for each, axis in zip(operands, _DEPTH_AXES) if not is_in_place(each, axis)]
     if not unplaced or not all(each.dtype == F32 and is_in_place(each, contiguous_axis(each)) for each in unplaced):
-        return _Choice(swapped, computed, parts, True)
+        return choice
     slowing = _LIBRARY_SLOWING[len(unplaced)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
-    library = outcome((False, slowing), (False, pass_clocks(product.type.nbytes)))[0]
-    return _Choice(swapped, computed, parts, clocks <= library)
+    library = priced((_Way.COPIED, _Way.COPIED), slowing + pass_clocks(product.type.nbytes))[0]
+    return choice._replace(beats_library=clocks <= library)
 
 
 def _transposed(matrices: Value) -> Value:
@@ -162,8 +179,8 @@ def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
 
 def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
     left, right = (
-        for_workers(each) if own else for_tma(each, axis)
-        for each, axis, own in zip((left, right), (2, 1), choice.computed)
+        for_workers(each) if way is _Way.COMPUTED else for_tma(each, 3 - axis if way is _Way.TURNED else axis)
+        for each, axis, way in zip((left, right), _DEPTH_AXES, choice.ways)
     )
     if choice.swapped:
         left, right = _transposed(right), _transposed(left)

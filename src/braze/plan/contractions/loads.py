@@ -9,6 +9,7 @@ from braze.ir import ops
 from braze.ir.graph import Node, Value
 from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div, round_up
+from braze.ir.types import F32
 from braze.passes.contractions.boxes import Boxes, find_boxes
 from braze.passes.contractions.functions import Varies, side_variation, staged_values, variation, with_function
 from braze.passes.contractions.operands import minor_axes, worker_clocks
@@ -57,6 +58,11 @@ class Operand(NamedTuple):
     load: Load
     depth_is_minor: bool
 
+    @property
+    def is_turned(self) -> bool:
+        """Whether consumers must load it into registers, since `wgmma` does not transpose TF32."""
+        return self.load.itemsize == F32.itemsize and not self.depth_is_minor
+
 
 class Ring(NamedTuple):
     offsets: dict[Load | Value, int]
@@ -68,6 +74,7 @@ class Ring(NamedTuple):
 def _operand(value: Value, depth_axis: int, along: tuple[Along, Along], stored: Collection[Value]) -> Operand:
     """`along` is for the value's last two axes."""
     minors = minor_axes(value, depth_axis)
+    minors = [*minors, 3 - depth_axis] if along == (Along.ROWS, Along.DEPTH) else minors  # it can be turned
     copied = (
         (minor, boxes) for minor in minors if (boxes := find_boxes(value, minor, stored)) and boxes.base in stored
     )
@@ -117,7 +124,8 @@ def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
         batch, rows, depth, left.dtype.itemsize, widths, computed=(computed[0], computed[1]), bounded=op.bounded
     )
     if isinstance(op, TiledDot):
-        return work._replace(depth=min(round_up(ceil_div(depth, op.shared_by), GRANULE), depth))
+        depth = min(round_up(ceil_div(depth, op.shared_by), GRANULE), depth)
+        return work._replace(depth=depth, turns_left=changing[0].is_turned)
     products = (total for total in op.body.totals if not total.combiner)
     work = work._replace(split_widths=sum(width for width, total in zip(widths, products) if total.is_split))
     depths = tuple(each.shape[2] for each, _ in op.partition(first.operands)[0])

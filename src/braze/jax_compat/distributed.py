@@ -6,7 +6,7 @@ import re
 import jax
 
 from braze.jax_compat import private_names
-from braze.runtime.distributed.network import Job
+from braze.runtime.distributed.peers import Job
 
 
 def cpu_device_count() -> int | None:

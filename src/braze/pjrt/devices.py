@@ -1,19 +1,23 @@
 """The devices that JAX sees: those of this process, and those of the other processes of its job."""
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from braze.errors import DeviceError
 from braze.native.records import record
 from braze.pjrt.identity import device_name
 from braze.pjrt.memory import Storage, read_words
 from braze.runtime.device import Device
-from braze.runtime.distributed.network import Network
 from braze.runtime.distributed.peers import Place
 from braze.runtime.target import Target
+
+if TYPE_CHECKING:
+    from braze.runtime.distributed.network import Network
 
 MEMORY_KINDS = b"device", b"pinned_host"
 """By whether they are on the host."""
@@ -64,7 +68,7 @@ class Devices:
     def __init__(self, storage: Storage, devices: Sequence[Device], others: Network | Cluster | None = None) -> None:
         if len(devices) > MOST_DEVICES:
             raise DeviceError(f"A process can have at most {MOST_DEVICES} devices, not {len(devices)}")
-        self.network = network = others if isinstance(others, Network) else None
+        self.network = network = None if isinstance(others, Cluster) else others
         self.process = network.process if network else 0
         self.target, self.description = devices[0].target, devices[0].description
         self.places = network.places if network else [Place(id, 0, each.uuid) for id, each in enumerate(devices)]

@@ -1,21 +1,25 @@
 """Launches one program on several devices. A launch may wait for the other devices, so each has its own thread."""
 
+from __future__ import annotations
+
 import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from braze.errors import DeviceError
 from braze.pjrt.devices import LocalDevice
 from braze.runtime.arrays import DeviceArray
-from braze.runtime.distributed.network import Network
 from braze.runtime.distributed.peers import ECHO, Peers, Place, start_run
 from braze.runtime.process.service_threads import start_service
+
+if TYPE_CHECKING:
+    from braze.runtime.distributed.network import Network
 
 _one_order = threading.RLock()
 """Devices that got the same two programs in different orders would wait for each other for ever."""

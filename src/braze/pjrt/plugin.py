@@ -1,10 +1,13 @@
 """Puts the plugin together for the devices of this process."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 from braze.devices import default_device_name, open_device
 from braze.errors import BrazeError
@@ -27,13 +30,15 @@ from braze.pjrt.serialisation import Serialisation
 from braze.pjrt.table import Table
 from braze.pjrt.transfers import Transfers
 from braze.runtime.device import Device
-from braze.runtime.distributed.network import Network
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.reports import named_costs
 from braze.runtime.memory.free_lists import free_lists
 from braze.runtime.process.forks import FORKED
 from braze.runtime.registry import anything_registered
 from braze.runtime.target import Target
+
+if TYPE_CHECKING:
+    from braze.runtime.distributed.network import Network
 
 # A forked child must not touch the device, or a lock that a thread of its parent may have held.
 _AFTER_FORK = {
@@ -89,6 +94,15 @@ def _device_count() -> int | None:
     return int(given)
 
 
+def _network(local: Sequence[Device]) -> Network | None:
+    """Connects to the job's other processes, if it has any."""
+    if not (job := current_job()):
+        return None
+    from braze.runtime.distributed.network import Network
+
+    return Network(job, [device.uuid for device in local])
+
+
 def _costs_as_written(text: str) -> dict[str, float]:
     from braze.frontend import read_module
     from braze.ir.flops import count_arithmetic, count_bytes
@@ -119,8 +133,8 @@ def installed_plugin() -> Plugin:
     from braze.compiler.cache import context_of
     from braze.compiler.warm_up import open_warm_devices
 
-    local, job = open_warm_devices(_device_count(), chosen_gpus()), current_job()
-    plugin = Plugin(local, _compile, Network(job, [device.uuid for device in local]) if job else None)
+    local = open_warm_devices(_device_count(), chosen_gpus())
+    plugin = Plugin(local, _compile, _network(local))
     register_capabilities()
     register_dispatch()
     register_reports(BY_FINGERPRINT.__getitem__, _costs_as_written)

@@ -24,6 +24,8 @@ SHORT_NANOSECONDS = 200_000
 """A program whose last run took less than this is not worth handing to another thread."""
 INLINE_BUDGET_NANOSECONDS = 1_000_000
 """An inline run that turns out longer than this is finished on the stream's thread."""
+_Arenas = tuple[int, int]
+"""The addresses of a run's temporaries: those of the device, and those that were offloaded to the host."""
 
 
 def _address(words: array) -> int:
@@ -43,9 +45,9 @@ class _Runner:
         self.interpret = partial(interpreter().run, ctypes.addressof(self.frame))
         self.address_bytes = 8 * executable.constants_allocation
 
-    def prepare(self, addresses: int | bytes, arenas: array) -> None:
+    def prepare(self, addresses: int | bytes, arenas: _Arenas) -> None:
         ctypes.memmove(self.frame.table, addresses, self.address_bytes)
-        self.table[-3:-1] = arenas
+        self.table[-3], self.table[-2] = arenas
         self.frame.nanoseconds = 0
 
 
@@ -78,12 +80,14 @@ class CpuProgram(Program):
         try:
             lease = self._pools[0].allocate(size) if size else None
             host_lease = self._pools[1].allocate(host_size) if host_size else None
-            arenas = array("q", (lease.address if lease else 0, host_lease.address if host_lease else 0))
+            arenas = lease.address if lease else 0, host_lease.address if host_lease else 0
             self._stream.submit(partial(self._begin, addresses, arenas, host, peers), bool(self._code.python_steps))
         finally:
             del lease, host_lease  # a traceback would keep them
 
-    def _begin(self, addresses: int, arenas: array, host: Host | None, peers: Peers | None, idle: bool) -> Work | None:
+    def _begin(
+        self, addresses: int, arenas: _Arenas, host: Host | None, peers: Peers | None, idle: bool
+    ) -> Work | None:
         if peers or not (idle and self._short):
             return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arenas, host, peers)
         runner = self._inline
@@ -94,7 +98,7 @@ class CpuProgram(Program):
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS
         return None
 
-    def _run(self, addresses: bytes, arenas: array, host: Host | None, peers: Peers | None) -> None:
+    def _run(self, addresses: bytes, arenas: _Arenas, host: Host | None, peers: Peers | None) -> None:
         self._queued.prepare(addresses, arenas)
         with peers.taking_part(self._stream.cancelled) if peers else nullcontext():
             self._resume(self._queued, 0, host, peers)

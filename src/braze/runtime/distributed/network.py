@@ -15,10 +15,9 @@ from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from braze.errors import DeviceError
-from braze.runtime.distributed.peers import Departure, Place
+from braze.runtime.distributed.peers import Departure, Job, Place
 from braze.runtime.process.service_threads import start_service
 
 START_SECONDS = 120
@@ -29,17 +28,6 @@ _PROCESS = struct.Struct("<i")
 
 Address = tuple[int, int]
 """A run, and a rank in it."""
-
-
-class Job(NamedTuple):
-    """This process among several, and the store of keys and values that they share."""
-
-    process: int
-    processes: int
-    coordinator: tuple[str, int]
-    put: Callable[[str, str], None]
-    get: Callable[[str, float], str | None]
-    """Waits for a key for some seconds. Gives None if it does not come."""
 
 
 def _interface_towards(coordinator: tuple[str, int]) -> tuple[socket.AddressFamily, str]:

@@ -32,6 +32,17 @@ class Place(NamedTuple):
     """The UUID of its GPU, if it has one."""
 
 
+class Job(NamedTuple):
+    """This process among several, and the store of keys and values that they share."""
+
+    process: int
+    processes: int
+    coordinator: tuple[str, int]
+    put: Callable[[str, str], None]
+    get: Callable[[str, float], str | None]
+    """Waits for a key for some seconds. Gives None if it does not come."""
+
+
 class Departure(NamedTuple):
     """The last message from a device whose run has ended."""
 

@@ -20,7 +20,6 @@ SLAB_BYTES = WARP_ROWS * (LINE_BYTES + 32)
 """The shared memory through which a warp turns its accumulators into vectors along rows."""
 BARRIER_BYTES = 512
 LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-CLOCKS_PER_US = 1700
 
 _MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 82
 _LATENCY, _START, _TURNING = 800, 3500, 300
@@ -152,14 +151,11 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
         (2, 1), columns, sorted(depths), crews, (1, 2, 3)
     ):
         tiling = Tiling(consumers, most, depth, workers, resident)
-        fits = (
-            spare_registers(work._replace(finishing=Finishing()), tiling) >= -_SPARE_REGISTERS // 2
-            and _slots(work, tiling, target) >= 2
-        )
         if (
-            fits
-            and (resident == 1 or (resident * tiling.threads <= 16 * WARP and (resident < 3 or work.transients)))
+            (resident == 1 or (resident * tiling.threads <= 16 * WARP and (resident < 3 or work.transients)))
             and not (work.bounded and depth > GRANULE)
+            and spare_registers(work, tiling) >= -_SPARE_REGISTERS // 2
+            and _slots(work, tiling, target) >= 2
         ):
             yield tiling
             if tiling.reallocates and not (work.transients or work.bounded or work.turns_left or workers):
@@ -190,13 +186,19 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
         return max(groups * (tensor + turning / 8), tensor + turning, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
     computing = tiling.depth / 2 * (work.cost + 2) + sum(widths) / 2
-    spilling = 8 * max(-spare_registers(work._replace(finishing=Finishing()), tiling), 0)
+    spilling = 8 * max(-spare_registers(work, tiling), 0)
     return max(groups * max(tensor, computing), tensor + computing + 300, feeding, waiting) + spilling
 
 
-def clocks(work: Work, tiling: Tiling, target: Target) -> float:
+@memoised
+def _timed_steps(step: Work, target: Target) -> list[tuple[Tiling, float]]:
+    """The tilings that fit, each with the clocks of one step."""
+    return [(tiling, _step_clocks(step, tiling, target)) for tiling in _candidates(step, target)]
+
+
+def _clocks(work: Work, tiling: Tiling, step_clocks: float, target: Target) -> float:
     tiles, size = math.prod(tiling.tiles(work)), work.itemsize
-    steps = ceil_div(work.depth, tiling.depth) * _step_clocks(work, tiling, target)
+    steps = ceil_div(work.depth, tiling.depth) * step_clocks
     elements = (
         sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + 4 * max(-spare_registers(work, tiling), 0))
     )
@@ -216,7 +218,10 @@ def clocks(work: Work, tiling: Tiling, target: Target) -> float:
 @memoised
 def best_tiling(work: Work, target: Target) -> tuple[float, Tiling] | None:
     """The fastest that fits, with its clocks."""
-    options = ((clocks(work, tiling, target), tiling) for tiling in _candidates(work, target))
+    # One step sees no more of the work than this, so the ways to split a product share their steps' estimates.
+    rows, depth = min(work.rows, 2 * WARPGROUP_ROWS), min(work.depth, 4 * LINE_BYTES // work.itemsize)
+    steps = _timed_steps(work._replace(batch=1, rows=rows, depth=depth, finishing=Finishing()), target)
+    options = ((_clocks(work, tiling, step_clocks, target), tiling) for tiling, step_clocks in steps)
     return min(options, key=lambda option: option[0], default=None)
 
 

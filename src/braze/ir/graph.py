@@ -135,12 +135,18 @@ class Graph:
         reordered.nodes = nodes
         return reordered
 
-    def all_nodes(self) -> Iterator[Node]:
-        """Its own nodes, and those of every graph inside it."""
+    def all_nodes(self) -> Sequence[Node]:
+        """Its own nodes, each followed by those of every graph inside it."""
+        return self._all_nodes
+
+    @cached_property
+    def _all_nodes(self) -> list[Node]:
+        found = []
         for node in self.nodes:
-            yield node
+            found.append(node)
             for inner in node.op.graphs:
-                yield from inner.all_nodes()
+                found += inner._all_nodes
+        return found
 
     def all_graphs(self) -> list[Graph]:
         """Itself, and every graph inside it."""
@@ -246,10 +252,11 @@ def inline(
     outer_source = current.source
     values: dict[Value, Value] = {} if new is None else new
     values.update(zip(graph.parameters, arguments, strict=True))
+    new_value = values.__getitem__
     for node in graph.nodes:
         if type(node.op) is not Parameter:
-            current.source = node.source or outer_source
-            operands = tuple([values[operand] for operand in node.operands])
+            current.source = outer_source if node.source == NOWHERE else node.source
+            operands = tuple(map(new_value, node.operands))
             results = rule(node, node.op, operands) if rule else make(node.op, *operands)
             if len(node.results) == 1:  # nearly always, and much quicker
                 (values[node.results[0]],) = results

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def contains(graph: Graph, kinds: Any) -> bool:
-    return any(isinstance(node.op, kinds) for node in graph.all_nodes())
+    return any(issubclass(kind, kinds) for kind in {type(node.op) for node in graph.all_nodes()})
 
 
 def find_nodes(graph: Graph, find: Callable[[Node], T | None]) -> dict[Node, T]:

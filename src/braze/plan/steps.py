@@ -58,7 +58,7 @@ class KernelStep:
 
     @property
     def reads(self) -> list[Value]:
-        loaded = {load.value: None for load in self.region.loads}
+        loaded = self.region.loaded
         if not self.prologue:
             return list(loaded)
         return [value for value in dict.fromkeys(self.prologue.reads) | loaded if value not in self.prologue.stored]
@@ -70,7 +70,7 @@ class KernelStep:
     @property
     def updates(self) -> list[tuple[Value, Value]]:
         """Pairs of an operand that it changes in place, and the result that this becomes."""
-        return [(storage(base), new) for stage in self.region.stages for base, new in zip(stage.bases, stage.outputs)]
+        return self.region.updates
 
     @property
     def writes(self) -> list[Value]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from braze.codegen.chains.fragments import Run, Staged, apply, as_terms
+from braze.codegen.chains.fragments import Run, Staged, as_terms
 from braze.codegen.chains.frame import ChainFrame, Turn
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
@@ -116,8 +116,8 @@ class _Multiplying(Consuming):
         run = Run(self.first + self.frame.thread % QUAD * RESULT_WIDTH, self.element)
         total, column, excess = self.builder.read(self.total), run.start + self.element.expr, run.excess(self.width)
         if self.product.divisor is not None:
-            reciprocal = apply(self.builder, Fn.DIV, 1, self.frame.row_totals[self.product.divisor])
-            total = apply(self.builder, Fn.MUL, total, reciprocal)
+            reciprocal = self.builder.call(Fn.DIV, 1, self.frame.row_totals[self.product.divisor])
+            total = self.builder.call(Fn.MUL, total, reciprocal)
         if self.product.landing:
             self._land(self.product.landing, total, column, self.width, excess)
         else:
@@ -150,14 +150,14 @@ class _Pivoting(Consuming):
             tiles = builder.select(builder.mask([turn.excess]), tiles, [self.lowest])
         largest, either = Combiner.of(build.combiner(Fn.MAX, F32)), Combiner.of(build.combiner(Fn.OR, BOOL))
         old, (peak,) = builder.read(self.pivot), builder.fold(largest, tiles, frame.column_registers)
-        passed = apply(builder, Fn.LT, apply(builder, Fn.ADD, old, PIVOT_SLACK), peak)
+        passed = builder.call(Fn.LT, builder.call(Fn.ADD, old, PIVOT_SLACK), peak)
         votes = builder.ballot(builder.fold(either, [passed], frame.row_registers)[0])
-        with builder.branch(apply(builder, Fn.NE, votes, 0), uniform=False):
+        with builder.branch(builder.call(Fn.NE, votes, 0), uniform=False):
             (peak,) = builder.fold(largest, [peak], (), _ACROSS_QUAD)
-            new = apply(builder, Fn.MIN, apply(builder, Fn.MAX, old, peak), _LARGEST)
-            scale = apply(builder, Fn.EXP, apply(builder, Fn.SUB, old, new))
+            new = builder.call(Fn.MIN, builder.call(Fn.MAX, old, peak), _LARGEST)
+            scale = builder.call(Fn.EXP, builder.call(Fn.SUB, old, new))
             for total in frame.online_totals:
-                builder.assign(total, apply(builder, Fn.MUL, builder.read(total), scale))
+                builder.assign(total, builder.call(Fn.MUL, builder.read(total), scale))
             builder.assign(self.pivot, new)
 
     def finish(self) -> None:

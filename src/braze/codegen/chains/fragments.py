@@ -6,22 +6,16 @@ and gets neighbouring results, rather than the scattered ones that the instructi
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from braze.codegen.contractions.loaders import as_terms
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.tile import ir
-from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
-from braze.ir import ops
 from braze.ir.accesses import Access, operand_accesses
 from braze.ir.expr import Expr, Var, const, minimum
-from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div
-from braze.ir.types import DType
 from braze.plan.chains.ops import QUAD
 from braze.plan.fusion.recompute import INLINABLE
 from braze.runtime.target import WARP
@@ -49,13 +43,6 @@ class Run:
 
 def layout_of(value: Value, *coordinates: Expr) -> Layout:
     return Layout(dict(zip(axis_variables(value.shape), coordinates, strict=True)))
-
-
-def apply(builder: TileBuilder, fn: Fn, *operands: Tile | float, dtype: DType | None = None) -> Tile:
-    """Numbers take the type of the last tile."""
-    common = [operand for operand in operands if isinstance(operand, Tile)][-1].dtype
-    tiles = [each if isinstance(each, Tile) else builder.literal(np.asarray(each, common)) for each in operands]
-    return builder.apply(ops.Elementwise(fn, dtype or fn.result_type(common)), *tiles)
 
 
 def load_operand(kernel: RowKernel, operand: Value, batch: Expr, free: Run, depth: Run) -> Tile:

@@ -27,7 +27,7 @@ def emit(
 ) -> Value:
     """Apply `op` to operands in register form: all scalars, or all vectors of one length, a power of two.
 
-    `operand_dtype` is the last operand's. AN element's result does not depend on the length of its vector.
+    `operand_dtype` is the last operand's. An element's result does not depend on the length of its vector.
     """
     e = PRIMITIVES[target.device](function, target)
     if op.fn is Fn.SELECT:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from braze.codegen.tile import ir
+from braze.ir import ops
 from braze.ir.expr import Atom, Expr, Lookup, Minimum, Quotient, Remainder, Var
+from braze.ir.interning import memoised
 from braze.native.builder import Function, Value, constant, vector_width
 
 Point = Mapping[Var, int]
@@ -14,15 +16,17 @@ Terms = tuple[tuple[Atom, int], ...]
 _GLOBAL = "ptr addrspace(1)"
 
 
+@memoised
+def _reach(expr: Expr) -> int:
+    """The greatest magnitude of any step in computing `expr`."""
+    inner = (_reach(operand) for atom, _ in expr.terms for operand in atom.operands)
+    return max(abs(expr.constant) + sum(abs(k) * max(atom.high, -atom.low) for atom, k in expr.terms), 0, *inner)
+
+
 def index_bits(body: Sequence[ir.Instruction]) -> int:
     """32 if the ranges prove that no step of any index overflows it."""
-
-    def reach(expr: Expr) -> int:
-        inner = (reach(operand) for atom, _ in expr.terms for operand in atom.operands)
-        return max(abs(expr.constant) + sum(abs(k) * max(atom.high, -atom.low) for atom, k in expr.terms), 0, *inner)
-
-    exprs = (expr for instruction in ir.walk(body) for expr in ir.expressions(instruction.op))
-    return 32 if max(map(reach, exprs), default=0) < 2**31 - 1 else 64
+    indexing = (each.op for each in ir.walk(body) if type(each.op) is not ops.Elementwise)
+    return 32 if all(_reach(expr) < 2**31 - 1 for op in indexing for expr in ir.expressions(op)) else 64
 
 
 class Indices:

@@ -13,8 +13,6 @@ from typing import NamedTuple
 from braze.ir.expr import Expr, Var
 from braze.ir.types import DType
 
-WARPGROUP = 128
-"""The threads that make one product together. Each of its four warps gets 16 of the 64 rows."""
 SLICE_BYTES = 32
 """The depth that one `wgmma` instruction sums over."""
 

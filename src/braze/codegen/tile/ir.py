@@ -306,11 +306,14 @@ class Instruction:
     body: list[Instruction] = field(default_factory=list)
 
 
-def walk(body: Sequence[Instruction]) -> Iterator[Instruction]:
+def walk(body: Sequence[Instruction]) -> list[Instruction]:
+    """The instructions at any depth, each before those of its body."""
+    found = []
     for instruction in body:
-        yield instruction
+        found.append(instruction)
         if instruction.body:
-            yield from walk(instruction.body)
+            found += walk(instruction.body)
+    return found
 
 
 class Copies(NamedTuple):

@@ -8,6 +8,7 @@ from braze.ir.accesses import Access, operand_accesses
 from braze.ir.expr import ZERO, Expr, Var, linearise
 from braze.ir.graph import Value
 from braze.ir.indexing import axes, identity_position
+from braze.ir.interning import memoised
 from braze.ir.sizes import round_up
 from braze.ir.types import Shape
 from braze.runtime.executable.kernel import LINE_BYTES
@@ -50,10 +51,17 @@ def source_of(operand: Value, position: Expr, stored: Container[Value] = ()) -> 
     return found, tuple(indices)
 
 
+@memoised
+def _in_windows(shape: Shape, axis: int, window: int) -> tuple[Expr, Var]:
+    """The position of each element when an axis is cut into windows, and the variable that runs within one."""
+    point, within = axes(shape), Var("within", window)
+    point[axis] = Var("window", shape[axis] // window).expr * window + within.expr
+    return linearise(point, shape), within
+
+
 def _stride(operand: Value, axis: int, window: int, stored: Container[Value]) -> int | None:
-    point, within = axes(operand.shape), Var("within", window)
-    point[axis] = Var("window", operand.shape[axis] // window).expr * window + within.expr
-    return source_of(operand, linearise(point, operand.shape), stored)[0].position.stride(within)
+    position, within = _in_windows(operand.shape, axis, window)
+    return source_of(operand, position, stored)[0].position.stride(within)
 
 
 def _window(operand: Value, axis: int, unit: int, stored: Container[Value]) -> tuple[int, int] | None:

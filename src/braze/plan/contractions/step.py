@@ -8,7 +8,7 @@ from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Var, linearise
 from braze.ir.graph import Value
 from braze.plan.contractions.loads import Ring
-from braze.plan.fusion.partition import storage
+from braze.plan.fusion.partition import updates_of
 from braze.plan.fusion.stage import Stage
 from braze.plan.steps import TiledStep
 
@@ -77,7 +77,7 @@ class ContractionStep(TiledStep):
 
     @property
     def updates(self) -> list[tuple[Value, Value]]:
-        return [(storage(base), new) for stage in self.stages for base, new in zip(stage.bases, stage.outputs)]
+        return updates_of(self.stages)
 
     @property
     def writes(self) -> list[Value]:

@@ -32,7 +32,7 @@ class Key:
 
     def finished(self, part: object) -> Hashable:
         """The key of `part`. It holds the order of the axes' names too, since that decides ties."""
-        structure, values, axes = self._of(part), self.values, self.axes
+        structure, values, axes = self._of([part]), self.values, self.axes
         order = tuple([axes[axis] for axis in sorted(axes, key=lambda axis: axis.key)])
         tables = tuple([self._looked_up.get(repr(value)) for value in values]) if self._looked_up else ()
         return structure, tuple([value.type for value in values]), order, tables
@@ -52,8 +52,8 @@ class Key:
                     pending += [(operand, is_behind_load) for operand in value.operands]
         return [value.node for value, _ in found]
 
-    def _of(self, part: Any) -> Hashable:
-        return _reader(type(part))(self, part)  # type: ignore[arg-type]
+    def _of(self, parts: Iterable[Any]) -> tuple[Hashable, ...]:
+        return tuple([read(self, part) if (read := _reader(part.__class__)) else part for part in parts])
 
     def _value(self, value: Value) -> int:
         return self.values.setdefault(value, len(self.values))
@@ -77,21 +77,24 @@ class Key:
 
 
 @cache
-def _reader(kind: type) -> Callable[[Key, Any], Hashable]:
-    """Every field that a dataclass compares counts, so that one which is added later cannot be overlooked."""
+def _reader(kind: type) -> Callable[[Key, Any], Hashable] | None:
+    """How a part of this type is keyed, or None if it is its own key.
+
+    Every field that a dataclass compares counts, so that one which is added later cannot be overlooked.
+    """
     for base, reader in ((Value, Key._value), (Node, Key._node), (Expr, Key._expr), (Atom, Key._atom)):
         if issubclass(kind, base):
             return reader
     if issubclass(kind, Region):
         return lambda key, region: key._of(region.stages)
     if issubclass(kind, dict):
-        return lambda key, table: tuple(map(key._of, table.items()))
+        return lambda key, table: (key._of(table), key._of(table.values()))
     if issubclass(kind, tuple | list) and not issubclass(kind, _WHOLE):
-        return lambda key, items: (kind, *map(key._of, items))
+        return lambda key, items: (kind, key._of(items))
     if is_dataclass(kind) and not issubclass(kind, _WHOLE):
         names = [field.name for field in fields(kind) if field.compare]
-        return lambda key, record: (kind, *[key._of(getattr(record, name)) for name in names])
-    return lambda key, plain: plain
+        return lambda key, record: (kind, key._of([getattr(record, name) for name in names]))
+    return None
 
 
 def _renamed(part: Any, names: dict[Any, Any]) -> Any:

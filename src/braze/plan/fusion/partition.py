@@ -5,6 +5,7 @@ it. A value that is wanted once is inlined for free, however many uses it has.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from braze.cost.tuning import Tuning
@@ -37,6 +38,11 @@ def storage(value: Value) -> Value:
     ):
         value = value.operands[0]
     return value
+
+
+def updates_of(stages: Iterable[Stage]) -> list[tuple[Value, Value]]:
+    """Pairs of an array that a scatter among `stages` changes in place, and the result that this becomes."""
+    return [(storage(base), new) for stage in stages for base, new in zip(stage.bases, stage.outputs)]
 
 
 def is_call(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Estimates what it takes to compute a value again instead of reading it from memory."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
@@ -30,18 +30,14 @@ def cost_of(node: Node) -> int:
     return node.op.fn.cost if isinstance(node.op, ops.Elementwise) else int(not isinstance(node.op, ops.View))
 
 
-@dataclass(frozen=True, slots=True)
-class Recipe:
+class Recipe(NamedTuple):
     """The nodes that compute a value from memory, and the elements that they read of each input."""
 
     nodes: frozenset[Node]
     inputs: dict[Value, int]
-    cost: int
-
-    @property
-    def data_cost(self) -> int:
-        """Leaving out index arithmetic and masks, such as those of padding."""
-        return sum(cost_of(node) for node in self.nodes if node.results[0].dtype != BOOL and node.operands)
+    cost: int = 0
+    data_cost: int = 0
+    """The cost without index arithmetic and masks, such as those of padding."""
 
     def reads_no_more_than(self, stored: Value) -> bool:
         read = sum(count * value.dtype.itemsize for value, count in self.inputs.items())
@@ -53,11 +49,15 @@ class Recipes:
         self.costly: set[Value] = set()
         """Values with several uses that are better stored, unless those turn out to be one and the same."""
         self._recipes: dict[Value, Recipe | None] = {}
+        self._costs: dict[Node, int] = {}
+        self._data_costs: dict[Node, int] = {}
         self._in_memory, self._tuning = in_memory, tuning
         uses = _count_uses(graph)
         for node in graph.nodes:
             if isinstance(node.op, INLINABLE):
                 value = node.results[0]
+                cost = self._costs[node] = cost_of(node)
+                self._data_costs[node] = cost if value.dtype != BOOL and node.operands else 0
                 recipe = self._recipes[value] = self._combined(node)
                 cheap = recipe is not None and recipe.reads_no_more_than(value)
                 if uses[value] > 1 and not cheap and not is_transparent(value):
@@ -70,10 +70,10 @@ class Recipes:
     def obtaining(self, value: Value) -> Recipe | None:
         """How a user gets any value: by computing it, or by reading it."""
         if is_literal(value):
-            return Recipe(frozenset(), {}, 0)
+            return Recipe(frozenset(), {})
         stored = value in self.costly or (value in self._in_memory and not is_transparent(value))
         if stored or value not in self._recipes:
-            return Recipe(frozenset(), {value: value.type.size}, 0)
+            return Recipe(frozenset(), {value: value.type.size})
         return self._recipes[value]
 
     def _combined(self, node: Node) -> Recipe | None:
@@ -87,9 +87,9 @@ class Recipes:
             nodes |= recipe.nodes
             for value, count in recipe.inputs.items():
                 inputs[value] = max(inputs.get(value, 0), min(count, reach))
-        cost = sum(map(cost_of, nodes))
+        cost = sum(map(self._costs.__getitem__, nodes))
         short = max(cost, len(nodes) // 2) <= self._tuning.recompute_cost and len(inputs) <= _MOST_INPUTS
-        return Recipe(nodes, inputs, cost) if short else None
+        return Recipe(nodes, inputs, cost, sum(map(self._data_costs.__getitem__, nodes))) if short else None
 
 
 def _count_uses(graph: Graph) -> dict[Value, int]:

@@ -16,7 +16,7 @@ from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
 from braze.ir.factors import Substitution, extend, fresh_axis, unify
 from braze.ir.graph import Value
-from braze.plan.fusion.partition import storage
+from braze.plan.fusion.partition import updates_of
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import axis_order, traffic, usual_stride
 
@@ -44,7 +44,15 @@ class Region:
         """What it reads from memory."""
         return list({read: None for stage in self.stages for read in stage.reads if read.value not in self.producers})
 
-    @property
+    @cached_property
+    def loaded(self) -> dict[Value, None]:
+        return {load.value: None for load in self.loads}
+
+    @cached_property
+    def updates(self) -> list[tuple[Value, Value]]:
+        return updates_of(self.stages)
+
+    @cached_property
     def stores(self) -> list[Access]:
         return [write for stage in self.stages for write in stage.writes]
 
@@ -116,8 +124,7 @@ class Region:
                 return "a reduction across blocks must end before it is read"
             if position != producer.destination:
                 return "elements are read by other threads than those that compute them"
-        bases = {storage(base) for stage in self.stages for base in stage.bases}
-        if not (bases.isdisjoint(self.producers) and bases.isdisjoint(load.value for load in self.loads)):
+        if any(base in self.producers or base in self.loaded for base, _ in self.updates):
             return "a scatter updates in place an array that the other uses"
         return None
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 
 from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Lookup, Var
+from braze.ir.interning import memoised
 from braze.plan.fusion.stage import size_of
 
 _SCATTERED = 1 << 20
 _SECTOR_BYTES, _LARGEST_NEAR = 32, 1 << 15
 
 
+@memoised
 def usual_stride(position: Expr, axis: Var) -> int:
     """The distance that most steps along `axis` move `position`."""
     if (exact := position.stride(axis)) is not None:

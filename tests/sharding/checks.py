@@ -121,6 +121,17 @@ def test_pmap():
     assert jax.pmap(lambda x: x / lax.psum(x, "i"), "i")(np.array([1.0, 1, 2, 4])).tolist() == [0.125, 0.125, 0.25, 0.5]
 
 
+@pytest.mark.parametrize("groups", [[[2], [3, 0, 1]], [[0], [1, 3], [2]]], ids=str)
+def test_an_all_reduce_among_groups_of_different_sizes(groups):
+    def each(x):
+        return [reduce(v, "i", axis_index_groups=groups) for reduce, v in ((lax.psum, x * (1 + 2j)), (lax.pmax, x))]
+
+    x = numbers(4, 5)
+    sums, maxima = map(np.asarray, jax.pmap(each, "i")(x))
+    for group in groups:
+        assert (sums[group] == x[group].sum(0) * (1 + 2j)).all() and (maxima[group] == x[group].max(0)).all()
+
+
 def test_an_unreduced_product_is_summed_only_when_asked():
     a, b = numbers(4, 8), numbers(8, 4)
     with mesh(AxisType.Explicit):

@@ -18,6 +18,9 @@ from braze.ir.graph import Value
 from braze.ir.types import U32, Shape
 from braze.jax_compat.mlir import ir, stablehlo
 
+_PADDING = -1
+"""It ends the shorter groups of an all-reduce, the only collective whose groups may differ in size."""
+
 
 def _along(op: Instruction, name: str, value: Value, groups: Groups) -> Shape:
     """Counts for `cut` and `join`: a piece for each member, along the dimension that an attribute names."""
@@ -36,12 +39,30 @@ def _in_order(op: Instruction, stacks: Sequence[Value]) -> list[Value]:
     return totals
 
 
+def _among_uneven_groups(op: Instruction, groups: Groups, values: list[Value]) -> list[Value]:
+    """An all-reduce in which each member in turn sends to its whole group, so that all get the same bits."""
+
+    def sent_by(place: int) -> Sequence[Value]:
+        pairs = tuple((group[place], member) for group in groups if place < len(group) for member in group)
+        return communicate("permute", pairs, values)
+
+    sizes = np.array([size for _, size in sorted((member, len(group)) for group in groups for member in group)])
+    combiner, totals = scalar_region(op, 0), list(sent_by(0))
+    width = len(combiner.graph.results)
+    for place in range(1, sizes.max()):
+        terms, has_term = sent_by(place), by_rank(place < sizes)
+        parts = ([*totals[at : at + width], *terms[at : at + width]] for at in range(0, len(totals), width))
+        combined = [total for each in parts for total in combiner.map(each)]
+        totals = list(map(partial(build.select, has_term), combined, totals))
+    return totals
+
+
 def _all_reduce(op: Instruction, groups: Groups, values: list[Value]) -> Sequence[Value]:
-    return (
-        communicate("all_reduce", groups, values)
-        if is_sum(op)
-        else all_reduce_by(partial(_in_order, op), groups, values)
-    )
+    if len(set(map(len, groups))) > 1:
+        return _among_uneven_groups(op, groups, values)
+    if is_sum(op):
+        return communicate("all_reduce", groups, values)
+    return all_reduce_by(partial(_in_order, op), groups, values)
 
 
 def _reduce_scatter(op: Instruction, groups: Groups, values: list[Value]) -> Sequence[Value]:
@@ -87,12 +108,13 @@ class World:
             numbers = np.array(list(given)).reshape(given.type.shape)
         else:
             numbers = np.zeros((0, 2), int) if name == "collective_permute" else np.arange(len(table))[None]
-        if not np.isin(numbers, range(len(table))).all():
-            raise Refusal(f"{name} among groups of different sizes, or devices that the program does not have")
-        groups = table[numbers].transpose(3, 0, 2, 1).reshape(-1, numbers.shape[1] * table.shape[1])
-        if not name.startswith("collective_") and groups.size != ranks.size:
+        rows = [row[row != _PADDING] for row in numbers] if name == "all_reduce" else list(numbers)
+        if not all(np.isin(row, range(len(table))).all() for row in rows):
+            raise Refusal(f"{name} among devices that the program does not have")
+        groups = [table[row, :, repeat].T.ravel().tolist() for repeat in range(table.shape[2]) for row in rows]
+        if not name.startswith("collective_") and sum(map(len, groups)) != ranks.size:
             raise Refusal(f"{name} among groups that leave some devices out")
-        return tuple(map(tuple, groups.tolist()))
+        return tuple(map(tuple, filter(None, groups)))
 
     def _permute(self, op: Instruction, pairs: Groups, values: list[Value]) -> Sequence[Value]:
         """A device that nothing is sent to gets zeros."""

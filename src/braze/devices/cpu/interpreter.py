@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from braze.devices.cpu.workers import define_workers
-from braze.native.builder import Function, Module, Value, constant
+from braze.native.builder import NULL, Function, Module, Value, constant
 from braze.native.clock import clock
 from braze.native.jit import Library, jit
 from braze.native.once import once
@@ -33,8 +33,14 @@ class Opcode(IntEnum):
     RETURN = 6
 
 
-Frame = record("Frame", "code:pointer table:pointer words:pointer team:pointer cancelled:pointer nanoseconds")
-"""A loaded program. `words` has room for the arguments of any call; `nanoseconds` sums the time spent."""
+Frame = record(
+    "Frame",
+    "code:pointer table:pointer words:pointer team:pointer cancelled:pointer given_bytes given:pointer nanoseconds",
+)
+"""A loaded program. `words` has room for the arguments of any call; `nanoseconds` sums the time of a run.
+
+Setting `given` to a run's addresses begins that run: the interpreter first copies them to the start of `table`.
+"""
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,9 @@ def _define_run(module: Module) -> None:
     frame, position, budget = View(f, Frame, f.parameters[0]), f.variable(f.parameters[1]), f.parameters[2]
     started, on_time = clock(f), f.variable(constant("i1", 1))
     executed = f.variable(constant("i64", 0))
+    with f.when(is_set(f, frame["given"])):
+        f.call("memcpy", "ptr", frame["table"], frame["given"], frame["given_bytes"])
+        frame["given"], frame["nanoseconds"] = NULL, 0
 
     def continues() -> Value:
         cancelled = f.emit("i8", f"load atomic i8, {frame['cancelled']} monotonic, align 1")

@@ -41,14 +41,13 @@ class _Runner:
         self.table[executable.constants_allocation] = constants
         self._arguments = array("q", bytes(8 * code.most_arguments))
         arrays = map(_address, (self._words, self.table, self._arguments))
-        self.frame = Frame(*arrays, team, ctypes.addressof(stream.cancelled))
+        self.frame = Frame(*arrays, team, ctypes.addressof(stream.cancelled), 8 * executable.constants_allocation)
         self.interpret = partial(interpreter().run, ctypes.addressof(self.frame))
-        self.address_bytes = 8 * executable.constants_allocation
 
-    def prepare(self, addresses: int | bytes, arenas: _Arenas) -> None:
-        ctypes.memmove(self.frame.table, addresses, self.address_bytes)
+    def prepare(self, addresses: int, arenas: _Arenas) -> None:
+        """The addresses must stay where they are until the next call of `interpret`."""
+        self.frame.given = addresses
         self.table[-3], self.table[-2] = arenas
-        self.frame.nanoseconds = 0
 
 
 class CpuProgram(Program):
@@ -89,7 +88,8 @@ class CpuProgram(Program):
         self, addresses: int, arenas: _Arenas, host: Host | None, peers: Peers | None, idle: bool
     ) -> Work | None:
         if peers or not (idle and self._short):
-            return partial(self._run, ctypes.string_at(addresses, self._queued.address_bytes), arenas, host, peers)
+            kept = array("q", ctypes.string_at(addresses, self._queued.frame.given_bytes))
+            return partial(self._run, kept, arenas, host, peers)
         runner = self._inline
         runner.prepare(addresses, arenas)
         position = runner.interpret(0, INLINE_BUDGET_NANOSECONDS)
@@ -98,8 +98,8 @@ class CpuProgram(Program):
         self._short = runner.frame.nanoseconds < SHORT_NANOSECONDS
         return None
 
-    def _run(self, addresses: bytes, arenas: _Arenas, host: Host | None, peers: Peers | None) -> None:
-        self._queued.prepare(addresses, arenas)
+    def _run(self, addresses: array, arenas: _Arenas, host: Host | None, peers: Peers | None) -> None:
+        self._queued.prepare(_address(addresses), arenas)
         with peers.taking_part(self._stream.cancelled) if peers else nullcontext():
             self._resume(self._queued, 0, host, peers)
 

@@ -79,7 +79,7 @@ class _ScriptedProgram(Program):
         self.device, self.program, self.executable = device, program, program.executable
         self.shortcut = device.shortcut
 
-    def launch(self, addresses):
+    def launch(self, addresses, host=None, peers=None):
         self.device.before_launch()
         self.program.launch(addresses)
 

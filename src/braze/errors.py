@@ -33,5 +33,5 @@ class OutOfMemoryError(DeviceError):
 
 
 def printable(line: str) -> str:
-    """With control characters spelled out, so that a name from a program cannot steer a terminal."""
+    """Spells out control characters, so that a name from a program cannot steer a terminal."""
     return line if line.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

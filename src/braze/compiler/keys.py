@@ -12,7 +12,7 @@ from braze.runtime.target import Target
 
 @cache
 def target_key(target: Target) -> str:
-    """For this build, generating code for `target` with the tools that it would find. It runs none of them."""
+    """A digest of this build, of `target` and of the tools that it would find. It runs none of them."""
     if target.device == "cuda":
         tools = repr([stamp(path) for path in toolchain.installed_files()])
     else:

@@ -25,7 +25,7 @@ _MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 82
 _LATENCY, _START, _TURNING = 800, 3500, 300
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
-"""Of shared memory, for each block."""
+"""The shared memory that the driver keeps for each block."""
 
 
 class Finishing(NamedTuple):
@@ -34,7 +34,7 @@ class Finishing(NamedTuple):
     cost: int = 0
     moved_bytes: float = 0
     registers: int = 0
-    """In all, for a chunk."""
+    """The registers that a thread needs for a whole chunk."""
 
 
 class Work(NamedTuple):
@@ -70,7 +70,7 @@ class Tiling(NamedTuple):
     columns: int
     """The most for each product in one tile of the result."""
     depth: int
-    """For each step."""
+    """The terms of the sum that each step takes."""
     workers: int
     """The threads that compute what TMA cannot copy."""
     resident: int
@@ -84,7 +84,7 @@ class Tiling(NamedTuple):
 
     @property
     def warps(self) -> int:
-        """Of the consumers."""
+        """The warps of the consumers."""
         return self.consumers * WARPGROUP_ROWS // WARP_ROWS
 
     @property
@@ -98,7 +98,7 @@ class Tiling(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """For each consumer thread. A multiprocessor deals warps out to four quarters, which share no registers."""
+        """The registers of a consumer thread. A multiprocessor deals warps out to four quarters, which share none."""
         warps_in_quarter = ceil_div(self.resident * self.threads, 4 * WARP)
         given = CORE_REGISTERS // (4 * WARP * warps_in_quarter) // 8 * 8
         return CONSUMER_REGISTERS if self.reallocates else min(given, 255)
@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
         return min(self.columns, round_up(extent, 32) if extent > 16 else round_up(extent, 8))
 
     def tiles(self, work: Work) -> tuple[int, int, int]:
-        """Along the batch, the rows and the columns."""
+        """How many tiles lie along the batch, the rows and the columns."""
         return work.batch, ceil_div(work.rows, self.rows), ceil_div(max(work.widths, default=1), self.columns)
 
     def blocks(self, work: Work, target: Target) -> int:
@@ -163,7 +163,7 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
 
 
 def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
-    """For one step of all the blocks on a multiprocessor."""
+    """The time of one step of all the blocks on a multiprocessor."""
     widths, groups = [tiling.width(width) for width in work.widths], tiling.rows // WARPGROUP_ROWS * tiling.resident
 
     def multiplying(columns: int, depth: int) -> float:
@@ -226,5 +226,5 @@ def best_tiling(work: Work, target: Target) -> tuple[float, Tiling] | None:
 
 
 def pass_clocks(moved_bytes: float) -> float:
-    """For a kernel that only streams memory. Its start overlaps with the end of the one before."""
+    """The time of a kernel that only streams memory. Its start overlaps with the end of the one before."""
     return _START / 2 + moved_bytes / _MEMORY_BYTES_PER_CLOCK

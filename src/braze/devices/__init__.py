@@ -28,7 +28,7 @@ def open_device(name: str | None = None) -> Device:
 
 
 def open_devices(count: int | None = None, ordinals: Sequence[int] | None = None) -> list[Device]:
-    """So many of the default kind. GPUs take turns if there are fewer, and by default each is one device.
+    """Opens devices of the default kind. GPUs take turns if there are fewer, and by default each is one device.
 
     `ordinals` chooses among the GPUs. One program must suit all, so those that differ from the first are left out.
     """

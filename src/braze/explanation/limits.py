@@ -47,7 +47,7 @@ def limits_of(device: Device) -> Limits:
 
 
 def _rated(device: CudaDevice) -> Limits:
-    """From the GPU's highest clocks, which the driver gives in kilohertz. Memory transfers twice a cycle."""
+    """The limits at the GPU's highest clocks, which the driver gives in kilohertz. Memory transfers twice a cycle."""
     names = "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH", "CLOCK_RATE"
     memory_clock, bus_bits, core_clock = map(device.gpu.attribute, names)
     return Limits(2e3 * memory_clock * bus_bits / 8, rates_at(device.target, 1e3 * core_clock))

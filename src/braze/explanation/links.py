@@ -65,7 +65,7 @@ class _Clock:
 
 
 def estimates(rows: Sequence[Row], steps: Sequence[Step], target: Target) -> list[Estimate]:
-    """Within a host and between hosts. A loop of unknown length counts once, and a choice as all its branches."""
+    """Estimates within a host and between hosts. A loop of unknown length counts once, a choice as all branches."""
     near = ("NVLink", _NVLINK[target.capability]) if target.capability in _NVLINK else _PCIE
     links = [near, _NETWORK] if target.is_gpu else []
     return [Estimate(*link, *_Clock(rows, steps, target, link[1]).times(None)) for link in links]

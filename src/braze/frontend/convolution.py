@@ -13,7 +13,7 @@ from braze.jax_compat.mlir import stablehlo
 
 
 def _grouped_image(image: Value, batch_groups: int, feature_groups: int) -> Value:
-    """From [batch, *space, feature] to [batch, *space, group, feature]. One of the two counts is 1."""
+    """Reshapes [batch, *space, feature] to [batch, *space, group, feature]. One of the two counts is 1."""
     batch, *space, features = image.shape
     split = movement.reshape(image, (batch_groups, batch // batch_groups, *space, features))
     moved = movement.transpose(split, [*range(1, len(space) + 2), 0, len(space) + 2])

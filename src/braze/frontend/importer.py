@@ -19,7 +19,7 @@ from braze.jax_compat.locations import source_of
 Rule = Callable[..., Item | list[Any]]
 """Takes an `Instruction` and its operands. Returns the result, or a list of the results."""
 Rules = Mapping[str, Rule]
-"""By the name of an operation, or by "@" and the target of a custom call."""
+"""Rules are found by the name of an operation, or by "@" and the target of a custom call."""
 Scope = dict[Any, Item]
 """What each MLIR value has become."""
 
@@ -93,7 +93,7 @@ def inline_canonical(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
 
 
 def inline_call(op: Instruction, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """As `inline_canonical`, for the function that `op` calls."""
+    """Inlines the function that `op` calls, and adds the caller's scopes to the sources of its nodes."""
     caller = op.importer.source(op.operation.location)
 
     def remake(node: Node, inner: Op, operands: Sequence[Value]) -> Sequence[Value]:

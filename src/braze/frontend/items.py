@@ -126,7 +126,7 @@ def deinterleaved(value: Value, dtype: DType) -> Tensor:
 
 
 def from_memory(types: Sequence[ItemType], values: Sequence[Value]) -> list[Item]:
-    """From a value for each tensor, in which the parts of complex numbers are interleaved."""
+    """Makes items from a value for each tensor, in which the parts of complex numbers are interleaved."""
     remaining = iter(values)
 
     def tensor(type: TensorType) -> Tensor:

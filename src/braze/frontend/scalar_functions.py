@@ -84,7 +84,7 @@ def _without_branches(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequen
 
 
 def scalar_function(graph: Graph, captured: Sequence[Value] = ()) -> Function:
-    """With selections in place of branches, if that leaves only elementwise functions."""
+    """Puts selections in place of branches, if that leaves only elementwise functions."""
     if any(isinstance(node.op, ops.Case | ops.Barrier) for node in graph.nodes):
         flat = trace([each.type for each in graph.parameters], lambda *values: inline(graph, values, _without_branches))
         graph = flat if _is_elementwise(flat) else graph

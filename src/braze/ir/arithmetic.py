@@ -31,7 +31,7 @@ def convert(array: Array, dtype: DType) -> Array:
 
 
 def _narrow(wide: Array, dtype: DType) -> Array:
-    """As `astype`, but for the cases in which that depends on the processor or on the version of ml_dtypes."""
+    """Converts as `astype` does, but alike on every processor and with every version of ml_dtypes."""
     if is_float(dtype) and bit_width(dtype) < 8:  # which have no NaN
         wide = np.where(np.isnan(wide), -0.0, wide)
     elif dtype == _POWERS_OF_TWO:  # before 0.7, what is just above the least is rounded up

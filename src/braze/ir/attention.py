@@ -116,7 +116,7 @@ def logits(op: Attention, query: Value, key: Value, bias: Value | None) -> Value
 
 
 def weighted_values(weights: Value, value: Value) -> Value:
-    """In float32, from weights that are rounded to the value's type."""
+    """Sums in float32, from weights that are rounded to the value's type."""
     left, right = (_stacked(each, value.shape[1]) for each in (weights, value))
     return _product(left, right, (*weights.shape[:3], value.shape[3]))
 

@@ -54,7 +54,7 @@ class Collective(Op):
 
     @property
     def received_bytes(self) -> int:
-        """By one device, with the algorithm that moves least."""
+        """The bytes that one device receives, with the algorithm that moves least."""
         size, members = sum(piece.nbytes for piece in self.pieces), len(self.groups[0])
         return 2 * size * (members - 1) // members if self.kind == "all_reduce" else size * (members - 1)
 

@@ -27,7 +27,7 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """From an image [batch, *space, group, feature] and a kernel [group, output, *taps, feature], of one element
+    """Takes an image [batch, *space, group, feature] and a kernel [group, output, *taps, feature], of one element
     type, to [batch, *positions, group, output]. `dtype` and `precision` are as for `Dot`.
     """
 

@@ -18,7 +18,7 @@ Decomposition = Graph
 
 @dataclass(frozen=True)
 class Custom(Op):
-    """As the program has it, before an emitter has seen it. Operands and results are as they lie in memory."""
+    """A custom operation, before an emitter has seen it. Operands and results are as they lie in memory."""
 
     ever_made: ClassVar[bool] = False
     """Until then no graph need be searched for one."""

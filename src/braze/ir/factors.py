@@ -89,7 +89,7 @@ def unify(left: Expr, right: Expr, left_free: frozenset[Var], right_free: frozen
 
 
 def invert(index_map: IndexMap, operand_shape: tuple[int, ...]) -> Expr | None:
-    """If the map permutes its operand: where the element at `axes(operand_shape)` lands in the result."""
+    """Where the element at `axes(operand_shape)` lands in the result. None unless the map permutes its operand."""
     renaming = {variable: fresh_axis(variable.extent).expr for variable in axis_variables(index_map.shape)}
     extend(renaming, factorise([index_map.position.substitute(renaming)]))
     source, target = index_map.position.substitute(renaming), identity_position(index_map.shape).substitute(renaming)

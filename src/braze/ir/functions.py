@@ -85,7 +85,7 @@ class Fn(Enum):
         return self.label
 
     def result_type(self, last_operand: DType) -> DType:
-        """For every function but the two casts, whose result type is free."""
+        """This holds for every function but the two casts, whose result type is free."""
         return BOOL if self in COMPARISONS else U64 if self is Fn.THREEFRY else last_operand
 
 

@@ -185,7 +185,7 @@ _COMPLEX_SPELLINGS = {"or": "un", "sy": "he"}
 
 
 def typed_name(routine: str, dtype: DType) -> str:
-    """As LAPACK and NVIDIA's libraries spell it: syevd is zheevd for complex128."""
+    """The name that LAPACK and NVIDIA's libraries use: syevd is zheevd for complex128."""
     if kind(dtype) == "complex":
         routine = _COMPLEX_SPELLINGS.get(routine[:2], routine[:2]) + routine[2:]
     return _PREFIXES[dtype.name] + routine

@@ -14,7 +14,7 @@ from braze.ir.interning import memoised
 from braze.ir.types import I32, I64, U64, Shape, TensorType, bit_width, kind
 
 Coordinates = Callable[[list[Expr], list[Expr]], Sequence[Expr]]
-"""From the coordinates of a point and the starts read there, to coordinates in the indexed tensor."""
+"""Maps the coordinates of a point and the starts read there, to coordinates in the indexed tensor."""
 
 
 def view(operand: Value, shape: Shape, coordinates: Sequence[Expr]) -> Value:

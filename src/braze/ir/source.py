@@ -18,7 +18,7 @@ class Source(NamedTuple):
         return self.line or "/".join(self.scopes)
 
     def called_from(self, caller: "Source") -> "Source":
-        """For an operation of a function, which knows nothing of its callers."""
+        """Joins the source of an operation in a function, which knows nothing of its callers, to that of one call."""
         telling = max(self, caller, key=lambda source: (source.is_own, bool(source.line)))
         return Source(telling.line, telling.is_own, caller.scopes + self.scopes)
 

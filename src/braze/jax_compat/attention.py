@@ -51,7 +51,7 @@ class _Call:
             self._attributes["before"] = window - 1
 
     def arranged(self, array: jax.Array) -> jax.Array:
-        """Between the caller's layout and [batch, head, length, feature], either way."""
+        """Transposes between the caller's layout and [batch, head, length, feature], either way."""
         return array.swapaxes(1, 2) if self._swaps else array
 
     def without_padding(self, array: jax.Array) -> jax.Array:

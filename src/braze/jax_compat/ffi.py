@@ -31,7 +31,7 @@ def _noting(register: Callable[..., Any], note: Callable[..., None]) -> Callable
 
 @cache
 def watch_registrations() -> None:
-    """Those that wait for a backend are noted too. So this must come before any backend or plugin takes them."""
+    """Notes each FFI handler. Some wait for a backend, so this must run before any backend or plugin takes them."""
     with private_names():
         from jaxlib import xla_client
 

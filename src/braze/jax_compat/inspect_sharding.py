@@ -11,7 +11,7 @@ with private_names():
 
 _xla: Any = xla_client
 _functions: WeakValueDictionary[bytes, Callable[[Any], None]] = WeakValueDictionary()
-"""By the bytes that stand for each in a program. JAX keeps them alive."""
+"""The callbacks, by the bytes that stand for each in a program. JAX keeps them alive."""
 
 
 def report_sharding(key: bytes, sharding: str) -> None:

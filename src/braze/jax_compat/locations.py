@@ -55,7 +55,7 @@ def source_of(location: Any) -> Source:
 
 
 def scopes_in(module: Operation) -> list[tuple[str, ...]]:
-    """Those of each operation, in order."""
+    """The scopes of each operation, in order."""
     found: list[tuple[str, ...]] = []
 
     def note(operation: Operation) -> Any:

@@ -176,7 +176,7 @@ def module_of(operation: Operation) -> Any:
 
 
 def bytecode_of(operation: Operation) -> memoryview:
-    """In the format's first version, which keeps an operation's properties among the attributes."""
+    """Writes the format's first version, which keeps an operation's properties among the attributes."""
     file = io.BytesIO()
     operation.write_bytecode(file, 0)
     return file.getbuffer()

@@ -96,7 +96,7 @@ def _with_borrowed_name(rule: Any, platform: str, context: Any, /, *operands: An
 
 
 def _restore_name(owner: Any, name: str) -> None:
-    """In a function whose first argument is a module's context."""
+    """Gives Braze's own name back to a function whose first argument is a module's context."""
 
     def for_braze(module: Any, *rest: Any, **named: Any) -> Any:
         return getattr(owner, name)(module.replace(platforms=(PLATFORM,)), *rest, **named)

@@ -7,7 +7,7 @@ from braze.jax_compat.plugin import capsule_of
 
 
 def register_profiler(api: int) -> None:
-    """Of the `PJRT_Api` at this address, jaxlib reads only the profiler's extension."""
+    """jaxlib reads only the profiler's extension of the `PJRT_Api` at this address."""
     with private_names():
         from jax._src.lib import _profiler
 

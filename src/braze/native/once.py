@@ -9,7 +9,7 @@ Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 
 def once(make: Maker) -> Maker:
-    """With `functools.cache` alone, two threads may each get a result, of which only one is kept alive."""
+    """Caches under a lock. Without one, two threads may each get a result, of which only one is kept alive."""
     made, lock = cache(make), threading.RLock()
 
     @wraps(make)

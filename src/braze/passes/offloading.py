@@ -150,7 +150,7 @@ def _before_moving(value: Value) -> Value:
 
 
 def _transfer(node: Node, loop: CountedLoop | None, to_host: bool) -> Transfer | None:
-    """For a View, Gather or Scatter of one run of elements, whose start is fixed or has a stride in the loop."""
+    """A View, Gather or Scatter of one run of elements is a transfer, if its start is fixed or strides in the loop."""
     op = node.op
     assert isinstance(op, ops.View | ops.Gather | ops.Scatter)
     if isinstance(op, ops.Scatter) and (op.combiner or len(node.results) > 1 or number(node.operands[2]) != 1):

@@ -16,9 +16,9 @@ from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 
 _GAIN_US_PER_BYTE = 5e-9
-"""For each multiplication, by the size of an operand's element."""
+"""What padding saves for each multiplication, by the size of an operand's element."""
 _NARROW_GAIN_US_PER_BYTE = 0.75e-6
-"""For each byte of the matrices, if their elements have 16 bits: the slow kernels load those one by one."""
+"""What it saves for each byte of matrices with elements of 16 bits, which the slow kernels load one by one."""
 _TILE = 64 * 64  # the slow kernels give each to one multiprocessor, however long the sum
 _SHORTEST = 16
 

@@ -17,7 +17,7 @@ class Assignment(NamedTuple):
     serialised: bytes
     replicas: int
     ids: tuple[int, ...]
-    """Of the device for each rank. The partitions of one replica are neighbours."""
+    """The id of each rank's device. The partitions of one replica are neighbours."""
 
 
 def _numbers(packed: bytes) -> Iterator[int]:
@@ -28,7 +28,7 @@ def _numbers(packed: bytes) -> Iterator[int]:
 
 @lru_cache(64)
 def assignment_in(options: bytes) -> Assignment:
-    """From a `CompileOptionsProto`."""
+    """Reads a `CompileOptionsProto`."""
     given = [assignment for build in fields(options)[_BUILD_OPTIONS] for assignment in fields(build)[_ASSIGNMENT]]
     serialised = given[0] if given else _ONLY_DEVICE_ZERO
     partitions = [list(_numbers(b"".join(fields(each)[_IDS]))) for each in fields(serialised)[_COMPUTATIONS]]

@@ -51,7 +51,7 @@ class _Run(Host):
         self._publish()
 
     def _publish(self) -> None:
-        """Of two threads that race to here, at least one sees both facts."""
+        """Records a failure once its event is known too. If two threads race here, at least one sees both."""
         if self._event and self.failure:
             self._timeline.failures.add(self._event, self._event, DeviceError(self.failure))
 

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from braze.runtime.distributed.network import Network
 
 MEMORY_KINDS = b"device", b"pinned_host"
-"""By whether they are on the host."""
+"""They are indexed by whether the memory is the host's."""
 MOST_DEVICES = 1024
-"""In one process."""
+"""The limit for one process."""
 
 DeviceRecord = record(
     "DeviceRecord",
@@ -80,7 +80,7 @@ class Devices:
         first_ids = {place.process: place.id for place in reversed(self.places)}
         records = [self._describe(storage, place, place.id - first_ids[place.process]) for place in self.places]
         self.handles = list(map(storage.keep, records))
-        """By id."""
+        """The address of each device's record, by its id."""
         self.local = [
             LocalDevice(
                 each.index, devices[each.index], ctypes.addressof(each), read_words(each.memories, each.memory_count)

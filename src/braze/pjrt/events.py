@@ -36,7 +36,7 @@ READY = first_event(0)
 POLL_NANOSECONDS = 10_000_000
 """Long enough that waking a thread is cheap beside it, and too short to delay Ctrl-C."""
 _GLANCE_NANOSECONDS = 30_000
-"""For a download, which may be meant to go on in the background: about what waking a thread would cost."""
+"""A download may be meant to go on in the background, so it is polled only for what waking a thread would cost."""
 
 Waiter = record("Waiter", "event callback:pointer user_data:pointer next:pointer source:pointer destination:pointer")
 """If it has a `source`, that buffer is held, and is to be downloaded."""
@@ -83,7 +83,7 @@ class Events:
         return self.timelines[device_index(event)]
 
     def _progress(self, f: Function, event: Value) -> View:
-        """Of the event's device, or of any if it is that of a download."""
+        """The progress of the event's device. For the event of a download, it is that of any device."""
         index = f.binary("and", f.binary("lshr", f.cast("ptrtoint", event, "i64"), 1), MOST_DEVICES - 1)
         return View(f, Progress, f.load_word(self._records, index, "ptr"))
 

@@ -46,7 +46,7 @@ class Profiler:
             f.ret(table.call_python(View(f, _Create if name == "create" else _Collect, f.parameters[0]), handler))
 
     def register(self) -> None:
-        """Once the table is compiled."""
+        """Hands the extension to jaxlib. The table must have been compiled."""
         storage, names = self._table.storage, [*_ERROR_FUNCTIONS, *(f"profiler_{name}" for name in self._handlers)]
         api = storage.numbers([8 * (2 + len(names)), 0, *map(self._table.library.address, names)])
         extension = storage.keep(_Extension(ctypes.sizeof(_Extension), _PROFILER_EXTENSION, None, api))

@@ -67,7 +67,7 @@ class Timeline:
         self.address = ctypes.addressof(progress)
 
     def link(self) -> None:
-        """Once the table has been compiled."""
+        """Looks up its native functions. The table must have been compiled."""
         address = self._table.library.address
         self._complete = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address("complete"))
         self._next = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address("next_event"))
@@ -102,7 +102,7 @@ class Timeline:
         self.failures.check(event)
 
     def fail_unfinished(self, error: DeviceError) -> None:
-        """That includes an operation which is being enqueued."""
+        """Fails every operation that has not ended, even one that is being enqueued."""
         self.failures.add(self._progress.completed + EVENT_STEP, self.latest + EVENT_STEP, error)
 
     def drain(self) -> None:

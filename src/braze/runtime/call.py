@@ -16,7 +16,7 @@ from braze.runtime.memory.borrowed_arrays import drop_finished, keep_until_read
 from braze.runtime.memory.dlpack import SharedArray
 
 Argument = np.ndarray | SharedArray
-"""In the host's memory, or dense in the device's."""
+"""An array in the host's memory, or a dense one in the device's."""
 
 
 def placed(executable: Executable, device: Device, arguments: Sequence[Argument]) -> list[Any]:

@@ -70,7 +70,7 @@ class Signature:
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
-    """In JAX's order, so that a program takes what its function took."""
+    """Yields them in JAX's order, so that a program takes what its function took."""
     if isinstance(tree, Mapping):
         tree = [tree[key] for key in (tree if isinstance(tree, OrderedDict) else sorted(tree))]
     if isinstance(tree, list | tuple):

@@ -37,7 +37,7 @@ __all__ = [
 
 
 def slices_of(*arrays: np.ndarray) -> list[Slice]:
-    """For `run`, in which array `n` is allocation `n`."""
+    """The slices to give `run`, in which array `n` is allocation `n`."""
     return [Slice(index, 0, array.nbytes) for index, array in enumerate(arrays)]
 
 

@@ -210,7 +210,7 @@ class Block:
         return self.builder.current(self.shared(self.dtype, swizzled=True), position)
 
     def multiplied_depth(self, depth: int) -> int:
-        """In whole instructions."""
+        """Rounds a depth up to whole instructions."""
         return round_up(depth, 32 // self.dtype.itemsize)
 
     def zero(self, dtype: DType) -> Tile:

@@ -76,7 +76,7 @@ class Finishing:
         self.finishers = [each for each in block.step.finishers if each.columns == self.columns]
         width = math.gcd(self.columns, self.chunk // 2, *(ALIGNMENT // result.dtype.itemsize for result in results))
         self.lanes = min(self.chunk // width, WARP)
-        """Along each row."""
+        """How many lanes lie along each row."""
         self.down = self.builder.variable(ir.UNROLLED, WARP_ROWS * self.lanes // WARP).expr
         self.across = self.builder.variable(ir.UNROLLED, self.chunk // width // self.lanes).expr
         self.element = self.builder.variable(ir.VECTOR, width).expr
@@ -103,7 +103,7 @@ class Finishing:
             self.builder.issue(ir.Prefetch(place.memory, place.locate(load.position.substitute(coordinates))))
 
     def _layout(self, chunk: Expr, spans: tuple[int, int] = (1, 1)) -> Layout:
-        """With `spans`, every register has the first row or column of the span that it is in."""
+        """The layout of a chunk. With `spans`, every register has the first row or column of the span that it is in."""
         variables = self.block.step.frame(self.columns)
         row = self.block.warp_row(self.tile) + (self.row if spans[0] == 1 else 0)
         column = (self.tile.column * self.chunks + chunk) * self.chunk + (self.start if spans[1] == 1 else 0)

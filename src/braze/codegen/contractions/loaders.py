@@ -28,7 +28,7 @@ _HALF_OF_TF32, _NAN = 1 << 12, 2**31 - 1
 
 
 def as_terms(builder: TileBuilder, tile: Tile, *excesses: Expr) -> Tile:
-    """With zeros where an excess is positive. Tensor cores ignore the low 13 bits of a float32, so it is rounded."""
+    """Zeroes a tile where an excess is positive, and rounds a float32, whose low 13 bits tensor cores ignore."""
     if tile.dtype == F32:
         rounded = builder.call(Fn.ADD, builder.call(Fn.BITCAST, tile, dtype=I32), _HALF_OF_TF32)
         tile = builder.call(

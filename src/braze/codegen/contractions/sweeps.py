@@ -167,7 +167,7 @@ class _SweptTile:
                 builder.issue(Multiply(*shape, block.dtype, True, *operands, fragment=fragment), left)
 
     def _valid(self, values: Sequence[Tile], identities: Sequence[Tile]) -> Sequence[Tile]:
-        """With the identities in the columns past the end."""
+        """Puts the identities in the columns past the end."""
         return (
             self.builder.select(self.builder.mask([self.excess]), values, identities)
             if self.excess.high > 0

@@ -21,7 +21,7 @@ _EXP2 = (1, 0.6931472, 0.24022648, 0.0555036, 0.009618506, 0.0013390806, 0.00015
 class Primitives(Emitter, ABC):
     @abstractmethod
     def exp2(self, x: Value) -> Value:
-        """Within 2 ulp for |x| < 126. Beyond that it may go to zero or infinity early."""
+        """The error is within 2 ulp for |x| < 126. Beyond that it may go to zero or infinity early."""
 
     @abstractmethod
     def log2(self, x: Value) -> Value:
@@ -29,7 +29,7 @@ class Primitives(Emitter, ABC):
 
     @abstractmethod
     def reciprocal(self, x: Value) -> Value:
-        """Within 1 ulp."""
+        """The error is within 1 ulp."""
 
     @abstractmethod
     def sqrt(self, x: Value) -> Value: ...

@@ -213,7 +213,7 @@ class _Separator:
         return self._with(Fn.MIN, self._with(Fn.MAX, start, 0), atom.high)
 
     def _quotient(self, dividend: Expr, divisor: int) -> int:
-        """By a reciprocal that is rounded up, whose error is too small to reach the next whole number."""
+        """Multiplies by a reciprocal that is rounded up, whose error is too small to reach the next whole number."""
         if (dividend, divisor) not in self._quotients:
             if dividend.high >> _DIVIDEND_BITS:
                 raise _Unsuited

@@ -134,7 +134,7 @@ class Accesses:
     def _store_private(
         self, op: ir.Store, operands: Sequence[Tile], position: Expr, point: Point, count: int = 1
     ) -> None:
-        """With selects and no branch, so that the array can become registers."""
+        """Stores with selects and no branch, so that the array can become registers."""
         function, (memory,) = self.function, op.memories
         *values, mask = (self.registers.get(operand, point) for operand in operands)
         (new,) = self._new_values(op, values, position, point, count)

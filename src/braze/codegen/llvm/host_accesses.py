@@ -39,7 +39,7 @@ class HostAccesses(Accesses):
         return super()._load_elements(op, position, point) if repeats else self._gather(op.memory, position, point)
 
     def _load_wrapping(self, memory: Memory, position: Expr, wrap: Remainder, element: Var, point: Point) -> Value:
-        """As padding does: the vector elements past the end of an axis continue from its start."""
+        """Loads a vector whose elements past the end of an axis continue from its start, as in wrapped padding."""
         f, scalar = self.function, elementwise.memory_type(memory.dtype)
         address, _ = self._address(memory, position.at({element: 0}), point)
         before = f.compare("slt", self.indices.value(wrap.expr.at({element: 0}) + element.expr, point), wrap.divisor)

@@ -36,7 +36,7 @@ class _RadixKernel(StagedKernel):
         self.digit = Number(self.builder, self.builder.convert(shifted, I32)) & DIGITS - 1
         table = axis_variables((self.row_count, DIGITS, op.tiles(self.length)))
         self.entry = Layout(dict(zip(table, (self.first_row, self.thread, self.tile_start // op.tile))))
-        """In a table that has one for each row, digit and tile."""
+        """This thread's entry, in a table that has one for each row, digit and tile."""
 
     def counter(self, digit: Tile, copy: Expr) -> Expr:
         return copy * DIGITS + self.builder.lookup(digit, DIGITS)
@@ -95,7 +95,7 @@ class DistributeKernel(_RadixKernel):
                 place += count
 
     def _sum_before(self, total: Number) -> Number:
-        """Over the earlier threads of the block."""
+        """The sum of `total` over the earlier threads of the block."""
         builder, before = self.builder, self.number(const(0))
         for bit in (1 << level for level in range(WARP.bit_length() - 1)):
             other = Number(builder, builder.shuffle(total.tile, bit))

@@ -42,7 +42,7 @@ def round_to_tf32(x: np.ndarray) -> np.ndarray:
 
 
 def _float8_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Roughly as on Hopper, whose tensor cores truncate a running sum that joins a float32 one only now and then."""
+    """Imitates Hopper, whose tensor cores truncate a running sum that joins a float32 one only now and then."""
     total = np.zeros((*a.shape[:2], b.shape[2]), F32)
     for start in range(0, a.shape[2], _FLOAT8_RUN):
         running = np.zeros_like(total)

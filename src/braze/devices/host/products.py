@@ -134,7 +134,7 @@ class _Product:
 
 
 def _task_shape(call: Contraction, units: tuple[int, int], widest: int, target: Target) -> list[int]:
-    """As square as can be, since each task packs all that its rows and columns need."""
+    """The shape is as square as can be, since each task packs all that its rows and columns need."""
     batch, *extents = call.shape
     counts = [1, ceil_div(extents[1], widest)]
     wanted = ceil_div(_TASKS_PER_CORE * target.cores, batch * call.parts) if target.cores > 1 else 1

@@ -27,7 +27,7 @@ def slot_of(state: View, number: Value) -> Value:
 
 
 def random_below(state: View, bound: Value | int) -> Value:
-    """From the high half of a linear congruential generator, with Knuth's constants."""
+    """Draws from the high half of a linear congruential generator, with Knuth's constants."""
     f = state.function
     state["random"] = random = f.add(f.mul(state["random"], 6364136223846793005), 1442695040888963407)
     return f.binary("lshr", f.mul(f.binary("lshr", random, 32), bound), 32)

@@ -122,7 +122,7 @@ def hlo_sharding(layout: Layout) -> str:
 
 
 def tiled_layout(tiles: Sequence[int], ranks: Sequence[int], rank: int) -> Layout:
-    """From the tile assignment of an HLO sharding, which has no tiles if the array is whole."""
+    """Reads the tile assignment of an HLO sharding, which has no tiles if the array is whole."""
     return Layout(tuple(mesh_axes(tiles, ranks)[:rank])) if tiles else Layout.whole(rank)
 
 

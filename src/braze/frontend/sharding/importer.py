@@ -97,7 +97,7 @@ class ShardImporter(Importer):
         return list(block.operations[len(block.operations) - 1].operands)
 
     def run(self, block: mlir.Block, arguments: Sequence[Item], scope: Scope) -> list[Item]:
-        """For a block of a loop or a branch, which returns the layouts of that operation's results."""
+        """Builds a block of a loop or a branch, which returns its values in the layouts of that operation's results."""
         owner = block.owner.operation
         is_condition = owner.name == "stablehlo.while" and block == entry_block(owner.regions[0])
         returned = self.enter(block, list(zip(arguments, map(self.layouts.__getitem__, block.arguments))), scope)

@@ -22,7 +22,7 @@ from braze.jax_compat.mlir import stablehlo
 
 
 def _alike(op: Instruction, given: Shapes) -> Factors:
-    """For an operation whose results are elementwise in its operands, or have none."""
+    """The factors of an operation whose results are elementwise in its operands, or have none."""
     return given.sharing(range(len([*given.results, *given.operands][0])))
 
 

@@ -32,7 +32,7 @@ def _named_computation(importer: ShardImporter, op: Instruction) -> list[Placed]
 def _in_layouts(
     importer: ShardImporter, op: Instruction, operands: Sequence[Item], layouts: Sequence[Layout]
 ) -> list[Placed]:
-    """By the operation's own rule, whose blocks are read on shards too."""
+    """Applies the operation's own rule to shards. Its blocks are read on shards too."""
     local = Instruction(importer, op.operation, op.scope, list(map(shard_type, op.types, layouts)))
     return list(zip(importer.apply(local, operands), layouts))
 

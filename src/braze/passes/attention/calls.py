@@ -69,7 +69,7 @@ def _landing(result: Value, reader: Value) -> Expr | None:
 
 
 def place_for_users(result: Value, graph: Graph) -> Place:
-    """In the order of a view that reads it, or else with the heads of each position together."""
+    """Lays a result out in the order of a view that reads it, or else with the heads of each position together."""
     for user in graph.users.get(result, ()):
         landing = user and isinstance(user.op, ops.View) and _landing(result, user.results[0])
         if user and landing and (tensor := _strided(result.shape, landing, result.dtype)):

@@ -14,7 +14,7 @@ from braze.ir.types import Shape
 from braze.runtime.executable.kernel import LINE_BYTES
 
 ALIGNMENT = 16
-"""Of TMA's addresses and strides, in bytes."""
+"""TMA's addresses and strides are multiples of so many bytes."""
 SWIZZLED_LINES = 8
 _LONGEST_WINDOW = 1 << 16
 
@@ -104,7 +104,7 @@ def contiguous_axis(operand: Value) -> int:
 
 
 def axis_of_unit_stride(position: Expr, shape: Shape) -> int:
-    """Of a batch of matrices. It is that of the columns unless it is that of the rows."""
+    """The contiguous axis of a batch of matrices: 1 if only the rows have a stride of one, and otherwise 2."""
     unit_steps = [atom.variables for atom, stride in position.terms if stride == 1]
     _, rows, columns = (axis.variables for axis in axes(shape))
     return 1 if any(rows & variables and not columns & variables for variables in unit_steps) else 2

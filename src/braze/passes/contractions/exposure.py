@@ -32,7 +32,7 @@ _Respelling = Callable[[Node], Sequence[Value]]
 
 
 def _following(sources: set[Value], graph: Graph, kinds: type | tuple[type, ...]) -> set[Value]:
-    """Those values, and all of the same size that operations of these kinds make of them."""
+    """The sources, and all values of the same size that operations of these kinds make of them."""
     found = set(sources)
     for node in graph.nodes:
         if isinstance(node.op, kinds) and any(
@@ -43,7 +43,7 @@ def _following(sources: set[Value], graph: Graph, kinds: type | tuple[type, ...]
 
 
 def _picked_column(node: Node) -> Expr | None:
-    """If it takes one element of each row, in order: the column, which is its only start or depends on none."""
+    """The column, if a node takes one element of each row, in order. It is the only start, or depends on none."""
     assert isinstance(node.op, ops.View | ops.Gather)
     table, index_map = node.operands[0], node.op.map
     if not table.shape or node.results[0].type.size * table.shape[-1] != table.type.size or not is_float(table.dtype):

@@ -16,7 +16,7 @@ _CHOOSING = COMPARISONS | {Fn.AND, Fn.OR, Fn.NOT, Fn.SELECT}
 
 @lru_cache(64)
 def first_extreme(combiner: Graph) -> Graph | None:
-    """If it takes a value and an index as argmin or argmax does: a combiner for indices that do not fall.
+    """Simplifies the combiner of an argmin or an argmax, for indices that do not fall. None for any other.
 
     A function that only compares and chooses can tell no more than how its arguments are ordered, so a few
     samples prove that two such functions are the same.

@@ -34,9 +34,9 @@ class End(NamedTuple):
     member: Value
     """An operand that comes from the transients."""
     coordinates: tuple[Expr, ...]
-    """In the member, in terms of the digits."""
+    """The coordinates in the member, in terms of the digits."""
     results: range
-    """Of the family's function: the elements that it takes, and a reduction's identities."""
+    """Its results of the family's function: the elements that it takes, and a reduction's identities."""
 
     @property
     def is_product(self) -> bool:
@@ -78,11 +78,11 @@ class Transient(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Family:
     digits: list[Var]
-    """From the major to the minor in the first transient."""
+    """They run from the major to the minor in the first transient."""
     transients: list[Transient]
     sides: list[Access]
     function: Graph
-    """From an element of each transient and of each side, with its rounding decided."""
+    """It takes an element of each transient and of each side. Its rounding is decided."""
     ends: list[End]
     members: set[Node]
     """The transients, and what follows them before the ends."""

@@ -25,7 +25,7 @@ class Varies(Flag):
 
 
 def side_variation(base: Value, variables: frozenset[Var], rows: Iterable[Var], columns: Iterable[Var]) -> Varies:
-    """For a side that reads `base` at a position with these variables."""
+    """What a side varies with, if it reads `base` at a position with these variables."""
     causes = {
         Varies.ROWS: not variables.isdisjoint(rows),
         Varies.COLUMNS: not variables.isdisjoint(columns),
@@ -44,7 +44,7 @@ def variation(function: Graph, sides: Sequence[Varies]) -> dict[Value, Varies]:
 
 
 def staged_values(function: Graph, varies: dict[Value, Varies]) -> list[Value]:
-    """Those that are loaded and computed once for each column, and not by every warp."""
+    """The values that are loaded and computed once for each column, and not by every warp."""
     by_column = {value: None for value, causes in varies.items() if causes == Varies.COLUMNS | Varies.LOADED}
     return [
         value

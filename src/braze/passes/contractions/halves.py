@@ -57,7 +57,7 @@ def _half(view: ops.View, chain: Sequence[Value]) -> Value:
 
 
 def split_halves(graph: Graph, is_wanted: Callable[[Node], bool]) -> Graph:
-    """For the products that are wanted. It does not enter inner graphs."""
+    """Splits only the products that are wanted, and does not enter inner graphs."""
     views = {
         view: chain
         for node in graph.nodes

@@ -15,7 +15,7 @@ _MOST_COST = 12
 
 
 def minor_axes(operand: Value, depth_axis: int) -> Sequence[int]:
-    """Those that may be contiguous in shared memory, the better first. TF32 needs it to be the depth."""
+    """The axes that may be contiguous in shared memory, the better first. TF32 needs it to be the depth."""
     natural = contiguous_axis(operand)
     return [depth_axis] if operand.dtype == F32 else [natural, 3 - natural]
 
@@ -70,7 +70,7 @@ def for_tma(operand: Value, depth_axis: int) -> Value:
 
 
 def worker_clocks(operand: Value) -> float:
-    """For each vector. A conversion to 16 bits loads whole vectors, and the rest goes element by element."""
+    """The time for a vector. A conversion to 16 bits loads whole vectors, and the rest goes element by element."""
     is_converted = isinstance(source_of(operand, identity_position(operand.shape))[0].value.op, ops.Elementwise)
     return 1 / 3 if is_converted and operand.dtype != F32 else 1
 

@@ -69,7 +69,7 @@ class SweepBody(NamedTuple):
     """It is apart from the operation so that no pass enters its graphs, whose rounding is already decided."""
 
     function: Graph
-    """From an element of each transient and of each side, to the elements that the totals take."""
+    """It maps an element of each transient and of each side to the elements that the totals take."""
     totals: tuple[Total, ...]
     mask: tuple[int, bool] | None = None
     """For a bounded sweep: the place of its mask among the function's nodes, and the truth of that where it is open."""

@@ -23,7 +23,7 @@ _SKIPPED_SHARE = 0.35
 """What a mask is expected to save."""
 _TOO_MUCH_TO_STORE = 1 << 30
 _LANES = 256
-"""Of a multiprocessor, doubled because half of a kernel's arithmetic hides behind its loads."""
+"""The lanes of a multiprocessor, doubled because half of a kernel's arithmetic hides behind its loads."""
 
 
 def sides_in(family: Family, frame: Frame) -> list[Varies]:

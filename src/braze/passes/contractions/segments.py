@@ -37,7 +37,7 @@ def summed_product(node: Node, graph: Graph) -> Node | None:
 
 
 def grouped_product(base: Value, left: Value, right: Value, mask: Value, start: Value) -> Value:
-    """For the operands of the scatter, with those of the product in place of its updates."""
+    """Takes the operands of the scatter, with those of the product in place of its updates."""
     (groups, rows, columns), (members, _, depth) = base.shape, left.shape
     clamped = build.convert(build.apply(Fn.MIN, build.apply(Fn.MAX, keep_axes(start, [0]), 0), groups - 1), I32)
     owners = build.select(keep_axes(mask, [0]), clamped, groups)

@@ -109,7 +109,7 @@ def _hull(values: Sequence[Value]) -> Interval:
 
 
 def _corners(fn: Fn) -> Callable[[Interval, Interval], Interval]:
-    """For a function that is monotonic in each operand."""
+    """The rule for the intervals of a function that is monotonic in each operand."""
     return lambda left, right: _hull([build.apply(fn, a, b) for a in left for b in right])
 
 

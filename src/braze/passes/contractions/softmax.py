@@ -45,9 +45,9 @@ class Softmax:
     shift: Value
     exponential: Value
     weights: dict[End, Weight]
-    """For the ends that can be taken online."""
+    """The weight of each end that can be taken online."""
     unchanged: list[End]
-    """Those that have nothing to do with the exponential."""
+    """The ends that have nothing to do with the exponential."""
     function: Graph
     """The family's with those ends rewritten. Further results tell for each of `masked` which elements it keeps."""
     masked: list[End]

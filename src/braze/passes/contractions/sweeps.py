@@ -27,7 +27,7 @@ from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
 _SMALLEST, _SMALLEST_IN_LOOP = 1 << 19, 1 << 21
-"""In elements. Below these, ordinary kernels are as quick, and leave a loop free to become one kernel."""
+"""Below so many elements, ordinary kernels are as quick, and leave a loop free to become one kernel."""
 
 
 def _grouped(graph: Graph, openers: Mapping[Node, tuple[End, Group]], target: Target) -> dict[Node, Group]:

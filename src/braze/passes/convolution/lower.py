@@ -82,7 +82,7 @@ def _unknown(op: Convolution, image: Value, kernel: Value) -> Unknown:
 
 
 def _as_product(op: Convolution, image: Value, kernel: Value) -> Value:
-    """For a window of one element, or one of the whole image."""
+    """A window of one element, or of the whole image, makes a convolution a matrix product."""
     (result,) = op.result_types([image.type, kernel.type])
     space = range(1, len(op.sweeps) + 1)
     rows, summed = ([0], [*space]) if kernel.shape[2:-1] == image.shape[1:-2] else ([0, *space], [])

@@ -32,13 +32,13 @@ FEW_CHANNEL_PAIRS = 16
 
 
 class Meeting(NamedTuple):
-    """Along one axis, where a position meets the image at one of its turns."""
+    """Where a position meets the image along one axis, at one of its turns."""
 
     place: Expr
-    """In the image, once that has `gap - 1` zeros between its elements. It may lie outside."""
+    """The coordinate in the image, once that has `gap - 1` zeros between its elements. It may lie outside."""
     gap: int
     tap: Expr
-    """Past the kernel's end if the position has fewer turns than others."""
+    """It lies past the kernel's end if the position has fewer turns than others."""
 
 
 def find_meetings(op: Convolution, image: Value, kernel: Value) -> tuple[Shape, list[Meeting]]:

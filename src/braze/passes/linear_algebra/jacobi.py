@@ -30,7 +30,7 @@ class _Rotation(NamedTuple):
 
 
 _Rotations = Callable[[Matrices, Matrices, Matrices, Matrices], Sequence[_Rotation]]
-"""From a block [[a, b], [c, d]] to the L and R that make Lᴴ block R diagonal; only one if they are the same."""
+"""Maps a block [[a, b], [c, d]] to the L and R that make Lᴴ block R diagonal; only one if they are the same."""
 
 
 def _scaled(*values: Matrices) -> list[Matrices]:
@@ -58,7 +58,7 @@ def _towards(first: Matrices, second: Matrices) -> _Rotation:
 
 
 def _diagonalising(a: Matrices, c: Matrices, d: Matrices) -> _Rotation:
-    """For the Hermitian block with the real diagonal a, d and with c below it. It turns by at most 45 degrees."""
+    """Diagonalises the Hermitian block with the real diagonal a, d and with c below it, by at most 45 degrees."""
     gap, twice = _scaled(a - d, c + c)
     root = (gap * gap + twice.squared_magnitude).each_part(Fn.SQRT)
     return _towards(gap + where(gap < 0, -root, root), twice)

@@ -78,7 +78,7 @@ def _count_below(x: Matrices, diagonal: Matrices, squares: Matrices) -> Matrices
 
 
 def _eigenvalues(diagonal: Matrices, beside: Matrices) -> Matrices:
-    """In ascending order, for a spectrum between -1 and 1."""
+    """They come in ascending order. The spectrum must lie between -1 and 1."""
     *batch, n, _ = diagonal.shape
     probes = min(floor_power_of_two(max(_PROBES_IN_ALL // math.prod(diagonal.shape), 1)), WARP)
     # Spare rows add only eigenvalues that are too large to count. No square is zero, or a zero minor would stay so.

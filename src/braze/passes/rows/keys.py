@@ -19,7 +19,7 @@ class Order(NamedTuple):
     less: Graph
     """Takes the keys of one element, then those of the other."""
     descending: bool | None = None
-    """If there is one integer key, in its usual order or the reverse."""
+    """None unless there is one integer key, in its usual order or the reverse."""
 
 
 def find_order(less: Graph, operands: Sequence[Value]) -> Order:

@@ -42,6 +42,6 @@ def _products(nest: Nest, axes: Sequence[Axis]) -> list[Demand]:
 
 
 def _in_memory_order(nest: Nest, axes: Sequence[Axis]) -> list[Axis]:
-    """So that neighbouring slices hold neighbouring elements."""
+    """Orders the axes so that neighbouring slices hold neighbouring elements."""
     carries = sorted(nest.graph.results, key=lambda carry: -sum(carry in axis for axis in axes))
     return sorted(axes, key=lambda axis: [-axis[carry].stride for carry in carries if carry in axis])

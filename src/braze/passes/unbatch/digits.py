@@ -78,7 +78,7 @@ def placement(shape: Shape, cut: Cut) -> IndexMap:
 
 @memoised
 def within(index_map: IndexMap, cut: Cut) -> IndexMap:
-    """For a restricted map that stays inside one slice of its target: the map into that slice."""
+    """The map into one slice of its target, for a restricted map that stays inside that slice."""
     position = index_map.position.substitute({digit.variable: ZERO for digit in cut})
     for digit in cut:
         position = position // digit.span * digit.stride + position % digit.stride

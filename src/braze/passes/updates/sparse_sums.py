@@ -36,7 +36,7 @@ def _is_sparse(value: Value) -> bool:
 
 
 def _sparse_side(value: Value) -> int | None:
-    """If `value` adds a sparse array to another or subtracts it, which operand that is."""
+    """Which operand is sparse, if `value` adds a sparse array to another or subtracts it."""
     fn = function_of(value)
     sides = (1, 0) if fn is Fn.ADD else (1,) if fn is Fn.SUB else ()
     return next((side for side in sides if _is_sparse(value.operands[side])), None)

@@ -36,7 +36,7 @@ def chunk_columns(results: Sequence[Value], tiling: Tiling) -> int:
 
 
 def _stride_within(position: Expr, axis: Var, span: int) -> int | None:
-    """Of a position, within each aligned run of `span` steps along an axis."""
+    """The stride of a position, within each aligned run of `span` steps along an axis."""
     within = Var("within", min(span, axis.extent))
     return position.substitute({axis: Var("run", ceil_div(axis.extent, span)).expr * span + within.expr}).stride(within)
 

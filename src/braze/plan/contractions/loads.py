@@ -84,7 +84,7 @@ def _operand(value: Value, depth_axis: int, along: tuple[Along, Along], stored: 
 
 
 def operands_of(nodes: Sequence[Node], stored: Collection[Value]) -> tuple[list[Operand], list[Operand]]:
-    """Those that stay for a whole tile of the result, and those that change with each step, in the nodes' order."""
+    """The operands that stay for a whole tile of the result, and those that change each step, in the nodes' order."""
     if isinstance(op := nodes[0].op, Sweep):
         transients, rights, _ = op.partition(nodes[0].operands)
         staying = [_operand(left, 2, (Along.ROWS, Along.WHOLE), stored) for left, _ in transients]
@@ -95,7 +95,7 @@ def operands_of(nodes: Sequence[Node], stored: Collection[Value]) -> tuple[list[
 
 
 def side_variations(node: Node) -> list[Varies]:
-    """For each side of a sweep."""
+    """What each side of a sweep varies with."""
     assert isinstance(node.op, Sweep)
     found = []
     for side in node.op.partition(node.operands)[2]:
@@ -135,7 +135,7 @@ def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
 
 
 def rings_of(nodes: Sequence[Node], stored: Collection[Value], tiling: Tiling, target: Target) -> list[Ring]:
-    """That of the steps, and then for a sweep that of the operands which stay."""
+    """The ring of the steps, and then for a sweep the ring of the operands which stay."""
 
     def ring(operands: Sequence[Operand], staged: Sequence[Value], room: int) -> Ring:
         offsets, end = dict[Load | Value, int](), 0

@@ -18,7 +18,7 @@ class Finisher(NamedTuple):
 
     stage: Stage
     columns: int
-    """Of its frame. With none, it runs once for each row."""
+    """The columns of its frame. With none, it runs once for each row."""
     spans: tuple[int, int] = (1, 1)
     """For a reduction, the rows and the columns that each of the partial results that it stores is over."""
 
@@ -45,7 +45,7 @@ class ContractionStep(TiledStep):
 
     @property
     def results(self) -> list[Value]:
-        """Of the contractions themselves."""
+        """The results of the contractions themselves, without those of finishers."""
         return [output for root in self.roots for output in root.outputs]
 
     def frame(self, columns: int = 0) -> tuple[Var, Var, Var]:

@@ -24,7 +24,7 @@ from braze.runtime.target import WARP, Target
 USUAL_ITERATIONS = 8
 _SHUFFLE_COST = 4
 _CYCLES_EACH = 1.5
-"""For an instruction, in a thread that has little else to do."""
+"""The time of an instruction, in a thread that has little else to do."""
 _KERNELS_PER_STAGE, _BARRIERS_PER_STAGE = 0.37, 0.7  # since stages merge
 
 

@@ -138,7 +138,7 @@ def _equal_families(steps: dict[int, Placed], fewest: int) -> list[list[int]]:
 
 
 def _equal_launches(family: list[Placed]) -> Iterator[Joint]:
-    """As few as a kernel's parameters allow, of about one size."""
+    """Joins them into as few launches as a kernel's parameters allow, of about one size."""
     most = max(MOST_BUFFERS // len(family[0].buffers), 1)
     size = ceil_div(len(family), ceil_div(len(family), most))
     for start in range(0, len(family), size):

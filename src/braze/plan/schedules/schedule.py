@@ -86,7 +86,7 @@ class Transposition:
     width: int
     """The vector width along the last split."""
     other_width: int
-    """Along the one before, for the loads and stores that are contiguous that way."""
+    """The vector width along the split before that, for the loads and stores that are contiguous that way."""
 
 
 @dataclass(frozen=True)

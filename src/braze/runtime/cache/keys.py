@@ -14,7 +14,7 @@ _PACKAGES = ("jaxlib", "llvmlite", "ml_dtypes", "numpy", "scipy")
 
 
 def stamp(path: str | os.PathLike[str]) -> tuple[str, int, int]:
-    """By time and not by content: a process that imports a file after an edit then has a key that never recurs."""
+    """Goes by time, not content, so a process that imports a file after an edit has a key that never recurs."""
     try:
         status = os.stat(path)
     except OSError:

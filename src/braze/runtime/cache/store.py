@@ -136,7 +136,7 @@ class Store:
         return kept
 
     def entries(self) -> list[Entry]:
-        """With what killed writers have left, whose kind is "unfinished"."""
+        """They include what killed writers have left, whose kind is "unfinished"."""
         entries = []
         with suppress(OSError), os.scandir(self.directory) as files:
             for file in files:

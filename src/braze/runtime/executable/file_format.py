@@ -68,7 +68,7 @@ class _Writer:
         self.size = 0
         self._numbers: dict[str | bytes | int, int] = {}
         self._written: dict[int, int] = {}
-        """By identity, which stays unique since the root holds every object."""
+        """Objects are known by identity, which stays unique since the root holds every object."""
 
     def field(self, value: Any) -> object:
         if type(value) in _SCALARS:

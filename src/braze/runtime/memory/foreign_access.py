@@ -5,7 +5,7 @@ CPU, CUDA, CUDA_HOST = 1, 2, 3
 
 
 class Sharing:
-    """As for main memory, where other libraries have no streams. Streams are numbered as DLPack numbers them."""
+    """The defaults suit main memory, where libraries have no streams. Streams are numbered as DLPack numbers them."""
 
     location = CPU, 0
     """The type of device, and its ordinal."""

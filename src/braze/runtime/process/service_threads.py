@@ -44,5 +44,5 @@ def on_service_thread(f: Function) -> Value:
 
 
 def ended_by_ctrl_c() -> bool:
-    """For an exit handler: whether the user has given up on the work that is left."""
+    """Tells an exit handler whether the user has given up on the work that is left."""
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

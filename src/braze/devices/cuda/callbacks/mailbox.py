@@ -72,7 +72,7 @@ def _offsets(callback: Callback) -> list[int]:
 
 
 class _Pinned:
-    """With unified addressing, kernels reach it at the address that it has on the host."""
+    """Pinned memory. With unified addressing, kernels reach it at the address that it has on the host."""
 
     def __init__(self, context: Context, size: int) -> None:
         self.address, self.size = int(cuda.cuMemHostAlloc(size, cuda.CU_MEMHOSTALLOC_DEVICEMAP)), size

@@ -18,7 +18,7 @@ _SPIN_SECONDS, _NAP_SECONDS = 0.01, 0.0001
 REENTERED = "A signal handler or a finaliser cannot launch this program in the middle of the launch that it interrupted"
 _Disposal = tuple[Callable[..., object], tuple[Any, ...]]
 _capture_locks: dict[str, threading.Lock] = {}
-"""By GPU, since the devices that share one also share its primary context."""
+"""There is a lock for each GPU, since the devices that share one also share its primary context."""
 
 
 class Context:

@@ -20,7 +20,7 @@ from braze.runtime.device import DECLINED
 DIRECT_STEPS = 2
 """A program with more steps than this is a graph."""
 DIRECT_LAUNCHES = 64
-"""After these a program with little to do becomes a graph too, which is slow to build but quicker to launch."""
+"""After so many launches a short program becomes a graph too, which is slow to build but quicker to launch."""
 _LITTLE_BYTES = 8 << 20
 """With more, the GPU sets the pace, and overlaps one launch with the next only if they are direct."""
 MAX_INSTANCES = 4

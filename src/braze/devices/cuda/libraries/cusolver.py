@@ -24,7 +24,7 @@ _MOST_JACOBI = 1024
 _ROWS_PER_MEMBER = 128
 """cuBLAS's batched routines give each matrix one block, so they pay only if the batch is large for the size."""
 _MOST_EIGENPROBLEMS = 1024
-"""In one call, whose workspace grows with their number."""
+"""The limit for one call, whose workspace grows with their number."""
 
 
 def _batches_well(op: Linalg) -> bool:

@@ -40,7 +40,7 @@ class Assembly:
     kernels: dict[str, KernelReport]
     log: str
     architecture: str
-    """As it was asked for, with the suffix "a" if the PTX needed that."""
+    """The one that was asked for, with the suffix "a" if the PTX needed that."""
 
 
 def _run_ptxas(ptxas: Tool, ptx: str, options: Sequence[str], timeout: float) -> tuple[bytes, str]:

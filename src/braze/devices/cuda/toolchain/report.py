@@ -25,7 +25,7 @@ def parse_report(log: str) -> dict[str, KernelReport]:
         return int(found[1]) if found else 0
 
     def total(pattern: str, section: str) -> int:
-        """Over a kernel and the functions that it calls, which are listed after it."""
+        """Sums a figure over a kernel and the functions that it calls, which are listed after it."""
         return sum(map(int, re.findall(rf"(\d+) {pattern}", section)))
 
     summary = "\n".join(line for line in log.splitlines() if not line.startswith("ptxas warning"))

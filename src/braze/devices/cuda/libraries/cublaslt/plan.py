@@ -50,7 +50,7 @@ def _handle(device: CudaDevice) -> int:
 
 
 def _stream_number(stream: Any) -> int:
-    """From a number, or from a stream of any library that follows CUDA's protocol for them."""
+    """Takes a number, or a stream of any library that follows CUDA's protocol for them."""
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         stream = (protocol() if callable(protocol) else protocol)[1]
     require(hasattr(stream, "__int__"), f"a {type(stream).__name__} is not a stream")

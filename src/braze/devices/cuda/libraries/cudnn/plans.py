@@ -91,7 +91,7 @@ class Handle:
         self.key = digest(
             build_key(), repr([gpu, driver_version(), frontend().backend_version(), frontend().__version__])
         )
-        """For all that decides a plan, other than its call."""
+        """A digest of all that decides a plan, other than its call."""
 
     def new_graph(self, **types: Any) -> Any:
         return frontend().pygraph(handle=self._handle, **types)

@@ -58,14 +58,18 @@ def _carried_values(graph: Graph, carries: Iterable[int]) -> set[Value]:
 
 
 def _edge_updates(graph: Graph) -> dict[Node, int]:
-    """The scatters to a known, thin box of a base that is just being computed, each with its place in a run of them."""
+    """The scatters to a known box of a base that is just being computed, each with its place in a run of them.
+
+    The box is thin, or is one component of a field.
+    """
     found: dict[Node, int] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Scatter) and not node.op.map.starts and len(node.results) == 1:
             base, update, _ = node.operands
             is_computed = isinstance(base.op, ops.Elementwise) or found.get(base.node, _LONGEST_RUN) < _LONGEST_RUN
             is_thin = _THIN * update.type.size <= base.type.size
-            if is_thin and is_computed and len(graph.users[base]) == 1 and placements(node):
+            is_component = any(update.type.size * extent == base.type.size for extent in base.shape if extent > 1)
+            if (is_thin or is_component) and is_computed and len(graph.users[base]) == 1 and placements(node):
                 found[node] = found.get(base.node, 0) + 1
     return found
 

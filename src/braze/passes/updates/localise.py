@@ -7,6 +7,7 @@ from braze.ir.graph import Graph, make, once_for_each
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.replacement import contains, replace_nodes
 from braze.passes.simplification.simplify import simplify
+from braze.passes.updates.components import concatenate_components
 from braze.passes.updates.guards import guard_updates
 from braze.passes.updates.prefixes import trim_scatters
 from braze.passes.updates.scanned import carry_scanned_operands
@@ -25,6 +26,7 @@ def localise_updates(graph: Graph, budget: MemoryBudget, *, rewrites: bool) -> G
         lambda each: carry_scanned_operands(each, budget),
         update_through_windows,
         trim_scatters,
+        concatenate_components,
     ):
         graph = _everywhere(graph, rewrite)
     return graph if graph is given else simplify(graph, budget)

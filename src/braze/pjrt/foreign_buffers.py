@@ -83,7 +83,8 @@ class Exchange:
     def _borrow(self, arguments: Any) -> None:
         type = tensor_type(arguments.element_type, read_words(arguments.dims, arguments.rank))
         block = Block(address=arguments.data or 0)
-        arguments.buffer = heap_copy(prototype(type, self._devices[arguments.memory or arguments.device]))
+        local = self._devices[arguments.memory or arguments.device]
+        arguments.buffer = heap_copy(prototype(type, local, on_host=local.is_host(arguments.memory)))
         buffer = Buffer.from_address(arguments.buffer)
         buffer.block, buffer.borrowed = ctypes.addressof(block), True
         timeline = self._events.timeline_of(buffer.ready)

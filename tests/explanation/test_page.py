@@ -67,7 +67,7 @@ def test_hundreds_of_steps_fit_the_window(show, deep):
 
 
 def test_the_graph_the_keys_and_the_history_move_between_steps(show, deep):
-    page, step = show(deep), next(step for step in deep.steps[20:] if step.ir)
+    page, step = show(deep), next(step for step in deep.steps[20:] if step.ir and step.reads and step.stops)
     heading, producer = page.locator("#detail h2"), step.reads[0].step
     page.locator("#rows tr").nth(step.number).click()
     expect(heading).to_have_text(f"#{step.number} {step.name}")

@@ -269,6 +269,7 @@ def test_replicas_count_as_ranks():
     assert [shard.item() for shard in shards] == [30, 31, 32, 3]
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="JAX ignores the setting")
 def test_the_older_partitioner_is_refused():
     with mesh():
         x = jax.device_put(numbers(4, 4), BOTH)

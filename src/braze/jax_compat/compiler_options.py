@@ -26,12 +26,12 @@ def register_compiler_options() -> None:
         compile = compiler.compile_or_get_cached
 
     @wraps(compile)
-    def check_and_compile(
-        backend: Any, computation: Any, devices: Any, compile_options: Any, *rest: Any, **named: Any
-    ) -> Any:
-        settings = compile_options.env_option_overrides if is_braze(backend) else ()
+    def check_and_compile(backend: Any, *rest: Any, **named: Any) -> Any:
+        """The place of the options among the arguments differs between versions of JAX."""
+        options = next((each for each in (*rest, *named.values()) if isinstance(each, xla_client.CompileOptions)), None)
+        settings = options.env_option_overrides if options and is_braze(backend) else ()
         if checked := tuple((name, value) for name, value in settings if not name.startswith("xla_dump")):
             _check(checked)
-        return compile(backend, computation, devices, compile_options, *rest, **named)
+        return compile(backend, *rest, **named)
 
     compiler.compile_or_get_cached = check_and_compile

@@ -49,7 +49,10 @@ class _Interchange:
         is_pinned = kind == CUDA and x.sharding.memory_kind == "pinned_host"
         return dlpack.DLDeviceType(CUDA_HOST if is_pinned else kind), ordinal
 
-    def from_capsule(self, capsule: object, stream: Any, copy: bool | None = None, kind: int = CPU) -> jax.Array:
+    def from_capsule(
+        self, capsule: object, stream: Any, copy: bool | None = None, kind: int = CPU, *_: Any
+    ) -> jax.Array:
+        """From 0.12 JAX also passes the layout that it wants, and itself converts a result that has another."""
         default = jax.default_device.value
         if self.sharing.location[0] == CPU and _is_of_xla_cpu(default):  # as in a callback
             return _view_of(capsule, default, stream, copy)

@@ -28,6 +28,10 @@ def test_a_thread_does_not_chain_all_its_squares(gpu):
     check_real_case(draw_real_case(3125, "statistics"), gpu)
 
 
+def test_a_variance_on_host_adds_no_rounding_to_a_result_that_is_almost_exact():
+    check_real_case(draw_real_case(4595), open_device("host"))
+
+
 def check_statistics():
     for seed in range(60):
         check_real_case(draw_real_case(seed, "statistics"), open_device("host"))

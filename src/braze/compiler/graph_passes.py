@@ -110,7 +110,9 @@ PASSES = (
     Pass("updates", lambda g, s: localise_updates(g, s.budget, rewrites=s.rewrites)),
     Pass(
         "variance",
-        lambda g, s: one_pass_variance(g, s.budget, has_clusters=s.target.cluster_blocks > 1),
+        lambda g, s: one_pass_variance(
+            g, s.budget, has_clusters=s.target.cluster_blocks > 1, widens=not s.target.is_gpu
+        ),
         on_plain_graphs=True,
         rounds_differently=True,
     ),

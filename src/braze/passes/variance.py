@@ -22,7 +22,7 @@ from braze.ir.expr import ZERO, Expr, delinearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rule, Value, rewrite
 from braze.ir.indexing import axes, axis_variables, identity_position
-from braze.ir.types import F32, F64, Shape, TensorType, is_float
+from braze.ir.types import F32, F64, DType, Shape, TensorType, is_float
 from braze.passes.fallback import unless_any
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import function_of, keep_axes, number
@@ -51,7 +51,9 @@ class _Deviations(NamedTuple):
     mean: _Read
 
 
-def one_pass_variance(graph: Graph, budget: MemoryBudget, *, has_clusters: bool = False) -> Graph:
+def one_pass_variance(graph: Graph, budget: MemoryBudget, *, has_clusters: bool = False, widens: bool = False) -> Graph:
+    """With `widens`, the two sums and their correction are in float64."""
+
     def rule_for(old: Graph) -> Rule:
         totals: dict[_Deviations, Value] = {}
 
@@ -59,7 +61,7 @@ def one_pass_variance(graph: Graph, budget: MemoryBudget, *, has_clusters: bool 
             if reduced := _long_sum_axes(op, operands, has_clusters):
                 deviations = _squared_deviations(operands[0], reduced)
                 if deviations and budget.take(_bytes_to_store(deviations.data.source)):
-                    totals[deviations], squares = _sums(deviations)
+                    totals[deviations], squares = _sums(deviations, F64 if widens else deviations.type.dtype)
                     return [squares]
                 if totals and (total := _multiple_of_known(operands[0], reduced, totals)):
                     return [total]
@@ -166,10 +168,10 @@ def _comes_from_summing(mean: Value, data: Value) -> bool:
     return False
 
 
-def _sums(deviations: _Deviations) -> tuple[Value, Value]:
+def _sums(deviations: _Deviations, dtype: DType) -> tuple[Value, Value]:
     """Builds the sum of the deviations, and the sum of their squares."""
     terms, reduced, data, mean = deviations
-    shape, dtype = terms.shape, terms.dtype
+    shape = terms.shape
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
     count = float(math.prod(shape[axis] for axis in reduced))
     elements = build.view_at(data.source, shape, data.position)
@@ -179,7 +181,7 @@ def _sums(deviations: _Deviations) -> tuple[Value, Value]:
     offsets = build.apply(Fn.FMA, build.convert(elements, dtype), 0.5, movement.broadcast(less_pivot, shape, kept))
     linear = build.reduce(Fn.ADD, offsets, reduced)
     quadratic = build.reduce(Fn.ADD, build.apply(Fn.MUL, offsets, offsets), reduced)
-    shift = build.apply(Fn.FMA, _for_each_sum(mean, terms, reduced), 0.5, less_pivot)
+    shift = build.apply(Fn.FMA, build.convert(_for_each_sum(mean, terms, reduced), dtype), 0.5, less_pivot)
     total = build.apply(Fn.FMA, shift, -count, linear)
     # A finite correction leaves a sum that overflows infinite, rather than NaN.
     correction = build.apply(Fn.MUL, shift, build.apply(Fn.ADD, linear, total))
@@ -188,10 +190,11 @@ def _sums(deviations: _Deviations) -> tuple[Value, Value]:
     # A sum that overflows around a poor pivot may be finite around the mean.
     allowed = build.apply(Fn.MIN, build.apply(Fn.MUL, squares, _MOST_CANCELLATION), largest)
     cancels = build.apply(Fn.LT, allowed, quadratic)
-    quick = build.apply(Fn.MUL, total, 2), build.apply(Fn.MUL, build.apply(Fn.MAX, squares, 0), 4)
+    whole = build.apply(Fn.MUL, total, 2), build.apply(Fn.MUL, build.apply(Fn.MAX, squares, 0), 4)
+    quick = [build.convert(each, terms.dtype) for each in whole]
 
     def again(*spread: Value) -> list[Value]:
-        offsets = build.apply(Fn.SUB, *(build.convert(value, dtype) for value in spread))
+        offsets = build.apply(Fn.SUB, *(build.convert(value, terms.dtype) for value in spread))
         return [build.reduce(Fn.ADD, term, reduced) for term in (offsets, build.apply(Fn.MUL, offsets, offsets))]
 
     spread = [build.view_at(read.source, terms.shape, read.position) for read in (data, mean)]

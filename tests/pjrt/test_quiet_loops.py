@@ -38,6 +38,17 @@ def reported(note, x, period, _):
     return lax.scan(step, x, jnp.arange(12))
 
 
+def corrected(note, x, period, _):
+    """The answer comes late in the iteration, and is both carried and stacked."""
+
+    def step(x, i):
+        old, x = x, stir(stir(x))
+        total = lax.cond(i % period == 0, lambda n: io_callback(note, n, n, ordered=True), lambda n: n, x.sum())
+        return (x + total + old) % 101, (total, x[:, 0] + total)
+
+    return lax.scan(step, x, jnp.arange(12))
+
+
 def outcome(function, device, *arguments):
     calls = []
 
@@ -53,7 +64,7 @@ def outcome(function, device, *arguments):
 
 
 @pytest.mark.parametrize(("period", "trips"), [(1, 4), (2, 1), (5, 0), (5, 20), (100, 16)])
-@pytest.mark.parametrize("function", [answered, reported])
+@pytest.mark.parametrize("function", [answered, reported, corrected])
 def test_results_and_calls_are_those_of_the_plain_loop(gpu, function, period, trips):
     results, calls, text = outcome(function, jax_device(gpu), STATE, period, trips)
     wanted, wanted_calls, _ = outcome(function, jax.devices("cpu")[0], STATE, period, trips)

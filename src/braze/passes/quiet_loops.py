@@ -7,8 +7,13 @@ Error checks and progress reports are such branches. They move to an outer loop,
         c = step(c, t)                =>         do c = step(c, t); t = g(c)
                                                  while more(c) and not p(c)
 
-That repeats the work which leads up to the branches, so it must be the lesser part. Branches that return nothing
-wait instead for the end of their iteration, whatever leads up to them.
+That repeats the work which leads up to the branches, so it must be the lesser part. Otherwise the inner loop goes on
+to the end of its iteration as if nothing had fired, and the branches and what depends on them then run again:
+
+    while more(c):                           while more(c):
+        k = step(c)                              do k = step(c); c = finish(g(k))
+        c = finish(f(k) if p(k) else g(k))  =>   while more(c) and not p(k)
+                                                 c = finish(f(k) if p(k) else g(k))
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +22,7 @@ from functools import partial, reduce
 from braze.ir import build, ops
 from braze.ir.callback import Callback
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, inline, make, trace
 from braze.passes.checks import MOST_KEPT_BYTES, fires
 from braze.passes.replacement import contains, find_nodes, replace_nodes
 
@@ -55,41 +60,77 @@ def _until_one_fires(
     return results[:count], results[count:flag]
 
 
+def _quietly(graph: Graph, arguments: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    """Builds `graph` as if no branch called the host. Returns its results, and whether each would have."""
+    firing: list[Value] = []
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if not op.is_effectful:
+            return make(op, *operands)
+        firing.append(fires(op, operands[0]))
+        return inline(next(branch for branch in op.graphs if not branch.effects), operands[1:])
+
+    return inline(graph, arguments, rule), firing
+
+
 def _branches_first(loop: ops.While, opening: Graph, *operands: Value) -> Sequence[Value]:
     """`opening` is the part of the body that gives the results of the branches."""
 
     def iteration(given: Sequence[Value], known: Sequence[Value]) -> tuple[Sequence[Value], ...]:
-        answers, firing = dict(zip(opening.results, known)), list[Value]()
+        answers = dict(zip(opening.results, known))
 
         def answered(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
             return [answers[result] for result in node.results] if op.is_effectful else make(op, *operands)
 
-        def quietly(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            if not op.is_effectful:
-                return make(op, *operands)
-            firing.append(fires(op, operands[0]))
-            return inline(next(branch for branch in op.graphs if not branch.effects), operands[1:])
-
         carries = inline(loop.body, given, answered)
-        return carries, inline(opening, [*carries, *given[len(carries) :]], quietly), firing
+        return carries, *_quietly(opening, [*carries, *given[len(carries) :]])
 
     return _until_one_fires(loop, operands, inline(opening, operands), iteration)[0]
 
 
-def _branches_last(loop: ops.While, *operands: Value) -> Sequence[Value]:
+class _Closing:
+    """The branches of a body, and all that depends on them."""
+
+    def __init__(self, body: Graph) -> None:
+        nodes = set(body.effects)
+        self.overwritten: dict[Node, int] = {}
+        """The scatters that can be made again on top of their own result, with the carry that this is."""
+        for node in body.nodes:
+            if late := [index for index, operand in enumerate(node.operands) if operand.node in nodes]:
+                nodes.add(node)
+                replaces = isinstance(node.op, ops.Scatter) and not node.op.combiner and len(node.results) == 1
+                if replaces and late == [1] and body.users[node.results[0]] == [None]:
+                    self.overwritten[node] = body.results.index(node.results[0])
+        needed = [operand for node in nodes for operand in node.operands[node in self.overwritten :]]
+        for value in needed:
+            if isinstance(value.op, ops.View | ops.Iota | ops.Constant) and value.node not in nodes:
+                nodes.add(value.node)
+                needed += value.operands
+        wanted = set(needed) - set(body.parameters[len(body.results) :])
+        self.nodes = [node for node in body.nodes if node in nodes]
+        self.kept = [value for node in body.nodes if node not in nodes for value in node.results if value in wanted]
+        """What the nodes need of the rest of their iteration."""
+
+    def can_wait(self) -> bool:
+        """A loop might never end on the values that a check is there to stop."""
+        inner = (each for node in self.nodes for graph in node.op.graphs for each in graph.all_nodes())
+        loops = any(isinstance(node.op, ops.While) for node in (*self.nodes, *inner))
+        return not loops and sum(value.type.nbytes for value in self.kept) <= MOST_KEPT_BYTES
+
+
+def _branches_last(loop: ops.While, closing: _Closing, *operands: Value) -> Sequence[Value]:
     body, count = loop.body, len(loop.body.results)
-    kept = list(dict.fromkeys(operand for node in body.effects for operand in node.operands))
 
     def iteration(given: Sequence[Value], _: Sequence[Value]) -> tuple[Sequence[Value], ...]:
-        results = inline(Graph(body.parameters, [*body.results, *kept]), given)
-        found = dict(zip(kept, results[count:]))
-        return results[:count], results[count:], [fires(node.op, found[node.operands[0]]) for node in body.effects]
+        results, firing = _quietly(Graph(body.parameters, [*body.results, *closing.kept], body.effects), given)
+        return results[:count], results[count:], firing
 
-    carries, last = _until_one_fires(loop, operands, [build.undefined(value.type) for value in kept], iteration)
-    found = dict(zip(kept, last))
-    for node in body.effects:
-        make(node.op, *(found[operand] for operand in node.operands))
-    return carries
+    carries, last = _until_one_fires(loop, operands, [build.undefined(each.type) for each in closing.kept], iteration)
+    new = Rebuilt(zip([*closing.kept, *body.parameters[count:]], [*last, *operands[count:]]))
+    for node in closing.nodes:
+        bases = [carries[closing.overwritten[node]]] if node in closing.overwritten else []
+        new.update(zip(node.results, make(node.op, *bases, *new.of(node.operands[len(bases) :]))))
+    return [new[result] if result.node in closing.nodes else carry for result, carry in zip(body.results, carries)]
 
 
 def _split(loop: Op) -> ops.While | None:
@@ -99,13 +140,11 @@ def _split(loop: Op) -> ops.While | None:
     if not all(map(_is_seldom_call, branches)):
         return None
     opening = Graph(body.parameters, [result for node in branches for result in node.results], branches)
-    types = [parameter.type for parameter in body.parameters]
-    kept_bytes = sum(operand.type.nbytes for node in branches for operand in node.operands)
-    if not opening.results and kept_bytes <= MOST_KEPT_BYTES:
-        return ops.While(loop.condition, trace(types, partial(_branches_last, loop)))
-    if contains(opening, ops.While | ops.Scatter) or 2 * _work(opening) > _work(body):
-        return None
-    return ops.While(loop.condition, trace(types, partial(_branches_first, loop, opening)))
+    types, closing = [parameter.type for parameter in body.parameters], _Closing(body)
+    can_open = not contains(opening, ops.While | ops.Scatter) and 2 * _work(opening) <= _work(body)
+    if closing.can_wait() and not (can_open and opening.results):
+        return ops.While(loop.condition, trace(types, partial(_branches_last, loop, closing)))
+    return ops.While(loop.condition, trace(types, partial(_branches_first, loop, opening))) if can_open else None
 
 
 def split_quiet_loops(graph: Graph, suits_kernel: Callable[[Node], bool]) -> Graph:

@@ -20,7 +20,7 @@ from braze.ir.types import C64, C128, F32, F64
 from braze.ir.verify import verify
 from braze.jax_compat.linalg import register_linalg
 from braze.passes.library import LibraryOp
-from braze.passes.linear_algebra import fourier, substitution, tridiagonal
+from braze.passes.linear_algebra import elimination, fourier, substitution, tridiagonal
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.runtime.call import call
@@ -112,6 +112,21 @@ def reflections(a):
 def test_small_square_matrices(n, dtype):
     a, b = definite((2, 3, n, n), dtype), sample((2, 3, n, 2), dtype)
     check_generated(lambda a, b: (jnp.linalg.cholesky(a), all_solves(a, b)), a, b)
+
+
+@pytest.mark.parametrize("dtype", [F32, C128], ids=str)
+def test_cholesky_of_a_batch_that_fills_the_device(device, dtype, monkeypatch):
+    monkeypatch.setattr(elimination, "_FILLS_THE_DEVICE", 0)
+    a = definite((5, 11, 11), dtype)
+    a[1, 10, 10], a[2, 4, 4], a[3, 0, 7] = -1, -1, np.nan
+    check(device, partial(jnp.linalg.cholesky, symmetrize_input=False), a)
+
+
+def test_cholesky_of_a_large_batch_allows_an_infinite_variance(monkeypatch):
+    monkeypatch.setattr(elimination, "_FILLS_THE_DEVICE", 0)
+    a = definite((2, 7, 7), F32)
+    a[0, 3, 3] = np.inf
+    check_generated(jnp.linalg.cholesky, a)
 
 
 @pytest.mark.parametrize("dtype", [F32, C64], ids=str)

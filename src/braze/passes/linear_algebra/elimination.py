@@ -18,6 +18,8 @@ from braze.passes.linear_algebra.loops import Results, repeat
 
 _MOST_UNROLLED = 4
 """Up to this size, what needs no reduction is written out element by element. The rest is one kernel as a loop."""
+_FILLS_THE_DEVICE = 1 << 18
+"""With so many elements in a batch, the work of a step counts for more than its latency."""
 _MANY_SIDES, _MANY_IN_ALL = 64, 1 << 13
 
 
@@ -52,6 +54,23 @@ def _cholesky_by_columns(a: Matrices) -> tuple[Matrices, Matrices]:
     return scaled_by_roots(*repeat(a.shape[-1] - 1, step, [a]))
 
 
+def _cholesky_by_products(a: Matrices) -> tuple[Matrices, Matrices]:
+    """The left-looking form: a step takes longer, but writes only one row of the adjoint, and so is much less work.
+
+    The diagonal is kept apart, so the rows that are still to do have a weight of zero and no infinite variance.
+    """
+
+    def step(k: Matrices, upper: Matrices, diagonal: Matrices) -> list[Matrices]:
+        row = upper.at(k) - (upper * upper.at(column=k).conjugate).down_columns(Fn.ADD)
+        pivot = diagonal.at(k) + row.at(column=k).real
+        root = where(pivot > 0, pivot, nan).each_part(Fn.SQRT)
+        return [upper.with_row(k, where(row.column_index > k, row / root, 0)), diagonal.with_row(k, root)]
+
+    order = a.shape[-1]
+    upper, roots = repeat(order, step, [where(a.column_index > a.row_index, a.adjoint, 0), a.diagonal.real])
+    return where(a.row_index.equals(a.column_index), roots, upper.adjoint), roots[order - 1, 0]
+
+
 def scaled_by_roots(a: Matrices) -> tuple[Matrices, Matrices]:
     """Cholesky's factor from the columns as elimination leaves them, and the last pivot."""
     last = a.shape[-1] - 1
@@ -61,7 +80,8 @@ def scaled_by_roots(a: Matrices) -> tuple[Matrices, Matrices]:
 
 def potrf(op: Linalg, a: Matrices) -> Results:
     """A pivot that is not positive spoils all later ones, so the last tells whether any failed."""
-    factor, last_pivot = (_cholesky_by_elements if op.rows <= _MOST_UNROLLED else _cholesky_by_columns)(a)
+    looped = _cholesky_by_products if op.count * op.rows**2 >= _FILLS_THE_DEVICE else _cholesky_by_columns
+    factor, last_pivot = (_cholesky_by_elements if op.rows <= _MOST_UNROLLED else looped)(a)
     return {"a": factor, "info": (~(last_pivot > 0)).converted(I32)}
 
 

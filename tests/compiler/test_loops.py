@@ -1,15 +1,24 @@
 """Loops that run as one kernel, at every scope, against JAX's CPU backend."""
 
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, run, shaped
+from compiled_functions import compiled, imported, run, shaped
+from graphs import only
 
+from braze.compiler import Options
+from braze.compiler.graph_passes import optimise
 from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
+from braze.ir import ops
+from braze.passes.memory_budget import MemoryBudget
+from braze.plan.kernels import prefetch
+from braze.plan.kernels.scopes import candidates
 from braze.runtime.executable.thunks import leaves
 from braze.runtime.target import H100
 
@@ -120,3 +129,60 @@ def test_a_small_step_of_descent_joins_the_product_of_its_gradient():
         return weights - 0.1 * jax.grad(lambda weights: jnp.tanh(x @ weights).sum())(weights)
 
     assert len(compiled(descend, [shaped(512, 256), shaped(64, 512)], H100).thunks) == 2
+
+
+def mapped_scan(xs, reverse=False):
+    def step(state, x):
+        return (state := stir(state + x)), (state, state[:2])
+
+    return jax.vmap(lambda xs: jax.lax.scan(step, xs[0], xs, reverse=reverse)[1])(xs)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("scope", ["graph", "warp"])
+def test_a_mapped_scan_stacks_its_outputs_where_they_are_returned(device, scope, reverse):
+    xs, function = RNG.integers(0, 9, (5, 40, 64), dtype=np.int32), partial(mapped_scan, reverse=reverse)
+    executable = compiled(function, [xs], device.target, tuning=Tuning(loop_scope=scope))
+    assert executable.arena_bytes < xs.nbytes / 2
+    for found, wanted in zip(run(executable, device, [xs]), function(xs), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def test_large_outputs_of_a_small_state_are_written_after_the_loop(device):
+    def products(x):
+        return jax.lax.scan(lambda x, _: (stir(x), jnp.outer(x, x)), x, length=9)[1]
+
+    x = RNG.integers(0, 9, 70, dtype=np.int32)
+    graph = optimise(imported(products, [x]), device.target, Options())
+    assert max(result.type.size for result in only(graph, ops.While).results) == 9 * 70
+    np.testing.assert_array_equal(run(compiled(products, [x], device.target), device, [x])[0], products(x))
+
+
+def test_the_price_of_a_team_counts_its_stacked_outputs():
+    def price(stacks):
+        def rolled(x):
+            return jax.lax.scan(lambda x, _: (jnp.roll(x, 1) + 1, [x + i for i in range(stacks)]), x, length=500)
+
+        loop = only(optimise(imported(rolled, [shaped(4096)]), H100, Options(), MemoryBudget(0)), ops.While)
+        found = [each for each in candidates(loop, set(), H100, Tuning()) if each.team and each.team.blocks == 1]
+        return min(each.works[0].core_bytes for each in found)
+
+    assert price(0) == 0
+    assert price(1) >= 500 * 4096 * 4
+
+
+@pytest.mark.parametrize("trips", [24, 23])
+@pytest.mark.parametrize("scope", ["warp", "block"])
+def test_a_team_draws_the_noise_of_several_iterations_at_once(gpu, scope, trips, monkeypatch):
+    def noisy(x):
+        def step(i, x):
+            return stir(x) + (jax.random.bits(jax.random.fold_in(jax.random.key(0), i)) % 9).astype(np.int32)
+
+        return jax.lax.fori_loop(0, trips, step, x)
+
+    monkeypatch.setattr("braze.passes.counted_loops.lighten.hoist", lambda loop: None)
+    computed = mock.Mock(wraps=prefetch._needed)
+    monkeypatch.setattr(prefetch, "_needed", computed)
+    executable = compiled(noisy, [STATE], gpu.target, tuning=Tuning(loop_scope=scope))
+    assert any(call.args[1] for call in computed.call_args_list)
+    np.testing.assert_array_equal(run(executable, gpu, [STATE])[0], noisy(STATE))

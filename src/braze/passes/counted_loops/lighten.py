@@ -10,6 +10,7 @@ from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.counted_loops.products import split_products
 from braze.passes.counted_loops.scanned_operands import read_in_place
 from braze.passes.counted_loops.sink import sink
+from braze.passes.counted_loops.stack_layouts import stack_in_wanted_order
 from braze.passes.counted_loops.sums import WiderTypes
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import reachable
@@ -38,7 +39,9 @@ def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes, *, scan
         graph = _swept(graph, rewrite, budget)
     moved = graph is not given
     graph = _swept(graph, _without_initial_values, budget)
-    return simplify(graph, budget) if moved else graph
+    graph = simplify(graph, budget) if moved else graph
+    reordered = _swept(graph, stack_in_wanted_order, budget)
+    return graph if reordered is graph else simplify(reordered, budget)
 
 
 def _without_initial_values(loop: CountedLoop, node: Node, graph: Graph) -> Sequence[Value] | None:

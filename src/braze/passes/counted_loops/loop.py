@@ -156,7 +156,7 @@ class CountedLoop:
             return None
         position = self.position(node)
         points = self.iterations * math.prod(node.op.map.shape)
-        return position if position and points == carry.type.size and _reaches_all(position, points) else None
+        return position if position and points == carry.type.size and reaches_all(position, points) else None
 
     @cached_property
     def stacks(self) -> dict[int, Value]:
@@ -192,7 +192,7 @@ class CountedLoop:
         return inline(self.op.body, parameters, rule)
 
 
-def _reaches_all(position: Expr, size: int) -> bool:
+def reaches_all(position: Expr, size: int) -> bool:
     """Whether `position` takes each value from 0 up to `size` once."""
     reach = 1
     for atom, factor in reversed(position.terms):

@@ -23,6 +23,7 @@ from braze.passes.patterns import reachable, without_reshape
 
 _CHEAP = 8
 _SMALL_ROW = 16 << 10
+_MUCH_LARGER = 8
 _WORK_PER_BYTE = Machine().byte_cost
 _BYTES_OF_A_LAUNCH = Machine().launch_bytes / 2
 """Writing and reading this many bytes takes about as long as launching a kernel."""
@@ -104,6 +105,8 @@ def _pays(value: Value, nodes: Sequence[Node], new: Sequence[Value], returned: b
     """Whether to compute a stacked value below the loop, from `new` stacks."""
     if total := sum(map(work, nodes)):
         return bytes_of(new) <= max(value.type.nbytes, _SMALL_ROW, total // _WORK_PER_BYTE)
+    if new and value.type.nbytes >= max(_SMALL_ROW, _MUCH_LARGER * bytes_of(new)):  # so the whole device writes it
+        return True
     # Where such a value is read, it can be computed again.
     return not new and not returned and sum(map(repeated_cost, nodes)) <= _CHEAP
 

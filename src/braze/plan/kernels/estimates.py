@@ -19,7 +19,7 @@ from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.schedules.search import SHUFFLE_CYCLES
-from braze.runtime.target import WARP, Target
+from braze.runtime.target import H100, WARP, Target
 
 USUAL_ITERATIONS = 8
 _SHUFFLE_COST = 4
@@ -36,6 +36,8 @@ class Task(NamedTuple):
     reduced: int
     cost: int
     bytes: int
+    stacked: int
+    """The bytes that it writes to arrays which are too large for the chip, as stacked outputs are."""
     private: bool
     serial: int
     """The updates that one thread must make in turn."""
@@ -73,7 +75,9 @@ class Profile:
             if isinstance(op := stage.node.op, RowOp):
                 cost, (blocks, threads) = cost + op.cost, op.launch([each.shape for each in stage.node.operands])
                 self.fewest_threads = max(self.fewest_threads, math.inf if private else threads)
-            self.tasks.append(Task(runs, size_of(stage.axes), reduced, cost, touched, private, serial, blocks, threads))
+            stacked = sum(traffic(write) for write in stage.writes if write.value.type.nbytes > H100.max_scratch_bytes)
+            domain = size_of(stage.axes)
+            self.tasks.append(Task(runs, domain, reduced, cost, touched, stacked, private, serial, blocks, threads))
         for node in staging.calls:
             self._add_call(node.op, runs)
         return self
@@ -126,6 +130,8 @@ def in_one_kernel(profile: Profile, team: Team, target: Target, machine: Machine
         if team.blocks > 1 or task.bytes > target.max_scratch_bytes // 2:
             streamed += task.runs * task.bytes
             through_one += task.runs * task.bytes / blocks
+        else:
+            through_one += task.runs * task.stacked
     through_one += profile.scattered / team.blocks
     per_core = ceil_div(team.kernel_blocks, target.cores) * team.per_block
     slowdown = max(1.0, per_core * team.threads / 1024)  # the blocks run in waves

@@ -5,20 +5,26 @@ A thread that works alone unrolls a light loop, and keeps the inputs in register
     for i < 1000:                      for chunk < 50:
       h = f(h, xs[i])        =>          rows = xs[20 * chunk : 20 * chunk + 20]
                                          for j < 20: h = f(h, rows[j])
+
+Long work on a few elements that needs no carry, such as drawing a random number, is also done for a chunk at once.
+Each thread then takes other iterations, where all would have repeated the same one.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.expr import linearise
+from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, rebuild, rewrite
 from braze.ir.indexing import IndexMap, axes, start_variables
 from braze.ir.types import is_integer
-from braze.passes.counted_loops.loop import CountedLoop, bytes_of, read_row
+from braze.passes.counted_loops.all_iterations import Batch
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, read_row
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import computable_from, parameters_read
+from braze.passes.patterns import computable_from, parameters_read, reachable
 from braze.plan.fusion.partition import is_call
 from braze.plan.fusion.recompute import cost_of
 from braze.plan.kernels.team import Team
@@ -27,6 +33,7 @@ _MOST_COST = 96
 """A thread unrolls only iterations that cost no more than this."""
 _MOST_ELEMENTS = 48
 _SHORTEST_CHUNK = 4
+_LONG_CHAIN = 24
 _CHUNK_BYTES = 128
 """A chunk may have this many bytes for each thread of its team."""
 _ARITHMETIC = (ops.Constant, ops.Iota, ops.View, ops.Elementwise)
@@ -117,20 +124,46 @@ def _chunk_of(read: Value, loop: CountedLoop, length: int, chunk: Value, given: 
     return make(ops.Gather(IndexMap(shape, position, extents)), table, build.full(shape, chunk), *repeated)[0]
 
 
-def _in_chunks(loop: CountedLoop, most_iterations: int, most_bytes: int) -> Sequence[Value] | None:
+def _computed_ahead(loop: CountedLoop, reads: Sequence[Value], threads: int) -> list[Value]:
+    """The last values of long chains that start from the `reads` and the counters, and leave most threads idle."""
+    body, depths = loop.op.body, dict.fromkeys([*loop.given, *reads], 0)
+    for node in body.nodes:
+        if isinstance(node.op, _ARITHMETIC) and all(operand in depths for operand in node.operands):
+            (value,) = node.results
+            if value not in loop.varying or 2 * value.type.size <= threads:
+                depths[value] = chain_cost(node) + max((depths[operand] for operand in node.operands), default=0)
+    return [value for value, depth in depths.items() if depth >= _LONG_CHAIN and value in loop.varying]
+
+
+def _needed(body: Graph, offered: Sequence[Value]) -> list[Value]:
+    """Those that the body still uses, if it computes none of them."""
+    cut = {value.node for value in offered}
+    rest = reachable([*(result.node for result in body.results), *body.effects], cut)
+    used = {*body.results, *(operand for node in rest for operand in node.operands)}
+    return [value for value in offered if value in used]
+
+
+def _in_chunks(loop: CountedLoop, threads: int, most_iterations: int, most_bytes: int) -> Sequence[Value] | None:
     body, count, reads = loop.op.body, len(loop.carries), _scanned_reads(loop)
-    most = min(most_iterations, loop.iterations // 2, most_bytes // max(bytes_of(reads), 1)) // 2 * 2
-    if not reads or most < _SHORTEST_CHUNK or any(isinstance(node.op, ops.While) for node in body.nodes):
+    held = _needed(body, [*reads, *_computed_ahead(loop, reads, threads)])
+    most = min(most_iterations, loop.iterations // 2, most_bytes // max(bytes_of(held), 1)) // 2 * 2
+    if not held or most < _SHORTEST_CHUNK or any(isinstance(node.op, ops.While) for node in body.nodes):
         return None
     # An even length that divides the count spares a copy of the body.
     length = next((each for each in range(most, most // 3, -2) if loop.iterations % each == 0), most)
 
     def iteration(row: Value, *given: Value) -> Sequence[Value]:
-        parameters, chunks = given[: -len(reads)], given[-len(reads) :]
-        return loop.with_values(parameters, {read: read_row(rows, row) for read, rows in zip(reads, chunks)})
+        parameters, chunks = given[: -len(held)], given[-len(held) :]
+        return loop.with_values(parameters, {value: read_row(rows, row) for value, rows in zip(held, chunks)})
 
     def one_chunk(chunk: Value, *given: Value) -> Sequence[Value]:
-        return build.counted_loop(length, iteration, *given, *(_chunk_of(r, loop, length, chunk, given) for r in reads))
+        batch = Batch(replace(loop, operands=given, iterations=length), {})
+        for index, counter in loop.counters.items():
+            steps = build.iota((length,), axes((length,))[0] * counter.step, given[index].dtype)
+            batch.give(loop.carries[index], build.apply(Fn.ADD, steps, given[index]))
+        for read in reads:
+            batch.give(read, _chunk_of(read, loop, length, chunk, given))
+        return build.counted_loop(length, iteration, *given, *map(batch.rows, held))
 
     carries = build.counted_loop(loop.iterations // length, one_chunk, *loop.operands)
     return _rest(body, loop.iterations % length, [*carries, *loop.operands[count:]])
@@ -150,7 +183,7 @@ def prefetch_inputs(graph: Graph, team: Team, tuning: Tuning, room: int) -> Grap
         if isinstance(op, ops.While) and team.threads == 1:
             found = _in_blocks(op, operands, tuning.prefetched_iterations)
         elif loop := CountedLoop.of(op, operands, MemoryBudget()):
-            found = _in_chunks(loop, tuning.chunk_iterations, min(room, _CHUNK_BYTES * team.threads))
+            found = _in_chunks(loop, team.threads, tuning.chunk_iterations, min(room, _CHUNK_BYTES * team.threads))
         return found or make(op, *operands)
 
     return rebuild(graph, rule) if team.threads == 1 else rewrite(graph, lambda _: rule)

@@ -20,7 +20,6 @@ from scheduler import Channel
 
 SAMPLE = 200_000  # elements compared of each result, evenly spaced
 BALLAST_BYTES = 32 << 20
-ROUND_SECONDS = 0.1
 IDLE_BYTES = 1 << 30
 """An allocator keeps its memory until its process ends, so a worker that has used more than this makes way."""
 
@@ -129,7 +128,7 @@ def measure(task, options, channel):
         return {"compile_s": max(cold - min(channel.seconds_of(lambda: seconds(1)) for _ in range(3)), 1e-3)}, {}
     seconds(1, read_back=True)
     with channel.alone():
-        calls = 1 if options.small else int(np.clip(ROUND_SECONDS / seconds(1), 1, 500))
+        calls = 1 if options.small else int(np.clip(options.round / seconds(1), 1, 500))
         run = statistics.median(seconds(calls, read_back=True) for _ in range(5))
     figures = {"run_ms": run * 1e3, "compile_s": max(cold - run, 1e-3)}
     if idle_bytes is not None:

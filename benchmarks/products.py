@@ -26,7 +26,8 @@ from braze.compiler import Options, compile_source
 from braze.devices import open_device
 from braze.runtime.call import placed
 
-TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "f8": jnp.float8_e4m3fn, "i8": jnp.int8}
+RESULT_TYPES = {"f8": jnp.bfloat16, "i8": jnp.int32}
 SHAPES = [
     *[(1, n, n, n) for n in (512, 1024, 2048, 4096)],
     *[(1, 8192, n, k) for n, k in ((8192, 2048), (2048, 8192), (1536, 1536), (512, 1536), (256, 256), (50257, 768))],
@@ -42,6 +43,11 @@ CASES = {
     for shape in SHAPES
     for dtype, layout in (("bf16", "nn"), ("bf16", next(_LAYOUTS)[::-1]), ("f16", "tn"), ("f32", next(_LAYOUTS)))
 }
+CASES |= {
+    f"{dtype}_nt_{'x'.join(map(str, shape))}": (dtype, "nt", shape)
+    for shape in SHAPES[1:7] + SHAPES[10:13]
+    for dtype in RESULT_TYPES
+}
 ROUND_SECONDS = 0.004
 REPEATS = 8
 """Of a product in each launch, so that the time is the GPU's and not the host's."""
@@ -52,7 +58,9 @@ def source(name):
     axes = ["bmk" if layout[0] == "n" else "bkm", "bkn" if layout[1] == "n" else "bnk"]
     sizes = {"b": batch, "m": m, "n": n, "k": k}
     operands = [jax.ShapeDtypeStruct(tuple(map(sizes.get, each)), TYPES[dtype]) for each in axes]
-    product = jax.jit(lambda a, b: jnp.einsum(f"{','.join(axes)}->bmn", a, b))
+    product = jax.jit(
+        lambda a, b: jnp.einsum(f"{','.join(axes)}->bmn", a, b, preferred_element_type=RESULT_TYPES.get(dtype))
+    )
     return product.trace(*operands).lower(lowering_platforms=("braze",)).as_text()
 
 
@@ -62,7 +70,10 @@ def both_ways(name, target):
 
 def random_arguments(executable):
     pool = np.random.default_rng(0).standard_normal(100003, np.float32)
-    return [np.resize(pool.astype(type.dtype), type.shape) for type in executable.parameters]
+    return [
+        np.resize((pool * (30 if type.dtype == np.int8 else 1)).astype(type.dtype), type.shape)
+        for type in executable.parameters
+    ]
 
 
 def microseconds(executables, device, arguments):

@@ -1,5 +1,7 @@
 """Compiles JAX functions for a device, and measures their results against float64."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -7,7 +9,28 @@ from braze.compiler import Options, compile_source
 from braze.frontend import read_module
 from braze.ir.types import is_float
 from braze.runtime.call import call
+from braze.runtime.executable.executable import Saved
 from braze.runtime.executable.thunks import LibraryThunk, sequences
+from braze.standalone.portability import fitted
+
+
+def without_warpgroups(target):
+    """One whose products use `mma.sync`, with the least shared memory that such cards have. Later GPUs run its PTX."""
+    return replace(target, architecture="sm_80", max_scratch_bytes=99 << 10, keeps_ptx=True)
+
+
+class Posing:
+    """A device that shows another target, and runs what is compiled for that."""
+
+    def __init__(self, device, target):
+        self._device, self.target = device, target
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
+
+    def load(self, executable):
+        own = self._device.target
+        return self._device.load(replace(fitted(Saved(executable, ()), own) if own.is_gpu else executable, target=own))
 
 
 def shaped(*shape, dtype=np.float32):

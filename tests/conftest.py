@@ -37,6 +37,16 @@ def device(request):
     return open_device(request.param)
 
 
+@pytest.fixture(params=["wgmma", "mma.sync"])
+def tensor_cores(request, gpu):
+    """A GPU that compiles for one of the two kinds of matrix instruction."""
+    from compiled_functions import Posing, without_warpgroups
+
+    if request.param == "wgmma" and not gpu.target.has_warpgroup_products:
+        pytest.skip("needs Hopper")
+    return Posing(gpu, gpu.target if request.param == "wgmma" else without_warpgroups(gpu.target))
+
+
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request):
     """A GPU, real or simulated."""

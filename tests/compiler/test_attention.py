@@ -14,7 +14,7 @@ from braze.cost.tuning import Tuning
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F16, F32
 
-FUSED = Tuning(chain_advantage=0)
+FUSED = Tuning(tiled_products=True)
 
 
 def check(device, function, arguments):

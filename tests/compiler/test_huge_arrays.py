@@ -138,7 +138,7 @@ def inner_product(width):
     return program
 
 
-def chain_with_side(shape):
+def shallow_product_with_side(shape):
     row, column = grid(shape)
     product = jnp.dot(data((shape[0], 16), BF16), selector(16, shape[1]), preferred_element_type=F32)
     return pair((product + data(shape)).sum(1), (element(row, column % 16) + element(row, column)).sum(1))
@@ -168,8 +168,8 @@ CASES = {
     "library operand": (inner_product(16), EVEN),
     "generated product": (outer_product(2), EVEN),
     "generated operand": (inner_product(1), EVEN),
-    "chain that stores": (outer_product(16, lambda x: abs(x - 30)), EVEN),
-    "chain that reads": (chain_with_side, ODD),
+    "shallow product that stores": (outer_product(16, lambda x: abs(x - 30)), EVEN),
+    "shallow product that reads": (shallow_product_with_side, ODD),
 }
 
 
@@ -199,10 +199,10 @@ def test_is_right_when_small_and_assembles_when_huge(name):
     assert executable.arena_bytes > 2**31
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("chain")])
-def test_a_huge_chain_assembles(name):
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("shallow")])
+def test_a_huge_product_assembles_for_older_gpus(name):
     check_executable(executable := built(name, target := resolve_target("sm_80")), target)
-    assert any("chain" in kernel.entry for kernel in executable.kernels)
+    assert any("sweep" in kernel.entry or "tiled_dot" in kernel.entry for kernel in executable.kernels)
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("sort one row", "distribute"), ("select from one row", "sort_tiles")])

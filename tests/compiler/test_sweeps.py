@@ -17,8 +17,6 @@ FORCED = Tuning(tiled_products=True)
 
 
 def swept(gpu, function, arguments, sweeps):
-    if not gpu.target.has_warpgroup_products:
-        pytest.skip("needs Hopper")
     with jax.default_matmul_precision("tensorfloat32"):
         executable = compiled(function, arguments, gpu.target, tuning=FORCED)
     names = [thunk.spec.name for thunk in leaves(executable.thunks) if isinstance(thunk, KernelThunk)]
@@ -91,8 +89,8 @@ def test_weights_that_are_no_softmax(gpu):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_other_types_and_odd_sizes(gpu, dtype):
-    check(gpu, with_gradients(attention(WEIGHTS["causal"])), inputs(45, 77, 20, 9, dtype), 4)
+def test_other_types_and_odd_sizes(tensor_cores, dtype):
+    check(tensor_cores, with_gradients(attention(WEIGHTS["causal"])), inputs(45, 77, 20, 9, dtype), 4)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(256, 256), (1, 1024)])
@@ -105,7 +103,7 @@ def test_grouped_heads(gpu, queries, keys):
 
 
 @pytest.mark.parametrize("change", ["none", "a NaN among the hidden values", "scores below the fill", "empty rows"])
-def test_hidden_tiles_are_skipped_only_if_they_add_nothing(gpu, change):
+def test_hidden_tiles_are_skipped_only_if_they_add_nothing(tensor_cores, change):
     q, k, v = inputs(384, 384, heads=1, key_heads=1)
     if change == "a NaN among the hidden values":
         v[0, -1, 0, 3] = np.nan
@@ -113,7 +111,7 @@ def test_hidden_tiles_are_skipped_only_if_they_add_nothing(gpu, change):
         q[0, 5], k[0, :6] = 300, -300
     shift = -2 if change == "empty rows" else 0
     attend = attention(lambda s: jax.nn.softmax(jnp.where(jnp.tri(384, k=shift, dtype=bool), s, -1e4)))
-    (got,), (wanted,) = swept(gpu, attend, [q, k, v], 1), in_float64(attend, [q, k, v])
+    (got,), (wanted,) = swept(tensor_cores, attend, [q, k, v], 1), in_float64(attend, [q, k, v])
     np.testing.assert_allclose(got.astype(np.float64), wanted, atol=0.03)
 
 
@@ -123,29 +121,29 @@ def test_a_row_that_is_hidden_by_infinities_is_nan(gpu):
     assert np.isnan(got[0, 0]).all() and np.isfinite(got[0, 1:]).all()
 
 
-def test_a_bias_and_a_mask_from_memory(gpu):
+def test_a_bias_and_a_mask_from_memory(tensor_cores):
     def attend(q, k, v, bias, is_real):
         return attention(lambda s: jax.nn.softmax(jnp.where(is_real, s + bias, -1e9)))(q, k, v)
 
-    check(gpu, attend, [*inputs(70, 150), normal(2, 70, 150, dtype=BF16), normal(150) > -1], 1)
+    check(tensor_cores, attend, [*inputs(70, 150), normal(2, 70, 150, dtype=BF16), normal(150) > -1], 1)
 
 
-def test_the_nearest_centre(gpu):
+def test_the_nearest_centre(tensor_cores):
     def nearest(points, centres):
         return (jnp.square(centres).sum(1) - 2 * points @ centres.T).argmin(1)
 
     arguments = [np.round(normal(*shape, spread=4)) for shape in ((100, 40), (600, 40))]
-    (got,) = swept(gpu, nearest, arguments, 1)
+    (got,) = swept(tensor_cores, nearest, arguments, 1)
     np.testing.assert_array_equal(got, nearest(*arguments))
 
 
 @pytest.mark.parametrize("outputs", [1, 10])
-def test_two_narrow_layers(gpu, outputs):
+def test_two_narrow_layers(tensor_cores, outputs):
     arguments = [normal(*shape, dtype=BF16, spread=0.3) for shape in ((200, 48), (48, 96), (96,), (96, outputs))]
-    check(gpu, lambda x, w, b, out: jnp.tanh(x @ w + b) @ out, arguments, 1)
+    check(tensor_cores, lambda x, w, b, out: jnp.tanh(x @ w + b) @ out, arguments, 1)
 
 
-def test_attention_with_a_sink(gpu):
+def test_attention_with_a_sink(tensor_cores):
     def attend(q, k, v, sink):
         def weigh(scores):
             column = jnp.broadcast_to(sink, (*scores.shape[:3], 1))
@@ -153,7 +151,7 @@ def test_attention_with_a_sink(gpu):
 
         return attention(weigh)(q, k, v)
 
-    check(gpu, with_gradients(attend), [*inputs(72, 136), normal(2, 1, 1)], 4)
+    check(tensor_cores, with_gradients(attend), [*inputs(72, 136), normal(2, 1, 1)], 4)
 
 
 @pytest.mark.parametrize("in_batch", [False, True])
@@ -183,13 +181,13 @@ def test_float32_scores_of_bfloat16_inputs(gpu, widened):
     check(gpu, with_gradients(attend), inputs(256, 256, heads=1, key_heads=1), 4)
 
 
-def test_tiles_whose_columns_are_all_hidden(gpu):
+def test_tiles_whose_columns_are_all_hidden(tensor_cores):
     def shown(x, w):
         return jnp.where(jnp.tri(1024, 256, -900, dtype=bool), x @ w, 0).astype(float).sum(1)
 
     arguments = [np.round(normal(*shape, dtype=BF16)) for shape in ((1024, 8), (8, 256))]
-    executable = compiled(shown, arguments, replace(gpu.target, cores=1), tuning=FORCED)
-    np.testing.assert_array_equal(run(replace(executable, target=gpu.target), gpu, arguments)[0], shown(*arguments))
+    executable = compiled(shown, arguments, replace(tensor_cores.target, cores=1), tuning=FORCED)
+    np.testing.assert_array_equal(run(executable, tensor_cores, arguments)[0], shown(*arguments))
 
 
 def test_scores_may_be_too_many_for_any_memory():

@@ -1,4 +1,4 @@
-"""Products on Hopper's tensor cores, with the work that their kernels take in."""
+"""Products on tensor cores, with the work that their kernels take in."""
 
 from dataclasses import replace
 
@@ -11,10 +11,11 @@ from jax import lax
 
 from braze.cost.tensor_cores import Tiling
 from braze.cost.tuning import Tuning
-from braze.ir.types import BF16, F16, F32
+from braze.ir.types import BF16, F16, F32, I8, I32, U8
 from braze.passes.contractions import direct
 from braze.plan.contractions import finishers
 from braze.runtime.executable.thunks import KernelThunk, leaves
+from braze.runtime.libraries.matmul import E4M3, E5M2
 from braze.runtime.target import H100
 
 FORCED = Tuning(tiled_products=True)
@@ -26,14 +27,12 @@ def launches(executable):
     return len(thunks), sum("tiled_dot" in thunk.spec.name or "sweep" in thunk.spec.name for thunk in thunks)
 
 
-def check(gpu, function, arguments, kernels=None, tolerance=6e-3, cores=None):
-    if not gpu.target.has_warpgroup_products:
-        pytest.skip("needs Hopper")
+def check(tensor_cores, function, arguments, kernels=None, tolerance=6e-3, cores=None):
     with jax.default_matmul_precision("tensorfloat32"):
-        executable = compiled(function, arguments, replace(gpu.target, cores=cores or gpu.target.cores), tuning=FORCED)
-    for got, wanted in zip(
-        run(replace(executable, target=gpu.target), gpu, arguments), in_float64(function, arguments), strict=True
-    ):
+        executable = compiled(
+            function, arguments, replace(tensor_cores.target, cores=cores or tensor_cores.target.cores), tuning=FORCED
+        )
+    for got, wanted in zip(run(executable, tensor_cores, arguments), in_float64(function, arguments), strict=True):
         assert error(got, wanted) < tolerance
     assert launches(executable)[1]
     assert kernels is None or launches(executable)[0] == kernels
@@ -41,37 +40,48 @@ def check(gpu, function, arguments, kernels=None, tolerance=6e-3, cores=None):
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("spelling", ["mk,kn->mn", "km,kn->mn", "mk,nk->mn", "km,nk->nm"])
-def test_every_layout(gpu, spelling, dtype):
+def test_every_layout(tensor_cores, spelling, dtype):
     sizes, (left, right) = {"m": 136, "n": 88, "k": 200}, spelling[:5].split(",")
     arguments = [normal(*map(sizes.get, axes), dtype=dtype) for axes in (left, right)]
-    check(gpu, lambda a, b: jnp.einsum(spelling, a, b), arguments, None if dtype == F32 else 1)
+    check(tensor_cores, lambda a, b: jnp.einsum(spelling, a, b), arguments, None if dtype == F32 else 1)
 
 
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k"),
     [(1, 1, 9, 3), (3, 65, 257, 17), (1, 300, 24, 64), (2, 7, 130, 129), (150, 16, 8, 16), (1, 40, 40, 4100)],
 )
-def test_odd_sizes(gpu, batch, m, n, k):
-    check(gpu, jnp.matmul, [normal(batch, m, k, dtype=BF16), normal(batch, k, n, dtype=BF16)])
+def test_odd_sizes(tensor_cores, batch, m, n, k):
+    check(tensor_cores, jnp.matmul, [normal(batch, m, k, dtype=BF16), normal(batch, k, n, dtype=BF16)])
 
 
 @pytest.mark.parametrize("cores", [2, None])
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k"), [(1, 520, 24, 1000), (3, 36, 260, 900), (2, 332, 40, 20), (1, 257, 8, 2100)]
 )
-def test_the_larger_float32_operand_of_a_weight_gradient_is_not_transposed(gpu, batch, m, n, k, cores, monkeypatch):
-    works, best = [], finishers.best_tiling
-    monkeypatch.setattr(finishers, "best_tiling", lambda work, target: works.append(work) or best(work, target))
-    monkeypatch.setattr(direct, "pass_clocks", lambda moved: 100 * moved)  # as if they were large
+def test_the_larger_float32_operand_of_a_weight_gradient_is_not_transposed(
+    tensor_cores, batch, m, n, k, cores, works, monkeypatch
+):
+    monkeypatch.setattr(direct, "pass_clocks", lambda moved, _: 100 * moved)  # as if they were large
     monkeypatch.setattr(direct, "worker_clocks", lambda _: 1e6)
     monkeypatch.setattr(direct, "direct_clocks", direct.direct_clocks.__wrapped__)
-    check(gpu, lambda x, g: x.mT @ g, [normal(batch, k, m), normal(batch, k, n)], tolerance=1e-3, cores=cores)
+    check(tensor_cores, lambda x, g: x.mT @ g, [normal(batch, k, m), normal(batch, k, n)], tolerance=1e-3, cores=cores)
     assert works[-1].turns_left
     assert works[-1].rows == max(m, n)
 
 
 def _gated(x, gate, up):
     return jax.nn.silu(x @ gate) * (x @ up)
+
+
+def _lstm_cell(x, w, b, c):
+    i, f, g, o = jnp.split(x @ w + b, 4, -1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return c, jax.nn.sigmoid(o) * jnp.tanh(c)
+
+
+def _rotated(x, w, cos, sin):
+    a, b = jnp.split((x @ w).reshape(len(x), -1, 128).astype(float), 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
 def _statistics(x, w):
@@ -89,6 +99,8 @@ FUSED = {
     "two results": (lambda x, w: (y := x @ w, jnp.tanh(y).astype(float)), [X, W], 1),
     "a gate": (_gated, [X, W, W], 1),
     "a gate in one matrix": (lambda x, w, b: jax.nn.glu(x @ w + b), [X, (72, 272), (272,)], 1),
+    "the gates of an LSTM": (_lstm_cell, [X, (72, 256), (256,), (200, 64)], 1),
+    "a rotary embedding": (_rotated, [X, (72, 256), (200, 1, 64), (200, 1, 64)], 1),
     "heads moved outwards": (lambda x, w: (x @ w).reshape(200, 3, 64).swapaxes(0, 1) * 2, [X, (72, 192)], 1),
     "sums down columns": (_statistics, [X, W], 3),
     "maxima along rows": (lambda x, w: (x @ w).max(1), [(200, 264), (264, 328)], 2),
@@ -104,61 +116,126 @@ FUSED = {
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_the_work_around_a_product_is_in_its_kernel(gpu, name):
+def test_the_work_around_a_product_is_in_its_kernel(tensor_cores, name):
     function, shapes, kernels = FUSED[name]
     arguments = [normal(*shape, dtype=BF16, mean=index / 16, spread=0.5) for index, shape in enumerate(shapes)]
-    check(gpu, function, arguments, kernels, 1e-2)
+    check(tensor_cores, function, arguments, kernels, 1e-2)
 
 
 @pytest.mark.parametrize("name", ["bias, gelu and residual", "a gate", "sums down columns"])
 @pytest.mark.parametrize("cores", [1, 3])
-def test_every_tiling(gpu, name, cores, monkeypatch):
+def test_every_tiling(tensor_cores, name, cores, monkeypatch):
     function, shapes, _ = FUSED[name]
     arguments = [normal(*shape, dtype=BF16, spread=0.5) for shape in shapes]
     tilings = [Tiling(2, 128, 64, 0, 1, alternates=True), Tiling(2, 64, 64, 0, 1), Tiling(1, 64, 64, 0, 2)]
     for tiling in tilings:
+        tiling = tiling._replace(on_hopper=tensor_cores.target.has_warpgroup_products)
         monkeypatch.setattr(finishers, "best_tiling", lambda *_, tiling=tiling: (0, tiling))
-        check(gpu, function, arguments, tolerance=1e-2, cores=cores)
+        check(tensor_cores, function, arguments, tolerance=1e-2, cores=cores)
 
 
-def test_a_paged_operand_is_read_in_place(gpu):
+@pytest.fixture
+def works(monkeypatch):
+    """What each kernel on tensor cores is planned for."""
+    found, best = [], finishers.best_tiling
+    monkeypatch.setattr(finishers, "best_tiling", lambda work, target: found.append(work) or best(work, target))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "tiling"),
+    [
+        (BF16, (1, 650, 72), Tiling(2, 256, 64, 0, 1)),
+        (F32, (2, 333, 40), Tiling(2, 128, 32, 0, 1)),
+        (F16, (1, 456, 64), Tiling(1, 192, 64, 0, 1)),
+        (F32, (1, 384, 64), Tiling(2, 64, 32, 0, 1, alternates=True)),
+    ],
+)
+def test_a_symmetric_result_is_mirrored(tensor_cores, works, dtype, shape, tiling, monkeypatch):
+    def steps(x, other):
+        gram = x @ x.mT
+        return gram + other, (0.5 * gram + gram @ gram) @ x
+
+    arguments = [normal(*each, dtype=dtype, spread=0.2) for each in (shape, (shape[1], shape[1]))]
+    monkeypatch.setattr(
+        direct, "direct_clocks", lambda work, _: (1e6 * (sum(work.computed) + work.turns_left - work.is_symmetric), 1)
+    )
+    tiling = tiling._replace(on_hopper=tensor_cores.target.has_warpgroup_products)
+    monkeypatch.setattr(finishers, "best_tiling", lambda work, _: works.append(work) or (0, tiling))
+    check(tensor_cores, steps, arguments, cores=2)
+    assert sum(work.is_symmetric for work in works) == 2
+
+
+def test_a_symmetric_product_is_cut_along_a_long_sum(tensor_cores, works, monkeypatch):
+    monkeypatch.setattr(direct, "direct_clocks", lambda work, _: (1e6 - 1e5 * work.is_symmetric, 3))
+    check(tensor_cores, lambda x: x.T @ x, [normal(700, 264, dtype=BF16)], 2)
+    assert works[0].is_symmetric and works[0].bounded
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "result", "shape"),
+    [
+        (I8, I8, I32, (130, 264, 300)),
+        (U8, U8, I32, (9, 40, 4100)),
+        (E4M3, E4M3, BF16, (130, 264, 300)),
+        (E5M2, E4M3, F32, (70, 192, 1030)),
+        (E4M3, E5M2, F16, (200, 24, 16)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("cores", [1, 132])
+def test_bytes_are_multiplied_as_they_are(gpu, works, left, right, result, shape, cores):
+    def scaled(x, w, rows):
+        return lax.dot(x, w, preferred_element_type=result) * rows
+
+    if not gpu.target.has_warpgroup_products:
+        pytest.skip("needs Hopper")
+    (m, n, k), rng, most = shape, np.random.default_rng(0), 128 if result == I32 else 3
+    x, w = (rng.integers(-most, most, size).astype(dtype) for size, dtype in (((m, k), left), ((k, n), right)))
+    arguments = x, w, 2 ** rng.integers(0, 3, (m, 1)).astype(result)
+    (got,) = run(compiled(scaled, arguments, replace(gpu.target, cores=cores), tuning=FORCED), gpu, arguments)
+    np.testing.assert_array_equal(got, (x.astype(float) @ w.astype(float)).astype(result) * arguments[2])
+    assert [work.itemsize for work in works] == [1]
+
+
+def test_a_paged_operand_is_read_in_place(tensor_cores):
     pages, table = normal(40, 16, 64, dtype=BF16), np.random.default_rng(0).integers(0, 40, (2, 11), np.int32)
 
     def scores(x, pages, table):
         return jnp.einsum("bmd,bnd->bmn", x, pages.at[table].get(mode="clip").reshape(2, -1, 64))
 
-    check(gpu, scores, [normal(2, 24, 64, dtype=BF16), pages, table], 1)
+    check(tensor_cores, scores, [normal(2, 24, 64, dtype=BF16), pages, table], 1)
 
 
 @pytest.fixture
 def without_copies(monkeypatch):
     """At these sizes a copy of an operand would be quicker than the kernel's workers are."""
-    monkeypatch.setattr(direct, "pass_clocks", lambda _: 1e9)
+    monkeypatch.setattr(direct, "pass_clocks", lambda *_: 1e9)
 
 
 @pytest.mark.usefixtures("without_copies")
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-def test_workers_transpose_and_align_operands(gpu, dtype):
-    check(gpu, lambda a, b: a.T @ b, [normal(203, 135, dtype=dtype), normal(203, 77, dtype=dtype)], 1)
+def test_workers_transpose_and_align_operands(tensor_cores, dtype):
+    check(tensor_cores, lambda a, b: a.T @ b, [normal(203, 135, dtype=dtype), normal(203, 77, dtype=dtype)], 1)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.usefixtures("without_copies")
-def test_quantised_weights_are_converted_as_they_are_loaded(gpu, transposed):
+def test_quantised_weights_are_converted_as_they_are_loaded(tensor_cores, transposed):
     weights = np.random.default_rng(0).integers(-128, 128, (384, 264), np.int8)
 
     def product(x, w, scales):
         w = (w.astype(x.dtype).reshape(3, 128, -1) * scales).reshape(w.shape)
         return x[:, :264] @ w.T if transposed else x @ w
 
-    check(gpu, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1)
+    check(tensor_cores, product, [normal(20, 384, dtype=BF16), weights, normal(3, 1, 264, dtype=BF16)], 1)
 
 
-def test_a_carry_is_replaced_in_place(gpu):
+def test_a_carry_is_replaced_in_place(tensor_cores):
     def layers(x, h, w):
         return lax.scan(lambda h, w: (h + jnp.tanh(x @ w), None), h, w)[0]
 
-    check(gpu, layers, [normal(*shape, dtype=BF16) for shape in (X, (200, 328), (5, *W))], tolerance=1e-2)
+    check(tensor_cores, layers, [normal(*shape, dtype=BF16) for shape in (X, (200, 328), (5, *W))], tolerance=1e-2)
 
 
 @pytest.mark.parametrize("name", ["bias, gelu and residual", "a gate", "sums down columns"])

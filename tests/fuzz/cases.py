@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from compiled_functions import Posing, without_warpgroups
 from imported_programs import lowered
 
 from braze.compiler import Options
@@ -18,7 +19,6 @@ from braze.ir.graph import Module
 from braze.ir.printer import to_text
 from braze.ir.verify import verify
 from braze.passes.library import LibraryOp
-from braze.plan.chains.ops import ChainPass
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels.launches import launches_in
@@ -51,12 +51,14 @@ class Case:
     module: Module
     options: Options
     cores: int | None
+    has_warpgroups: bool = True
 
     def __repr__(self):
         usual, tuning = vars(Options().tuning), vars(self.options.tuning)
         settings = vars(self.options) | {"tuning": {name: now for name, now in tuning.items() if now != usual[name]}}
         return (
-            f"{self.kind}, cores={self.cores}, aliases={self.module.aliases}, {settings}\n{to_text(self.module.graph)}"
+            f"{self.kind}, cores={self.cores}, warpgroups={self.has_warpgroups}, aliases={self.module.aliases}, "
+            f"{settings}\n{to_text(self.module.graph)}"
         )
 
 
@@ -75,12 +77,14 @@ def draw_case(source, kind=None):
     else:  # XLA does not keep the sign of a zero
         program = draw_program(rng, motif=motif, signed_zeros=kind == "graph")
     graph = read_module(lowered(program.function, *program.arrays)).graph if kind == "stock JAX" else program.graph
-    return Case(kind, program, module_of(graph, rng if donates else None), options, cores)
+    module, has_warpgroups = module_of(graph, rng if donates else None), rng.random() < 0.7
+    return Case(kind, program, module, options, cores, has_warpgroups or not options.tuning.tiled_products)
 
 
 def compile_case(case, target):
     """The executable, and the kinds of kernel and call in it. A small program takes the short way, as from JAX."""
     target = replace(target, cores=case.cores or target.cores)
+    target = without_warpgroups(target) if target.is_gpu and not case.has_warpgroups else target
     empty_cache = Kernels(Store(Path(), limit=0), target)
     if executable := target.is_gpu and compile_small(case.module, target, case.options, empty_cache):
         return executable, {"generic kernel"}
@@ -101,7 +105,7 @@ def check_case(case, device):
             )
 
     executable, reached = compile_case(case, device.target)
-    program = device.load(replace(executable, target=device.target))
+    program = Posing(device, executable.target).load(executable)
 
     placed = {id(array): DeviceArray.holding(device, array) for array in arrays}
     runs = 2 if device.target.device == "cuda" else 1  # the second replays a graph, on an arena that is not fresh
@@ -136,11 +140,9 @@ def _reached(actions):
         elif isinstance(step, ContractionStep):
             kind = "sweep" if step.schedule.work.transients else "tiled product"
             yield from (f"{kind} with {name}" for name, holds in _contraction_features(step).items() if holds)
-        elif isinstance(op := step.node.op, ChainPass):
-            yield from (f"chain: {type(end).__name__}" for end in op.consumers.ends)
         elif isinstance(step, RowStep):
-            yield f"rows: {type(op).__name__}"
-        elif isinstance(op, LibraryOp):
+            yield f"rows: {type(step.node.op).__name__}"
+        elif isinstance(op := step.node.op, LibraryOp):
             yield f"library: {type(op.call).__name__}"
             yield from _library_features(op.call)
         else:
@@ -165,6 +167,9 @@ def _contraction_features(step):
         "alternating consumers": tiling.alternates,
         "workers": tiling.workers,
         "bounds": work.bounded,
+        "mma.sync": not tiling.on_hopper,
+        "a symmetric result": work.is_symmetric,
+        "bytes": work.itemsize == 1,
     }
 
 

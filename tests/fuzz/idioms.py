@@ -415,7 +415,7 @@ INEXACT_WEIGHTS = {attention: 1, named_attention: 1, long_variance: 0.3, gelu: 0
 """These add only results."""
 FAVOURED_BY = {
     convolution: {"generate_products": [False, False, None]},
-    attention: {"generate_products": [False, None, None], "tiled_products": [None, True], "chain_advantage": [0.0]},
+    attention: {"generate_products": [False, None, None], "tiled_products": [None, True]},
     named_attention: {"generate_products": [False, False, None]},
     iteration: {"loop_scope": ["grid", "grid", "cluster", None], "fuse": [True]},
     gelu: {"generate_products": [False]},

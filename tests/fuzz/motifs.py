@@ -24,7 +24,7 @@ def product(pool, left, right_shape, dtype):
     return pool.add(make(ops.Dot(dtype, precision), left, right)[0], bound)
 
 
-def chain(pool):
+def shallow_product(pool):
     """A product that tensor cores map and then reduce, multiply again or store. On `host` it is a generated one."""
     rng, dtype = pool.rng, pool.rng.choice([BF16, BF16, F16, F32])
     batch, m, k = rng.choice([1, 1, 1, 2, 3]), rng.choice([16, 5, 17, 33, 70]), rng.choice([16, 3, 8, 20, 64, 67])
@@ -51,6 +51,13 @@ def tiled_product(pool):
     k = rng.choice([264, 8, 67, 1100, 2048] if batch * m < 200 else [264, 8, 67]) if pool.depth == 0 else 8
     left = pool.converted(pool.operand((batch, m, k), rng.choice([dtype, dtype, I8])), dtype)
     x, *others = (product(pool, left, (batch, k, n), F32) for _ in range(rng.choice([1, 1, 2])))
+    if m > 128 and pool.chance(0.5):
+        (gram,) = make(ops.Dot(F32), left := pool.limited(left, 12), moves.transpose(left, (0, 2, 1)))
+        x, others, n = pool.add(gram, 144 * k), [], m
+    elif pool.chance(0.25):
+        operands = (pool.limited(each, 2) for each in (left, pool.operand((batch, k, n), dtype)))
+        (x,) = make(ops.Dot(F32), *(build.convert(each, rng.choice([E4M3, E5M2])) for each in operands))
+        pool.add(x, 4 * k)
     x = combine(pool, x, others[0] if others else pool.like(x.shape, x.dtype))
     if pool.chance(0.4):  # Steps then see groups of rows and of columns.
         rows, columns = (math.gcd(extent, rng.choice([1, 2, 3, 16, 64])) for extent in (m, n))
@@ -237,8 +244,8 @@ def rows_and_columns(pool):
     pool.kept += [y] * pool.chance(0.6)
 
 
-WEIGHTS = {window: 1, prologue: 1, records: 1, twins: 1.5, rows_and_columns: 1, histogram: 1, long_rows: 2, chain: 3}
-WEIGHTS |= {layer: 2, random_bits: 0.7, tiled_product: 2, masked_scores: 1} | idioms.WEIGHTS
+WEIGHTS = {window: 1, prologue: 1, records: 1, twins: 1.5, rows_and_columns: 1, histogram: 1, long_rows: 2}
+WEIGHTS |= {shallow_product: 3, layer: 2, random_bits: 0.7, tiled_product: 2, masked_scores: 1} | idioms.WEIGHTS
 OUTERMOST_WEIGHTS = WEIGHTS | idioms.INEXACT_WEIGHTS | {layer: 6, tiled_product: 4, masked_scores: 4, long_rows: 4}
 """The motifs that have many variants are drawn more often, so that a few thousand programs reach every one."""
 FAVOURED_BY = {
@@ -246,7 +253,7 @@ FAVOURED_BY = {
     twins: {"fewest_joined": [2]},
     rows_and_columns: {"smallest_column_reduced_domain": [0], "longest_column_reduced_row": [8192], "max_stages": [48]},
     histogram: {"most_ordered_updates": [0], "deterministic": [False, True]},
-    chain: {"chain_advantage": [0.0], "generate_products": [None]},
+    shallow_product: {"tiled_products": [True], "generate_products": [None]},
     tiled_product: {"tiled_products": [True], "generate_products": [None]},
     masked_scores: {"tiled_products": [True], "generate_products": [None]},
     layer: {"generate_products": [False]},

@@ -12,7 +12,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from compiled_functions import module_of
+from compiled_functions import Posing, module_of, without_warpgroups
 
 from braze import passes
 from braze.compiler import Options, pipeline
@@ -48,7 +48,7 @@ class RealCase:
     """Such a program is only planned, for the memory rule."""
     cores: int | None
     """Few cores give each thread a long share even of a small array."""
-    forces_chains: bool
+    forces_tensor_cores: bool
     arguments: list[Argument]
     function: Callable = field(repr=False)
 
@@ -57,7 +57,10 @@ class RealCase:
         return module_of(self.function, [each.type for each in self.arguments])
 
     def _setting(self, target, rewrites):
-        tuning = Tuning(chain_advantage=0.0, tiled_products=self.seed % 3 > 0) if self.forces_chains else Tuning()
+        tuning = Tuning(tiled_products=self.forces_tensor_cores or None)
+        target = (
+            without_warpgroups(target) if tuning.tiled_products and target.is_gpu and self.seed % 3 == 0 else target
+        )
         cores = self.cores or (target.cores if target.is_gpu else _HOST_CORES)
         return replace(target, cores=cores), Options(algorithm_rewrites=rewrites, tuning=tuning)
 
@@ -66,7 +69,7 @@ class RealCase:
         planned_for, options = self._setting(target, rewrites)
         kernels = kernels_for(Store.from_environment(), planned_for)
         made = pipeline.compilation_of(self.module, planned_for, options, kernels)
-        return replace(made.executable, target=target), made.graph
+        return made.executable, made.graph
 
     def plain_graph(self, target):
         return pipeline.optimise(self.module.graph, *self._setting(target, rewrites=False))
@@ -75,14 +78,14 @@ class RealCase:
 def draw_real_case(seed, family=None):
     rng, families = Decisions.of(seed), {each.__name__: each for each in FAMILIES}
     drawn, dtype, is_huge = rng.weighted(FAMILIES).__name__, rng.weighted(TYPES), rng.random() < 0.15
-    cores, forces_chains = None if is_huge else rng.choice([None, 2]), not is_huge and rng.random() < 0.6
+    cores, forces_tensor_cores = None if is_huge else rng.choice([None, 2]), not is_huge and rng.random() < 0.6
     function, arguments = families[family or drawn](rng, dtype, lambda *sizes: rng.choice(sizes[is_huge]))
 
     def traced(*arrays):
         with jax.default_matmul_precision("highest" if dtype == F32 else "default"):  # TF32 is no rewrite
             return function(*arrays)
 
-    return RealCase(seed, family or drawn, is_huge, cores, forces_chains, arguments, traced)
+    return RealCase(seed, family or drawn, is_huge, cores, forces_tensor_cores, arguments, traced)
 
 
 def check_real_case(case, device):
@@ -105,9 +108,9 @@ def _check_memory(case, target):
 
 def _check_error(case, device):
     executable, graph = case.compiled(device.target, rewrites=True)
-    programs = [device.load(executable)] * 2
+    programs = [Posing(device, executable.target).load(executable)] * 2
     if graph != case.plain_graph(device.target):
-        programs[1] = device.load(case.compiled(device.target, rewrites=False)[0])
+        programs[1] = Posing(device, executable.target).load(case.compiled(device.target, rewrites=False)[0])
     stock, rng = jax.jit(case.function, compiler_options=_XLA_OPTIONS), np.random.default_rng(case.seed)
     squares, reached = 0.0, set()
     for sample in range(_MOST_SAMPLES):

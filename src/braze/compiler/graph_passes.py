@@ -14,6 +14,7 @@ from braze.passes.attention.lower import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
 from braze.passes.contractions.direct import tile_products
+from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops.sums import wider_types
@@ -33,7 +34,6 @@ from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
 from braze.passes.variance import one_pass_variance
-from braze.plan.chains.lower import lower_chains
 from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.resident_products import generate_resident_products
 from braze.runtime.target import Target
@@ -83,10 +83,6 @@ def _lighten_loops(graph: Graph, s: Setting) -> Graph:
     return passes.lighten_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
 
 
-def _lower_chains(graph: Graph, s: Setting) -> Graph:
-    return lower_chains(graph, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else graph
-
-
 def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
     def finish(trial: Graph) -> Graph:
         later = [each.run for each in PASSES].index(_generate_resident_products) + 1
@@ -122,12 +118,12 @@ PASSES = (
     Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
+    Pass("product-pieces", lambda g, s: split_into_pieces(g, s.target, s.tuning) if s.generate is None else g),
     Pass("resident-products", _generate_resident_products),
     Pass(
         "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
     ),
     Pass("tiled-products", lambda g, s: tile_products(g, s.target, s.tuning) if s.generate is None else g),
-    Pass("chains", _lower_chains),
     Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),
     Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),

@@ -1,4 +1,4 @@
-"""Chooses the tiling of a kernel on Hopper's tensor cores: which tilings fit, and how many clocks each would take."""
+"""Chooses the tiling of a kernel on tensor cores: which tilings fit, and how many clocks each would take."""
 
 import itertools
 import math
@@ -21,11 +21,39 @@ SLAB_BYTES = WARP_ROWS * (LINE_BYTES + 32)
 BARRIER_BYTES = 512
 LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
-_MEMORY_BYTES_PER_CLOCK, _CORE_BYTES_PER_CLOCK = 1900, 82
+PROMOTED_COLUMNS = 128
+"""The most columns of float8 products whose sums over one step are kept apart, before they join the totals."""
+
+_CORE_BYTES_PER_CLOCK = 82
 _LATENCY, _START, _TURNING = 800, 3500, 300
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024
 """The shared memory that the driver keeps for each block."""
+
+
+class _Rates(NamedTuple):
+    """For each clock. Those of products are a multiprocessor's multiplications of 16-bit floats."""
+
+    generated: int
+    library: int
+    memory_bytes: int
+
+
+_RATES = {
+    80: _Rates(1024, 1024, 1300),
+    86: _Rates(512, 512, 350),
+    89: _Rates(512, 512, 250),
+    90: _Rates(2048, 2048, 1900),
+    100: _Rates(1024, 4096, 4000),
+    120: _Rates(512, 512, 700),
+}
+"""Only Hopper's are measured. The others are from the data sheets of the cards that the targets stand for."""
+_WARP_EFFICIENCY, _LIBRARY_EFFICIENCY = 0.6, 0.85
+"""The share of its rate that `mma.sync` is taken to reach, and that cuBLASLt is."""
+
+
+def _rates(target: Target) -> _Rates:
+    return _RATES[max(capability for capability in _RATES if capability <= target.capability)]
 
 
 class Finishing(NamedTuple):
@@ -61,6 +89,10 @@ class Work(NamedTuple):
     turns_left: bool = False
     """Whether the left operand is contiguous along its rows and of TF32, which `wgmma` takes so only from registers."""
     bounded: bool = False
+    promotes: bool = False
+    """Whether each step's sums are made apart and then added to the totals, as float8 needs for its accuracy."""
+    is_symmetric: bool = False
+    """Whether it leaves out the tiles above the diagonal, and finishes the others twice."""
     finishing: Finishing = Finishing()
 
 
@@ -77,6 +109,7 @@ class Tiling(NamedTuple):
     """The blocks on each multiprocessor."""
     alternates: bool = False
     """Whether the consumers take whole tiles in turn, so that one multiplies while the other finishes (ping-pong)."""
+    on_hopper: bool = True
 
     @property
     def rows(self) -> int:
@@ -90,7 +123,7 @@ class Tiling(NamedTuple):
     @property
     def reallocates(self) -> bool:
         """Whether one warpgroup holds all the other roles, and gives its registers to the consumers."""
-        return self.consumers == 2 and self.workers <= 2 * WARP
+        return self.on_hopper and self.consumers == 2 and self.workers <= 2 * WARP
 
     @property
     def threads(self) -> int:
@@ -111,11 +144,23 @@ class Tiling(NamedTuple):
         """How many tiles lie along the batch, the rows and the columns."""
         return work.batch, ceil_div(work.rows, self.rows), ceil_div(max(work.widths, default=1), self.columns)
 
+    def tile_count(self, work: Work) -> int:
+        batch, rows, columns = self.tiles(work)
+        above_diagonal = self.columns // self.rows * columns * (columns - 1) // 2
+        return batch * (rows * columns - work.is_symmetric * above_diagonal)
+
     def blocks(self, work: Work, target: Target) -> int:
-        return min(math.prod(self.tiles(work)), self.resident * target.cores)
+        return min(self.tile_count(work), self.resident * target.cores)
+
+    def promoted_columns(self, work: Work) -> int:
+        """The columns of a float8 product that are summed apart at a time."""
+        width = self.width(work.widths[0]) if work.promotes else 0
+        return width // 2 if width > PROMOTED_COLUMNS else width
 
     def accumulators(self, work: Work) -> int:
-        return (sum(map(self.width, work.widths)) + len(work.transients) * self.depth) // 2
+        return (
+            sum(map(self.width, work.widths)) + len(work.transients) * self.depth + self.promoted_columns(work)
+        ) // 2
 
     def ring_bytes(self, target: Target) -> int:
         """The shared memory that is left for operands."""
@@ -150,15 +195,18 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
     for consumers, most, depth, workers, resident in itertools.product(
         (2, 1), columns, sorted(depths), crews, (1, 2, 3)
     ):
-        tiling = Tiling(consumers, most, depth, workers, resident)
+        tiling = Tiling(consumers, most, depth, workers, resident, on_hopper=target.has_warpgroup_products)
         if (
             (resident == 1 or (resident * tiling.threads <= 16 * WARP and (resident < 3 or work.transients)))
-            and not (work.bounded and depth > GRANULE)
+            and not ((work.bounded or work.promotes) and depth > GRANULE)
+            and not (work.is_symmetric and most % tiling.rows)
             and spare_registers(work, tiling) >= -_SPARE_REGISTERS // 2
             and _slots(work, tiling, target) >= 2
         ):
             yield tiling
-            if tiling.reallocates and not (work.transients or work.bounded or work.turns_left or workers):
+            if tiling.reallocates and not (
+                work.transients or work.bounded or work.turns_left or work.promotes or workers
+            ):
                 yield tiling._replace(alternates=True)
 
 
@@ -167,11 +215,14 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
     widths, groups = [tiling.width(width) for width in work.widths], tiling.rows // WARPGROUP_ROWS * tiling.resident
 
     def multiplying(columns: int, depth: int) -> float:
-        """A narrow product waits for its left operand's bytes."""
-        return max(columns / 2, 16 + columns / 4) * ceil_div(depth * work.itemsize, 32)
+        """A narrow product waits for its left operand's bytes. With `mma.sync` each warp loads the right one too."""
+        arithmetic, slices = columns * 1024 / _rates(target).generated, ceil_div(depth * work.itemsize, 32)
+        if tiling.on_hopper:
+            return max(arithmetic, 16 + columns / 4) * slices
+        return max(arithmetic / _WARP_EFFICIENCY, 16 + columns) * slices
 
     tensor = sum(multiplying(width, min(tiling.depth, work.depth)) for width in widths)
-    tensor += work.split_widths / 2 * tiling.depth / 16
+    tensor += multiplying(work.split_widths, tiling.depth) if work.split_widths else 0
     tensor += sum(multiplying(tiling.depth, depth) for depth in work.transients)
     left, right = sum(work.transients) or min(tiling.rows, work.rows), sum(map(min, widths, work.widths))
     loaded = left + right
@@ -181,8 +232,8 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
         vectors = [lines * tiling.depth * work.itemsize / 16 for lines in (tiling.rows, sum(widths))]
         batches = math.ceil(sum(itertools.compress(vectors, work.computed)) / (8 * tiling.workers))
         waiting = _LATENCY * batches + tiling.resident * sum(map(operator.mul, vectors, work.computed))
-    if not work.transients:  # A warpgroup that turns its operand does not multiply meanwhile.
-        turning = _TURNING * work.turns_left
+    if not work.transients:  # A warpgroup that turns its operand, or promotes its sums, does not multiply meanwhile.
+        turning = _TURNING * work.turns_left + (_TURNING / 2 + sum(widths)) * work.promotes
         return max(groups * (tensor + turning / 8), tensor + turning, feeding, waiting) + 30
     # A warpgroup of a sweep either multiplies or computes, so it takes a second one to do both at once.
     computing = tiling.depth / 2 * (work.cost + 2) + sum(widths) / 2
@@ -197,12 +248,12 @@ def _timed_steps(step: Work, target: Target) -> list[tuple[Tiling, float]]:
 
 
 def _clocks(work: Work, tiling: Tiling, step_clocks: float, target: Target) -> float:
-    tiles, size = math.prod(tiling.tiles(work)), work.itemsize
+    tiles, size = tiling.tile_count(work), work.itemsize
     steps = ceil_div(work.depth, tiling.depth) * step_clocks
     elements = (
         sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + 4 * max(-spare_registers(work, tiling), 0))
     )
-    finishing = _LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.rows > WARPGROUP_ROWS))
+    finishing = (_LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.rows > WARPGROUP_ROWS))) * (1 + work.is_symmetric)
     turns = ceil_div(tiles, tiling.resident * target.cores)
     if tiling.alternates:
         busy = steps + finishing + (turns - 1) * max(steps + finishing / 16, (steps + 1.3 * finishing) / 2)
@@ -211,7 +262,7 @@ def _clocks(work: Work, tiling: Tiling, step_clocks: float, target: Target) -> f
     streamed = sum(work.widths + work.transients)
     moved = work.depth * (streamed + work.rows * (not work.transients)) + work.rows * streamed
     extra = work.rows * sum(work.widths) * work.finishing.moved_bytes
-    memory = work.batch * (moved * size + extra) / _MEMORY_BYTES_PER_CLOCK
+    memory = work.batch * (moved * size + extra) / _rates(target).memory_bytes
     return _START + max(busy, memory) + min(busy, memory) / 16
 
 
@@ -225,6 +276,13 @@ def best_tiling(work: Work, target: Target) -> tuple[float, Tiling] | None:
     return min(options, key=lambda option: option[0], default=None)
 
 
-def pass_clocks(moved_bytes: float) -> float:
+def pass_clocks(moved_bytes: float, target: Target) -> float:
     """The time of a kernel that only streams memory. Its start overlaps with the end of the one before."""
-    return _START / 2 + moved_bytes / _MEMORY_BYTES_PER_CLOCK
+    return _START / 2 + moved_bytes / _rates(target).memory_bytes
+
+
+def library_clocks(work: Work, target: Target) -> float:
+    """The time of a product in cuBLASLt, if its operands are aligned."""
+    (columns,), rate = work.widths, _rates(target).library * 2 / work.itemsize * target.cores * _LIBRARY_EFFICIENCY
+    moved = work.batch * (work.depth * (work.rows + columns) + work.rows * columns) * work.itemsize
+    return _START + max(work.batch * work.rows * columns * work.depth / rate, moved / _rates(target).memory_bytes)

@@ -110,16 +110,9 @@ class Tuning:
     most_consumed_cost: int = 96
     """A scan or a sort applies maps up to this cost to its results before it stores them."""
     tiled_products: bool | None = None
-    """Whether products and sweeps run on Hopper's tensor cores wherever they can, or nowhere. None: where that pays."""
+    """Whether products and sweeps run on tensor cores wherever they can, or nowhere. None: where that pays."""
     finisher_cost: int = 160
     """The most work for each element that follows a product in its kernel."""
-    chain_advantage: float = 1.25
-    """How many times as fast passes over a product must seem as storing it. With zero, all that can run are made."""
-    chain_warps: tuple[int, ...] = (4, 8)
-    chain_blocks: tuple[int, ...] = (4, 2, 1)
-    """How many blocks of 16 rows a warp may keep in registers."""
-    chain_thread_bytes: tuple[int, ...] = (128, 64, 32)
-    """The choices for how many bytes of the next tile a thread prefetches into registers."""
     loop_scope: Literal["graph", "thread", "warp", "block", "cluster", "grid"] | None = None
     """Run loops at this scope wherever that is possible, rather than at the one that seems best."""
     team_threads: int | None = None

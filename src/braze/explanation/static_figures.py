@@ -106,9 +106,8 @@ class Describer:
             step.bytes = sum(map(work.kernel_bytes, joined))
         if isinstance(planned, KernelStep | RecordStep):
             step.operations = sum(map(work.kernel_operations, joined))
-            products = [each.operands[0].dtype for each in instructions if isinstance(each.op, ir.Mma)]
             widest = F64 if any(value.dtype == F64 for value in planned.writes) else F32
-            step.unit = work.unit_for(products[0] if products else widest, bool(products))
+            step.unit = work.unit_for(widest, False)
 
 
 def _sources(row: Row) -> set[Source]:
@@ -128,7 +127,7 @@ def _lines(sources: set[Source]) -> list[str]:
 def _scope(instruction: ir.Instruction) -> Scope:
     if isinstance(instruction.op, ir.Barrier):
         return instruction.op.scope
-    return Scope.WARP if isinstance(instruction.op, ir.Shuffle | ir.Ballot | ir.Mma) else Scope.THREAD
+    return Scope.WARP if isinstance(instruction.op, ir.Shuffle | ir.Ballot) else Scope.THREAD
 
 
 def _describe_control(step: Step, placed: Placed) -> None:

@@ -17,7 +17,6 @@ from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.in_registers import InRegisters
 from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, RowOp, ScanOp, StagedOp
-from braze.plan.chains.ops import ChainPass
 from braze.plan.fusion.partials import is_partial
 from braze.plan.fusion.partition import storage
 from braze.plan.kernels.persistent import TeamStep
@@ -34,7 +33,6 @@ _KINDS = {
     Substitute: "a triangular solve",
     TransformLines: "a Fourier transform",
     InRegisters: "a factorisation",
-    ChainPass: "a product fused with its consumers",
     Contraction: "a product on tensor cores",
     RowOp: "a stage with its own tiling",
     LibraryOp: "a library call",

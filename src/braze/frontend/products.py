@@ -8,6 +8,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.types import BF16, BOOL, F32, F64, I8, I32, U8, DType, component_type, is_float, is_narrow_float
 from braze.jax_compat.mlir import stablehlo
+from braze.runtime.libraries.matmul import FLOAT8
 
 
 def stated_precision(op: Instruction) -> ops.Precision:
@@ -57,6 +58,8 @@ def _real_product(op: Instruction, left: Value, right: Value, result: DType) -> 
             for operand, name in zip((left, right), names)
         )
         accumulated = F64 if str(algorithm.accumulation_type) == "f64" else F32 if result == F64 else result
+    if left.dtype in FLOAT8 and right.dtype in FLOAT8 and accumulated != F64:  # Tensor cores take any pair of these.
+        return build.convert(make(ops.Dot(product_type(left.dtype, accumulated)), left, right)[0], result)
     common = operand_type(left.dtype, right.dtype, accumulated)
     dot = ops.Dot(product_type(common, accumulated), precision if common == F32 else "default")
     return build.convert(make(dot, build.convert(left, common), build.convert(right, common))[0], result)

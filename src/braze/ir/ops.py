@@ -254,7 +254,7 @@ class Sort(Op):
 
 @dataclass(frozen=True)
 class Dot(Op):
-    """[batch, m, k] times [batch, k, n], of one element type. Floats accumulate in at least float32."""
+    """[batch, m, k] times [batch, k, n], of one element type or two of float8. Sums have at least float32."""
 
     dtype: DType
     precision: Precision = "default"
@@ -262,7 +262,12 @@ class Dot(Op):
     def result_types(self, operands: Types) -> Results:
         left, right = operands
         fit = len(left.shape) == len(right.shape) == 3 and left.shape[::2] == right.shape[:2]
-        require(fit and left.dtype == right.dtype, self, "the operands do not multiply", operands)
+        require(
+            fit and (left.dtype == right.dtype or left.dtype.itemsize == right.dtype.itemsize == 1),
+            self,
+            "the operands do not multiply",
+            operands,
+        )
         return (TensorType((*left.shape[:2], right.shape[2]), self.dtype),)
 
 

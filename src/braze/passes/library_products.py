@@ -13,7 +13,7 @@ from braze.passes.library import LibraryOp, permits_tf32
 from braze.passes.matrices import as_byte_matrices, as_matrices, dense_layout
 from braze.passes.patterns import as_view
 from braze.passes.scales import Unscaled, joint_scale, without_power_of_two
-from braze.runtime.libraries.matmul import BYTE_PRODUCT_UNIT, E4M3, Matmul
+from braze.runtime.libraries.matmul import BYTE_PRODUCT_UNIT, E4M3, FLOAT8, Matmul
 from braze.runtime.target import Target
 
 SKINNY = 4
@@ -70,7 +70,8 @@ def _float8_epilogue(node: Node, graph: Graph, target: Target, rewrites: bool) -
     assert isinstance(node.op, ops.Dot)
     (_, _, n, k), product = dimensions(node), node.results[0]
     suits = target.capability >= _FLOAT8_CAPABILITY and n % BYTE_PRODUCT_UNIT == k % BYTE_PRODUCT_UNIT == 0
-    if not suits or node.operands[0].dtype != E4M3:
+    dtypes = {operand.dtype for operand in node.operands}
+    if not suits or E4M3 not in dtypes or not dtypes.issubset(FLOAT8):
         return None
     epilogue = rescaled(reordered(product, graph), graph) if rewrites else reordered(product, graph)
     if not epilogue.layout.suits_byte_products:

@@ -29,8 +29,6 @@ _SMALL_RAGGED = 24
 """Up to this size, the library is slow on a batch of float32 matrices whose rows are not whole vectors."""
 _TALL, _SHORT_ROW, _SMALL_MATRIX = 1 << 17, 32, 600
 """The rows, their length, and the size of the other matrix, of a product whose rows are best taken as records."""
-WIDEST_CHAINED = 128
-"""The results for each row of a chain's second product that the registers hold."""
 _LONGEST_INT8 = 1 << 17
 """No shorter sum overflows, so it does not matter whether the library wraps or saturates."""
 

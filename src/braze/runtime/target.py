@@ -56,6 +56,11 @@ class Target:
         return self.capability >= 80
 
     @property
+    def has_asynchronous_copies(self) -> bool:
+        """`cp.async` and mbarriers, which generated products on tensor cores need."""
+        return self.capability >= 80
+
+    @property
     def has_warpgroup_products(self) -> bool:
         """Hopper's `wgmma`, which later GPUs lack."""
         return self.capability == 90

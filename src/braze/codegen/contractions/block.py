@@ -21,13 +21,15 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div, round_up
-from braze.ir.types import I32, DType
+from braze.ir.types import F32, I32, DType
 from braze.passes.contractions.ops import Contraction
 from braze.plan.contractions.loads import Operand, operands_of
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.stage import size_of
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import WARP
+
+_HALF_OF_TF32, _NAN = 1 << 12, 2**31 - 1
 
 
 class ResultTile(NamedTuple):
@@ -62,6 +64,7 @@ class Block:
         self.staying, self.changing = operands_of([root.node for root in step.roots], stored)
         self.depth = step.node.operands[1].shape[2 if self.work.transients else 1]
         self.dtype = step.node.operands[0].dtype
+        self.dtypes = self.dtype, step.node.operands[1].dtype
 
         start = round_up(site.shared_bytes, 1024)
         self.slabs = start + sum(ring.slots * ring.slot_bytes for ring in rings)
@@ -128,6 +131,8 @@ class Block:
     def _coordinates(self, number: Expr) -> list[Expr]:
         """Tiles that run together lie in a band of rows, so that they share operands in the second-level cache."""
         batch, rows, columns = self.tiling.tiles(self.work)
+        if self.work.is_symmetric:
+            return self._below_diagonal(number)
 
         def footprint(band: int) -> int:
             across = min(ceil_div(self.blocks, band), columns)
@@ -137,22 +142,37 @@ class Block:
         member, major, column, minor = delinearise(number, [batch, rows // band, columns, band])
         return [member, major * band + minor, column]
 
+    def _chosen(self, excess: Expr, within: Expr, beyond: Expr, extent: int) -> Expr:
+        """`within` if the excess is at most zero, and otherwise `beyond`."""
+        builder = self.builder
+        choices = (builder.index(each, I32) for each in (within, beyond))
+        return builder.bind(builder.call(Fn.SELECT, builder.mask([excess]), *choices), extent)
+
+    def _below_diagonal(self, number: Expr) -> list[Expr]:
+        """The columns of tiles get shorter evenly, so the first and the last, and so on inwards, make equal pairs."""
+        (batch, rows, columns), slope = self.tiling.tiles(self.work), self.tiling.columns // self.tiling.rows
+        member, own = delinearise(number, [batch, self.tiling.tile_count(self.work) // batch])
+        length = 2 * rows - slope * (columns - 1)
+        pair, place = own // length, own % length
+        row, last = place + pair * slope, rows - 1
+        later_row = self._chosen(row - last, row, place + (rows - length), rows)
+        return [member, later_row, self._chosen(row - last, pair, columns - 1 - pair, columns)]
+
     @contextmanager
     def each_tile(self, consumer: Expr | None = None) -> Iterator[ResultTile]:
         """The loop over this block's tiles. Under a causal mask a tile's work grows with its row, so each block of a
         bounded sweep takes them in pairs, from both ends. A warpgroup that alternates gives its number as `consumer`.
         """
-        builder, blocks, (batch, rows, columns) = self.builder, self.blocks, self.tiling.tiles(self.work)
+        builder, blocks, (batch, rows, _) = self.builder, self.blocks, self.tiling.tiles(self.work)
         is_paired = self.work.bounded and self.work.transients and rows % 2 == 0 and batch * rows >= 2 * blocks
-        count = batch * rows * columns // (2 if is_paired else 1)
+        count = self.tiling.tile_count(self.work) // (2 if is_paired else 1)
         turns = const(count // blocks) if count % blocks == 0 else (count + blocks - 1 - self.site.block) // blocks
         own = (turns + 1 - consumer) // 2 if consumer else turns * (1 + bool(is_paired))
         with builder.loop(own) as self.turn:
             turn = self.turn * 2 + consumer if consumer else self.turn
             if is_paired:
                 member, near = delinearise(clamped(turn // 2 * blocks + self.site.block, count), [batch, rows // 2])
-                ends = [builder.index(each, I32) for each in (rows - 1 - near, near)]
-                row, column = builder.bind(builder.call(Fn.SELECT, builder.mask([turn % 2]), *ends), rows), ZERO
+                row, column = self._chosen(turn % 2, rows - 1 - near, near, rows), ZERO
             else:
                 member, row, column = self._coordinates(clamped(turn * blocks + self.site.block, count))
             yield ResultTile(member, row, column, *self._steps(member, row))
@@ -212,6 +232,15 @@ class Block:
     def multiplied_depth(self, depth: int) -> int:
         """Rounds a depth up to whole instructions."""
         return round_up(depth, 32 // self.dtype.itemsize)
+
+    def as_terms(self, tile: Tile, *excesses: Expr) -> Tile:
+        """Zeroes a tile where an excess is positive, and rounds a float32, whose low 13 bits `wgmma` ignores."""
+        builder = self.builder
+        if tile.dtype == F32 and self.tiling.on_hopper:
+            rounded = builder.call(Fn.ADD, builder.call(Fn.BITCAST, tile, dtype=I32), _HALF_OF_TF32)
+            bits = builder.call(Fn.SELECT, builder.call(Fn.EQ, tile, tile), rounded, _NAN)
+            tile = builder.call(Fn.BITCAST, bits, dtype=F32)
+        return builder.call(Fn.SELECT, builder.mask(excesses), tile, 0) if any(e.high > 0 for e in excesses) else tile
 
     def zero(self, dtype: DType) -> Tile:
         return self.builder.literal(np.zeros((), dtype))

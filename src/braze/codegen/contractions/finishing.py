@@ -6,6 +6,7 @@ chunk of columns at a time, so that finishers load and store whole vectors along
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from braze.codegen.contractions.block import Block, EarlyLoads, ResultTile, clamped, vector_in
 from braze.codegen.stages.elemental import Elemental
@@ -19,13 +20,15 @@ from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, const
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
-from braze.ir.types import F32, DType
+from braze.ir.types import F32, I32, DType
 from braze.passes.contractions.boxes import ALIGNMENT
 from braze.plan.contractions.finishers import chunk_columns
 from braze.plan.contractions.step import Finisher
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import WARP
+
+T = TypeVar("T")
 
 _PREFETCHED_BYTES = 64
 _Reducer = Callable[[Finisher, Elemental], tuple[Sequence[Tile], tuple[Expr, ...]]]
@@ -69,24 +72,40 @@ def finish_rows(block: Block, tile: ResultTile, fragment: Fragment, held: dict[V
 class Finishing:
     """Finishes the results that have one number of columns. It is made before they are computed, to start its loads."""
 
-    def __init__(self, block: Block, tile: ResultTile, results: Sequence[Value]) -> None:
+    def __init__(self, block: Block, tile: ResultTile, results: Sequence[Value], *, mirrored: bool = False) -> None:
+        """If `mirrored`, it finishes the elements of a symmetric result that lie across the diagonal from the tile."""
         self.block, self.builder, self.tile, self.results = block, block.builder, tile, results
+        self.mirrored = mirrored
         self.columns, self.chunk = results[0].shape[2], chunk_columns(results, block.tiling)
         self.chunks = block.tiling.width(self.columns) // self.chunk
         self.finishers = [each for each in block.step.finishers if each.columns == self.columns]
-        width = math.gcd(self.columns, self.chunk // 2, *(ALIGNMENT // result.dtype.itemsize for result in results))
-        self.lanes = min(self.chunk // width, WARP)
+        height, length = self._oriented(WARP_ROWS, self.chunk)
+        width = math.gcd(self.columns, length // 2, *(ALIGNMENT // result.dtype.itemsize for result in results))
+        self.lanes = min(length // width, WARP)
         """How many lanes lie along each row."""
-        self.down = self.builder.variable(ir.UNROLLED, WARP_ROWS * self.lanes // WARP).expr
-        self.across = self.builder.variable(ir.UNROLLED, self.chunk // width // self.lanes).expr
+        self.down = self.builder.variable(ir.UNROLLED, height * self.lanes // WARP).expr
+        self.across = self.builder.variable(ir.UNROLLED, length // width // self.lanes).expr
         self.element = self.builder.variable(ir.VECTOR, width).expr
         self.row = self.down * (WARP // self.lanes) + block.lane // self.lanes
         self.start = (self.across * self.lanes + block.lane % self.lanes) * width
         wanted = [Access(source, each.stage.point) for each in self.finishers for source in each.stage.sources]
         self._loads = block.plain_loads(wanted, block.step.held)
         self._early = EarlyLoads(block, self._loads, self._layout(ZERO), spare_registers(block.work, block.tiling))
-        for load in self._loads:
+        for load in () if mirrored else self._loads:
             self._prefetch(load)
+
+    def _oriented(self, row: T, column: T) -> tuple[T, T]:
+        return (column, row) if self.mirrored else (row, column)
+
+    def _corner(self, chunk: Expr) -> tuple[Expr, Expr]:
+        """The first row and column of a warp's chunk of the tile."""
+        return self.block.warp_row(self.tile), (self.tile.column * self.chunks + chunk) * self.chunk
+
+    def _beyond_diagonal(self, chunk: Expr) -> Expr:
+        """Positive if a chunk is not to be finished. Those that meet the tile's own rows are not mirrored."""
+        rows = self.block.tiling.rows
+        end = (self.tile.row + (not self.mirrored)) * rows
+        return self._corner(chunk)[1] + 1 - end if self.block.work.is_symmetric else ZERO
 
     def _prefetch(self, load: Access) -> None:
         """Otherwise every block would want its share of a large array at once, when its products end."""
@@ -104,9 +123,8 @@ class Finishing:
 
     def _layout(self, chunk: Expr, spans: tuple[int, int] = (1, 1)) -> Layout:
         """The layout of a chunk. With `spans`, every register has the first row or column of the span that it is in."""
-        variables = self.block.step.frame(self.columns)
-        row = self.block.warp_row(self.tile) + (self.row if spans[0] == 1 else 0)
-        column = (self.tile.column * self.chunks + chunk) * self.chunk + (self.start if spans[1] == 1 else 0)
+        variables, (row, column) = self.block.step.frame(self.columns), self._oriented(*self._corner(chunk))
+        row, column = row + (self.row if spans[0] == 1 else 0), column + (self.start if spans[1] == 1 else 0)
         points = (
             vector_in(row, ZERO, variables[1].extent),
             vector_in(column, self.element * (spans[1] == 1), self.columns),
@@ -130,15 +148,16 @@ class Finishing:
     def _chunk_of(self, result: Value, first: int, chunk: Expr) -> Tile:
         """Accumulators have fixed names, so a branch for each chunk writes them. The pitch spreads the banks."""
         builder, size, fragment = self.builder, result.dtype.itemsize, self.block.fragment(None, self.chunk)
-        pitch, (row, column) = LINE_BYTES // size + 8, self.block.fragment_point(fragment)
+        pitch = WARP_ROWS + 4 * (size == 4) if self.mirrored else LINE_BYTES // size + 8
+        row, column = self.block.fragment_point(fragment)
+        row, column = self._oriented(row, column + fragment.element.expr)
 
         def write() -> None:
             for number in range(self.chunks):
                 with builder.branch(builder.mask([chunk - number, number - chunk]), uniform=True):
-                    sums = builder.obtain(
-                        ReadAccumulators(first + number * self.chunk // 2, fragment), F32, dims=fragment
-                    )
-                    self._put(builder.convert(sums, result.dtype), row * pitch + column + fragment.element.expr)
+                    read = ReadAccumulators(first + number * self.chunk // 2, fragment)
+                    sums = builder.obtain(read, I32 if result.dtype == I32 else F32, dims=fragment)
+                    self._put(builder.convert(sums, result.dtype), row * pitch + column)
 
         return self._through_slab(write, self.row * pitch + self.start + self.element, result.dtype)
 
@@ -168,8 +187,9 @@ class Finishing:
         with self.builder.loop(const(self.chunks)) as self._chunk:
             following = self._layout(clamped(self._chunk + 1, self.chunks)) if self.chunks > 1 else None
             early = self._early.advance(following)
-            elemental = self.block.elemental(self._layout(self._chunk), held, early)
-            for load in self._loads:  # They are under way while the chunk passes through the slab.
-                elemental.tile(load)
-            held |= {result: self._chunk_of(result, firsts[result], self._chunk) for result in self.results}
-            _run(self.block, self.columns, elemental, held, self._reduced)
+            with self.builder.when(self._beyond_diagonal(self._chunk), uniform=True):
+                elemental = self.block.elemental(self._layout(self._chunk), held, early)
+                for load in self._loads:  # They are under way while the chunk passes through the slab.
+                    elemental.tile(load)
+                held |= {result: self._chunk_of(result, firsts[result], self._chunk) for result in self.results}
+                _run(self.block, self.columns, elemental, held, self._reduced)

@@ -1,4 +1,4 @@
-"""The roles that fill the rings: one warp that starts TMA's copies, and workers that compute the rest."""
+"""The roles that fill the rings: one warp that starts the copies of boxes, and workers that compute the rest."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,34 +7,20 @@ from braze.codegen.contractions.block import Block, EarlyLoads, ResultTile, clam
 from braze.codegen.contractions.rings import Cursor, PlacedRing
 from braze.codegen.stages.layout import Layout
 from braze.codegen.tile import ir
-from braze.codegen.tile.asynchronous import Elect, Fence, TensorCopy
-from braze.codegen.tile.builder import TileBuilder
+from braze.codegen.tile.asynchronous import ArriveAfterCopies, Elect, Fence, TensorCopy
 from braze.codegen.tile.ir import Tile
 from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, Lookup, const, delinearise
-from braze.ir.functions import Fn
 from braze.ir.graph import Value
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div, round_up
-from braze.ir.types import BOOL, F32, I32
+from braze.ir.types import BOOL, F32
 from braze.passes.contractions.boxes import ALIGNMENT, SWIZZLED_LINES, Boxes, contiguous_axis, window_variables
 from braze.passes.contractions.ops import Sweep
 from braze.plan.contractions.loads import Along, Load
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.executable.kernel import LINE_BYTES, TensorMap
 from braze.runtime.target import WARP
-
-_HALF_OF_TF32, _NAN = 1 << 12, 2**31 - 1
-
-
-def as_terms(builder: TileBuilder, tile: Tile, *excesses: Expr) -> Tile:
-    """Zeroes a tile where an excess is positive, and rounds a float32, whose low 13 bits tensor cores ignore."""
-    if tile.dtype == F32:
-        rounded = builder.call(Fn.ADD, builder.call(Fn.BITCAST, tile, dtype=I32), _HALF_OF_TF32)
-        tile = builder.call(
-            Fn.BITCAST, builder.call(Fn.SELECT, builder.call(Fn.EQ, tile, tile), rounded, _NAN), dtype=F32
-        )
-    return builder.call(Fn.SELECT, builder.mask(excesses), tile, 0) if any(e.high > 0 for e in excesses) else tile
 
 
 def copied_loads(placed: PlacedRing) -> list[Load]:
@@ -69,7 +55,7 @@ def _fill_rings(block: Block, rings: Sequence[PlacedRing], filler: Callable[[Cur
 
 class Copier:
     def __init__(self, block: Block) -> None:
-        self.block, self.maps = block, dict[TensorMap, int]()
+        self.block, self.maps = block, dict[TensorMap, None]()
         _fill_rings(block, [placed for placed in block.rings if copied_loads(placed)], self._filler)
 
     def _filler(self, cursor: Cursor, tile: ResultTile) -> _Filler:
@@ -80,18 +66,17 @@ class Copier:
             copies = [copy for load in copied_loads(placed) for copy in self._copies(load, placed, tile, step)]
             slot = cursor.acquire()
             with builder.branch(builder.obtain(Elect(), BOOL), uniform=False):
-                views = list(self.maps)
-                cursor.release(slot, builder.mask([]), sum(views[copy[0]].lines for copy in copies) * LINE_BYTES)
-                for number, minor, major, plane, offset in copies:
+                for view, minor, major, plane, offset in copies:
                     builder.issue(
-                        TensorCopy(number, minor, major, plane, placed.offset(slot) + offset, placed.full(slot))
+                        TensorCopy(view, minor, major, plane, placed.offset(slot) + offset, placed.full(slot))
                     )
+                builder.issue(ArriveAfterCopies(placed.full(slot), sum(view.lines for view, *_ in copies) * LINE_BYTES))
 
         return fill
 
     def _copies(
         self, load: Load, placed: PlacedRing, tile: ResultTile, step: Expr
-    ) -> list[tuple[int, Expr, Expr, Expr, int]]:
+    ) -> list[tuple[TensorMap, Expr, Expr, Expr, int]]:
         """For each box: its map, its coordinates there, and its offset in a slot.
 
         Each window is a plane of the map. A box past the last one lies outside that plane, where TMA reads zeros.
@@ -113,7 +98,7 @@ class Copier:
             lines,
             block.dtype == F32,
         )
-        number, corner, copies = self.maps.setdefault(view, len(self.maps)), _corner(block, load, tile, step), []
+        self.maps[view], corner, copies = None, _corner(block, load, tile, step), []
         for panel in range(panels):
             for line in range(0, height, lines):
                 point = corner[0] + panel * (LINE_BYTES // size), corner[1] + line
@@ -121,7 +106,7 @@ class Copier:
                 minor, major = (at - each * window for at, each, window in zip(point, windows, boxes.windows))
                 offset = placed.ring.offsets[load] + panel * panel_bytes + line * LINE_BYTES
                 layout = Layout(dict(zip(window_variables(block.work.batch, *counts), (tile.batch, *windows))))
-                copies.append((number, minor, major, self._located(boxes, boxes.start // unit, layout), offset))
+                copies.append((view, minor, major, self._located(boxes, boxes.start // unit, layout), offset))
         return copies
 
     def _located(self, boxes: Boxes, position: Expr, layout: Layout) -> Expr:
@@ -194,7 +179,7 @@ class Workers:
             loads = early.advance(layout(step + 1) if Along.DEPTH in load.along else None)
             values = self.block.elemental(now := layout(step), early=loads).tile(whole)
             position = (along // line * height + across) * line + along % line + element
-            return as_terms(self.builder, values, *now.excesses), position, surplus
+            return self.block.as_terms(values, *now.excesses), position, surplus
 
         return compute
 

@@ -69,10 +69,10 @@ class Cursor:
             self._parity, builder.call(Fn.AND, builder.call(Fn.ADD, parity, builder.call(Fn.DIV, total, slots)), 1)
         )
 
-    def release(self, slot: Expr, mask: Tile, expected_bytes: int = 0) -> None:
+    def release(self, slot: Expr, mask: Tile) -> None:
         """Hands a slot to the other side. `mask` must hold in one lane at most."""
         barrier = (self.placed.full if self._fills else self.placed.empty)(slot)
-        self.builder.issue(Arrive(barrier, expected_bytes), mask)
+        self.builder.issue(Arrive(barrier), mask)
 
     def latest(self, back: int = 0) -> Expr:
         """The slot that was acquired last, or so many before that."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from braze.codegen.contractions.block import Block, ResultTile, clamped, vector_in
 from braze.codegen.contractions.finishing import Finishing, finish_rows
-from braze.codegen.contractions.loaders import as_terms
 from braze.codegen.contractions.rings import Cursor
 from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import AwaitProducts, Fragment, Multiply, ReadAccumulators, WriteAccumulators
@@ -101,7 +100,7 @@ class _SweptTile:
                     *block.matrix(staying.placed, held, block.staying[index], is_left=True),
                 )
                 columns, depth = block.tiling.depth, block.multiplied_depth(left.shape[2])
-                builder.issue(Multiply(index * columns // 2, columns, depth, block.dtype, False, *operands))
+                builder.issue(Multiply(index * columns // 2, columns, depth, block.dtypes, False, *operands))
             start = block.depth_start(self.tile, step)
             for branch, known in self._cases(start, solid):
                 with branch:
@@ -158,13 +157,13 @@ class _SweptTile:
             if total.combiner:
                 self._reduce(total, self._valid(values, self._identities(taken)), made, factor)
             else:
-                products.append((made[0], [as_terms(builder, each, self.excess) for each in values]))
+                products.append((made[0], [block.as_terms(each, self.excess) for each in values]))
                 self._rescale(made[0], factor)
         for (result, lefts), right in zip(products, block.changing[self.op.transients :], strict=True):
             operands = block.matrix(placed, slot, right)
             shape = self.firsts[result], self._width(result), block.tiling.depth
             for left in lefts:
-                builder.issue(Multiply(*shape, block.dtype, True, *operands, fragment=fragment), left)
+                builder.issue(Multiply(*shape, block.dtypes, True, *operands, fragment=fragment), left)
 
     def _valid(self, values: Sequence[Tile], identities: Sequence[Tile]) -> Sequence[Tile]:
         """Puts the identities in the columns past the end."""

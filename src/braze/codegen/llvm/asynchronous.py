@@ -1,4 +1,4 @@
-"""Lowers the operations on Hopper's asynchronous units to calls of the machine's `TensorUnit`."""
+"""Lowers the operations for tensor cores to calls of the machine's `TensorUnit`."""
 
 from collections.abc import Iterator
 
@@ -47,11 +47,13 @@ def lower_asynchronous(instruction: Instruction, unit: TensorUnit, registers: Re
         case ir.InitBarrier():
             unit.init_barrier(word(op.offset), op.arrivals)
         case ir.Arrive():
-            unit.arrive(word(op.offset), op.expected_bytes, registers.get(operands[0], {}))
+            unit.arrive(word(op.offset), registers.get(operands[0], {}))
+        case ir.ArriveAfterCopies():
+            unit.arrive_after_copies(word(op.offset), op.copied_bytes)
         case ir.Wait():
             unit.wait(word(op.offset), word(op.parity))
         case ir.TensorCopy():
-            unit.copy(op.map, [word(op.minor), word(op.major), word(op.plane)], word(op.offset), word(op.barrier))
+            unit.copy(op.view, [word(op.minor), word(op.major), word(op.plane)], word(op.offset), word(op.barrier))
         case ir.Fence():
             unit.fence()
         case ir.Multiply(fragment=None) if op.left is not None:
@@ -62,7 +64,8 @@ def lower_asynchronous(instruction: Instruction, unit: TensorUnit, registers: Re
             unit.await_products(op.pending)
         case ir.ReadAccumulators():
             for number, point in _pairs(op.fragment):
-                registers.set(results[0], point, f.pack([unit.read(op.first + number + index) for index in (0, 1)]))
+                pair = f.pack([unit.read(op.first + number + index) for index in (0, 1)])
+                registers.set(results[0], point, pair if results[0].dtype == F32 else f.cast("bitcast", pair, "i32"))
         case ir.WriteAccumulators():
             for number, point in _pairs(op.fragment):
                 for index in (0, 1):

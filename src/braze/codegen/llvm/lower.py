@@ -12,7 +12,6 @@ from braze.codegen.llvm.accesses import Accesses
 from braze.codegen.llvm.asynchronous import lower_asynchronous
 from braze.codegen.llvm.host_accesses import HostAccesses
 from braze.codegen.llvm.indices import Indices, Point, index_bits
-from braze.codegen.llvm.mma import lower_mma
 from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, register, vector_of
 from braze.codegen.machines.base import Machine, Prototype, WorkItem
 from braze.codegen.tile import ir
@@ -149,9 +148,6 @@ class _Lowering:
         add = ops.Elementwise(Fn.ADD, fma.dtype)
         return [reduce(lambda a, b: self.registers.apply(add, [a, b], add.dtype), totals)]
 
-    def mma(self, op: ir.Mma, instruction: Instruction) -> None:
-        lower_mma(op, instruction, self.item, self.registers)
-
     def asynchronous(self, op: AsyncOp, instruction: Instruction) -> None:
         lower_asynchronous(instruction, self.item.tensor_unit, self.registers, self.indices)
 
@@ -222,7 +218,6 @@ _VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]]
 _EFFECTS: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
     ir.Store: _Lowering.store,
     ir.Prefetch: _Lowering.prefetch,
-    ir.Mma: _Lowering.mma,
     ir.Declare: _Lowering.declare,
     ir.Assign: _Lowering.assign,
     ir.For: _Lowering.loop,

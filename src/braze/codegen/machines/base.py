@@ -8,7 +8,6 @@ from typing import Literal
 
 from braze.codegen.machines.tensor_unit import TensorUnit
 from braze.codegen.tile.ir import Copies
-from braze.ir.types import DType
 from braze.native.builder import Function, Module, Value, vector_width
 from braze.runtime.executable.kernel import Argument, LoaderSpec, TensorMap
 from braze.runtime.target import Target
@@ -151,14 +150,6 @@ class WorkItem(ABC):
         for mask in (1, 2, 4, 8, 16):
             word = function.binary("or", word, self.shuffle_xor(word, mask))
         return word
-
-    def mma(self, dtype: DType, left: Sequence[Value], right: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-        """PTX's `mma` of 16 rows, 8 columns and 8 words of depth: four words, two words and four floats for each
-        thread.
-
-        The words hold `dtype`; of a float32, the low 13 bits are ignored. All 32 threads of the warp take part.
-        """
-        raise ValueError("this machine has no tensor cores")
 
     @abstractmethod
     def atomic(self, operation: AtomicOperation, address: Value, value: Value) -> None:

@@ -8,17 +8,17 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from braze.codegen.machines import libdevice
+from braze.codegen.machines.ampere import AmpereUnit
 from braze.codegen.machines.base import AtomicOperation, Machine, Prototype, WorkItem
 from braze.codegen.machines.hopper import TENSOR_MAP_PARAMETER, HopperUnit
 from braze.devices.cuda import toolchain
 from braze.devices.cuda.toolchain import AWAIT_PRODUCERS
 from braze.errors import UnsupportedError
 from braze.ir.sizes import round_up
-from braze.ir.types import BF16, F16, F32, DType
 from braze.native import jit
 from braze.native.builder import Function, Module, Value, constant, vector
 from braze.runtime.executable.kernel import LoaderSpec
-from braze.runtime.target import CORE_REGISTERS
+from braze.runtime.target import CORE_REGISTERS, Target
 
 _NEWEST_CAPABILITY = 90
 """No later instruction is used. For a later GPU, which LLVM need not know, `ptxas` translates this one's PTX."""
@@ -39,7 +39,6 @@ _REDUCTIONS: dict[AtomicOperation, str] = {
     "or": "or.b",
     "xor": "xor.b",
 }
-_MMA_FORMS = {F32: ("m16n8k8", "tf32"), BF16: ("m16n8k16", "bf16"), F16: ("m16n8k16", "f16")}
 _REGISTERS = {"i32": (32, "r"), "i64": (64, "l"), "float": (32, "f"), "double": (64, "d")}
 _VECTOR_ADDS = {
     "<2 x half>": ("add.noftz.f16x2", 1, 60),
@@ -71,8 +70,8 @@ _TOLERATED_SPILL_BYTES = 64
 
 
 class _Thread(WorkItem):
-    def __init__(self, function: Function, prototype: Prototype, capability: int) -> None:
-        self.function, self._prototype = function, prototype
+    def __init__(self, function: Function, prototype: Prototype, target: Target) -> None:
+        self.function, self._prototype, capability = function, prototype, target.capability
         most_words = 4 if _ptx_version() >= 81 else 1
         self.vector_adds = [
             type for type, (_, words, first) in _VECTOR_ADDS.items() if capability >= first and words <= most_words
@@ -82,9 +81,11 @@ class _Thread(WorkItem):
         self.group = function.call("llvm.nvvm.read.ptx.sreg.ctaid.x", "i32")
         self.item = function.call("llvm.nvvm.read.ptx.sreg.tid.x", "i32")
         self.scratch = Value("ptr addrspace(3)", "@braze_scratch")
-        if prototype.accumulators:
-            maps = function.parameters[len(prototype.written) :][: len(prototype.tensor_maps)]
+        if prototype.accumulators and target.has_warpgroup_products:
+            maps = dict(zip(prototype.tensor_maps, function.parameters[len(prototype.written) :]))
             self.tensor_unit = HopperUnit(function, self.scratch, maps, prototype.accumulators)
+        elif prototype.accumulators:
+            self.tensor_unit = AmpereUnit(self, prototype.accumulators, capability)
         if prototype.copies:
             (table,), count = function.parameters, len(prototype.written)
             first = self._enter_copy(prototype.copies, count)
@@ -125,15 +126,6 @@ class _Thread(WorkItem):
 
     def ballot(self, flag: Value) -> Value:
         return self.function.call("llvm.nvvm.vote.ballot.sync", "i32", constant("i32", -1), flag)
-
-    def mma(self, dtype: DType, left: Sequence[Value], right: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-        shape, type = _MMA_FORMS[dtype]
-        registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-        text = f"mma.sync.aligned.{shape}.row.col.f32.{type}.{type}.f32 {registers};"
-        result, arguments = "{float, float, float, float}", ", ".join(map(str, [*left, *right, *totals]))
-        call = f'call {result} asm sideeffect "{text}", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"({arguments}) convergent'
-        sums = self.function.emit(result, call)
-        return [self.function.emit("float", f"extractvalue {sums}, {index}") for index in range(len(totals))]
 
     def atomic(self, operation: AtomicOperation, address: Value, value: Value) -> None:
         operands = [value]
@@ -186,7 +178,7 @@ class NvptxMachine(Machine):
             parameters = [f'ptr byval([{prototype.arity} x i64]) align 8 "nvvm.grid_constant"']
         function = libdevice.LibdeviceFunction(module, prototype.name, "void", parameters, "ptx_kernel", attributes)
         module.functions[prototype.name] = function
-        thread = _Thread(function, prototype, self.target.capability)
+        thread = _Thread(function, prototype, self.target)
         if prototype.cluster > 1:  # a block's shared memory may be written only once that block has started
             thread.ordered("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
         if prototype.whole_lines:
@@ -207,7 +199,8 @@ class NvptxMachine(Machine):
     def compile(self, module: Module, prototypes: Sequence[Prototype]) -> list[LoaderSpec]:
         ptx = cache(lambda: self.ptx(module))
         cancels, limit = self.spill_limit is not None, self.spill_limit or 0
-        architecture = self.target.architecture + "a" * any(each.accumulators for each in prototypes)
+        is_specific = self.target.has_warpgroup_products and any(each.accumulators for each in prototypes)
+        architecture = self.target.architecture + "a" * is_specific
         assembly = toolchain.assemble(ptx, architecture, cancel_on_spill=cancels, tolerated_spill=limit)
         roomy = ""
         unbounded = (each for each in prototypes if not each.min_blocks)

@@ -2,21 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 from braze.codegen.machines.base import AtomicOperation, Prototype, WorkItem
 from braze.codegen.machines.host import CpuItem, CpuMachine, symbol
-from braze.codegen.machines.sim_tensor_unit import SimulatedUnit
+from braze.codegen.machines.sim_tensor_unit import SimulatedHopperUnit, SimulatedWarpUnit
 from braze.devices.sim import abi
 from braze.devices.sim.abi import Wait
 from braze.errors import UnsupportedError
 from braze.ir.sizes import ceil_div
-from braze.ir.types import F16, F32, DType
-from braze.native.builder import Function, Module, Operand, Value, constant, element_type, vector, vector_width
-from braze.runtime.target import WARP
+from braze.native.builder import Function, Module, Operand, Value, constant, element_type, vector_width
+from braze.runtime.target import WARP, Target
 
 # Pointers have the types that they have on a GPU. A plain `ptr` is then the thread's own stack.
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
@@ -133,7 +132,7 @@ class SimItem(CpuItem):
     function: _CheckedFunction
     vector_adds = ("<2 x float>", "<4 x float>")
 
-    def __init__(self, module: Module, prototype: Prototype) -> None:
+    def __init__(self, module: Module, prototype: Prototype, target: Target) -> None:
         self.function = module.functions[symbol(prototype)] = _CheckedFunction(module, prototype)
         _, scalars, self.group, self.item = self.function.parameters
         self.scalars = [self.function.load_word(scalars, index) for index in range(prototype.scalars)]
@@ -145,9 +144,9 @@ class SimItem(CpuItem):
             self.buffers = [self.function.offset(buffer, skipped) for buffer in self.buffers]
         self._prototype = prototype
         self._sites: Counter[Wait] = Counter()
-        self._mma_slots: list[Value] = []
         if prototype.accumulators:
-            self.tensor_unit = self._unit = SimulatedUnit(self, prototype, self._new_site)
+            unit = SimulatedHopperUnit if target.has_warpgroup_products else SimulatedWarpUnit
+            self.tensor_unit = self._unit = unit(self, prototype.accumulators, self._new_site)
 
     def wrote_panel(self) -> None:
         self._unit.unfenced.set(1)
@@ -184,28 +183,6 @@ class SimItem(CpuItem):
             raise ValueError(f"a shuffle with the mask {mask} leaves the warp")
         return self.function.service(abi.SHUFFLE, "i32", self._new_site(Wait.SHUFFLE), word, mask)
 
-    def mma(self, dtype: DType, left: Sequence[Value], right: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-        f = self.function
-        if not self._mma_slots:
-            self._mma_slots = [f.stack(vector("float", count)) for count in (3 * abi.MMA_TERMS, len(totals))]
-        terms, sums = self._mma_slots
-        f.store(self._terms(f.pack([*left[::2], *left[1::2], *right]), dtype), terms, 4)
-        f.store(f.pack(totals), sums, 4)
-        f.service(abi.MMA, "void", self._new_site(Wait.MMA), terms, sums)
-        added = f.load(vector("float", len(totals)), sums, 4)
-        return [f.extract(added, index) for index in range(len(totals))]
-
-    def _terms(self, words: Value, dtype: DType) -> Value:
-        """Two floats for each word. A word of TF32 gives its value and a zero."""
-        f, count = self.function, 2 * vector_width(words.type)
-        if dtype == F32:
-            wide = f.cast("zext", f.binary("and", words, -1 << 13), "i64")
-            return f.emit(vector("float", count), f"bitcast {wide} to {vector('float', count)}")
-        halves = f.emit(vector("i16", count), f"bitcast {words} to {vector('i16', count)}")
-        if dtype == F16:
-            return f.cast("fpext", f.cast("bitcast", halves, "half"), "float")
-        return f.cast("bitcast", f.binary("shl", f.cast("zext", halves, "i32"), 16), "float")
-
     def atomic(self, operation: AtomicOperation, address: Value, value: Value) -> None:
         if (count := vector_width(value.type)) == 1:
             return super().atomic(operation, address, value)
@@ -225,7 +202,7 @@ class SimMachine(CpuMachine):
 
     @contextmanager
     def kernel(self, module: Module, prototype: Prototype) -> Iterator[WorkItem]:
-        item = SimItem(module, prototype)
+        item = SimItem(module, prototype, self.target)
         yield item
         if item.function.local_bytes > _MAX_LOCAL_BYTES:
             raise UnsupportedError(f"kernel {prototype.name}, whose items need over {_MAX_LOCAL_BYTES} bytes each")

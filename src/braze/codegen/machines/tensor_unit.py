@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from braze.codegen.tile.asynchronous import SLICE_BYTES, Multiply, Panels
 from braze.native.builder import Value
-from braze.runtime.executable.kernel import LINE_BYTES
+from braze.runtime.executable.kernel import LINE_BYTES, TensorMap
 
 
 def slice_offsets(op: Multiply, panels: Panels) -> list[int]:
     """Where the terms of each of a product's instructions start, in bytes from the operand's start."""
-    starts = range(0, op.depth * op.dtype.itemsize, SLICE_BYTES)
+    size = op.dtypes[0].itemsize
+    starts = range(0, op.depth * size, SLICE_BYTES)
     if panels.depth_is_minor:
         return [start // LINE_BYTES * panels.panel_bytes + start % LINE_BYTES for start in starts]
-    return [start // op.dtype.itemsize * LINE_BYTES for start in starts]
+    return [start // size * LINE_BYTES for start in starts]
 
 
 class TensorUnit(ABC):
@@ -25,23 +26,26 @@ class TensorUnit(ABC):
     @abstractmethod
     def elect(self) -> Value: ...
 
-    @abstractmethod
-    def set_registers(self, count: int, *, grows: bool) -> None: ...
+    def set_registers(self, count: int, *, grows: bool) -> None:
+        raise ValueError("only Hopper moves registers between warps")
 
     @abstractmethod
     def init_barrier(self, offset: Value, arrivals: int) -> None: ...
 
     @abstractmethod
-    def arrive(self, offset: Value, expected_bytes: int, mask: Value) -> None: ...
+    def arrive(self, offset: Value, mask: Value) -> None: ...
+
+    @abstractmethod
+    def arrive_after_copies(self, offset: Value, copied_bytes: int) -> None: ...
 
     @abstractmethod
     def wait(self, offset: Value, parity: Value) -> None: ...
 
     @abstractmethod
-    def copy(self, map: int, coordinates: Sequence[Value], offset: Value, barrier: Value) -> None: ...
+    def copy(self, view: TensorMap, coordinates: Sequence[Value], offset: Value, barrier: Value) -> None: ...
 
-    @abstractmethod
-    def fence(self) -> None: ...
+    def fence(self) -> None:  # noqa: B027
+        """Only `wgmma` needs one."""
 
     @abstractmethod
     def multiply(self, op: Multiply, left: Value | Sequence[Value], right: Value) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from braze.codegen.chains.kernel import ChainKernel
 from braze.codegen.contractions.kernel import emit_contraction
 from braze.codegen.stages.factorisations import emit_factorisation
 from braze.codegen.stages.fourier import FourierKernel
@@ -17,7 +16,6 @@ from braze.passes.linear_algebra.fourier import TransformLines
 from braze.passes.linear_algebra.in_registers import InRegisters
 from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, CountDigits, Distribute, MergeRuns, ScanTiles, SortTiles, TileTotals
-from braze.plan.chains.ops import ChainPass
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.kernels.records import RecordStep
 from braze.plan.steps import TiledStep
@@ -30,7 +28,6 @@ EMITTERS: dict[type, Callable[..., object]] = {
     CountDigits: CountKernel,
     Distribute: DistributeKernel,
     CombineRuns: RunKernel,
-    ChainPass: ChainKernel,
     Substitute: SubstitutionKernel,
     TransformLines: FourierKernel,
     InRegisters: emit_factorisation,

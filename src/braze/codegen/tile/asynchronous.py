@@ -1,5 +1,6 @@
-"""The tile IR's operations on Hopper's asynchronous units: mbarriers, TMA copies and warpgroup products (`wgmma`).
+"""The tile IR's operations for tensor cores: mbarriers, copies of boxes and warpgroup products.
 
+They are Hopper's TMA and `wgmma`. Other GPUs run the same operations with `cp.async` and `mma.sync`.
 Their `offset`s count bytes of the block's shared memory. The kernel that uses them orders its own accesses, so the
 pass that derives barriers leaves them alone.
 
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from braze.ir.expr import Expr, Var
 from braze.ir.types import DType
+from braze.runtime.executable.kernel import TensorMap
 
 SLICE_BYTES = 32
 """The depth that one `wgmma` instruction sums over."""
@@ -49,7 +51,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Elect:
-    """True in one lane of the warp."""
+    """True in the lanes of the warp that start its copies: one with TMA, and otherwise all."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class SetRegisters:
 
 @dataclass(frozen=True)
 class InitBarrier:
-    """Makes an mbarrier, each phase of which ends after so many arrivals and all the bytes that those announce."""
+    """Makes an mbarrier, each phase of which ends after so many arrivals."""
 
     offset: Expr
     arrivals: int
@@ -70,10 +72,17 @@ class InitBarrier:
 
 @dataclass(frozen=True)
 class Arrive:
-    """Takes a mask. Where it holds, the thread arrives at an mbarrier, and announces the bytes of its copies."""
+    """Takes a mask. Where it holds, the thread arrives at an mbarrier."""
 
     offset: Expr
-    expected_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class ArriveAfterCopies:
+    """The elected lanes make one arrival at an mbarrier, whose phase then also waits for the copies they started."""
+
+    offset: Expr
+    copied_bytes: int
 
 
 @dataclass(frozen=True)
@@ -86,9 +95,9 @@ class Wait:
 
 @dataclass(frozen=True)
 class TensorCopy:
-    """Starts a copy of one box of the kernel's tensor map into a panel. Its bytes count towards `barrier`."""
+    """In the elected lanes, starts a copy of one box of a view into a panel. Its bytes count towards `barrier`."""
 
-    map: int
+    view: TensorMap
     minor: Expr
     major: Expr
     plane: Expr
@@ -112,7 +121,8 @@ class Multiply:
     first: int
     columns: int
     depth: int
-    dtype: DType
+    dtypes: tuple[DType, DType]
+    """Those of the operands. Integers are summed in int32, and floats in float32."""
     adds: bool
     """Whether it adds to the accumulators, or replaces them."""
     right: Expr
@@ -141,6 +151,6 @@ class WriteAccumulators:
     fragment: Fragment
 
 
-AsyncOp = (Bind | Uniform | Elect | SetRegisters | InitBarrier | Arrive | Wait | TensorCopy | Fence) | (
-    Multiply | AwaitProducts | ReadAccumulators | WriteAccumulators
+AsyncOp = (Bind | Uniform | Elect | SetRegisters | InitBarrier | Arrive | ArriveAfterCopies | Wait | TensorCopy) | (
+    Fence | Multiply | AwaitProducts | ReadAccumulators | WriteAccumulators
 )

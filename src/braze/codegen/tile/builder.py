@@ -128,10 +128,6 @@ class TileBuilder:
         kept = (dim for dim in left.dims + right.dims + total.dims if dim not in folded)
         return self._emit(ir.Contract(folded), [left, right, total], [total.dtype], kept)[0]
 
-    def mma(self, op: ir.Mma, left: Tile, right: Tile, total: Tile) -> Tile:
-        kept = {*left.dims, *right.dims, *total.dims} - {*op.depth, op.block}
-        return self._emit(op, [left, right, total], [total.dtype], [*kept, op.half, op.element])[0]
-
     def exchange(
         self, values: Sequence[Tile], mask: Tile, source: Expr, target: Expr, peer: Expr | None = None
     ) -> Sequence[Tile]:

@@ -228,22 +228,6 @@ class Contract:
 
 
 @dataclass(frozen=True)
-class Mma:
-    """Takes two tiles and a total in float32, and adds their product to it on a warp's tensor cores.
-
-    A quad is four neighbouring threads. Terms are summed along `depth`, which has a vector element variable, and across
-    a quad. Quad q holds two rows of the left tile and of the result, and one column of the right tile for each `block`.
-    Thread i of a quad gets the columns of quads 2i and 2i + 1, block after block, along `element`.
-    """
-
-    depth: tuple[Var, ...]
-    half: Var
-    """Chooses between the two rows."""
-    block: Var
-    element: Var
-
-
-@dataclass(frozen=True)
 class Declare:
     """A tile that can be assigned, starting as the operand."""
 
@@ -289,7 +273,7 @@ class Step:
 
 TileOp = (
     (Literal | Index | Test | Load | Prefetch | ops.Elementwise | Store | Combine | Fold | Exchange | Barrier)
-    | (Contract | Declare | Read | Assign | For | If | While | Proceed | Step | Shuffle | Ballot | Pick | Stack | Mma)
+    | (Contract | Declare | Read | Assign | For | If | While | Proceed | Step | Shuffle | Ballot | Pick | Stack)
     | AsyncOp
 )
 

@@ -8,10 +8,11 @@ simulator for the real one. So an overrun is caught even where it would land in 
 import ctypes
 from enum import IntEnum
 
-from braze.ir.types import BF16, F16, F32
+from braze.ir.types import BF16, F16, F32, I8, U8
 from braze.native.builder import Function, Value
 from braze.native.records import record
 from braze.runtime.executable.kernel import MAX_CLUSTER_BLOCKS
+from braze.runtime.libraries.matmul import FLOAT8
 
 Preamble = record("Preamble", "frame_bytes cluster cooperative")
 """Lies just before a kernel's entry: a bound on its stack, and the launch that it was made for."""
@@ -29,7 +30,9 @@ COUNT = "braze_sim_count"
 SHUFFLE = "braze_sim_shuffle"
 """i32 (ptr state, i64 site, i32 word, i64 mask)"""
 MMA = "braze_sim_mma"
-"""void (ptr state, i64 site, ptr terms, ptr totals), with `MMA_TERMS` floats for each of two rows and one column."""
+"""void (ptr state, i64 site, i64 type, ptr words, ptr sums), with two words for each of two rows and one column."""
+LOAD_MATRICES = "braze_sim_load_matrices"
+"""void (ptr state, i64 site, ptr row, i64 transposed, ptr words)"""
 DIVIDE = "braze_sim_divide"
 """void (ptr state, i1 undefined)"""
 INIT_BARRIER = "braze_sim_init_barrier"
@@ -42,16 +45,16 @@ START_PRODUCT = "braze_sim_start_product"
 """void (ptr state, i64 site, ptr queue, ptr product, ptr words), where the words are a left operand's registers."""
 END_PRODUCTS = "braze_sim_end_products"
 """void (ptr state, i64 site, ptr queue, i64 pending)"""
-SERVICES: tuple[str, ...] = (READ, WRITE, PRIVATE, MEET, COUNT, SHUFFLE, MMA, DIVIDE)
+SERVICES: tuple[str, ...] = (READ, WRITE, PRIVATE, MEET, COUNT, SHUFFLE, MMA, LOAD_MATRICES, DIVIDE)
 SERVICES += (INIT_BARRIER, ARRIVE, AWAIT_PHASE, START_PRODUCT, END_PRODUCTS)
 
 Product = record(
     "Product",
-    """shared:pointer sums:pointer columns depth type adds
-    left left_depth_is_minor left_panel_bytes right right_depth_is_minor right_panel_bytes""",
+    """shared:pointer sums:pointer columns depth adds
+    left left_type left_depth_is_minor left_panel_bytes right right_type right_depth_is_minor right_panel_bytes""",
 )
 """A thread's share of a warpgroup's product. `left` and `right` are offsets in the shared memory."""
-PRODUCT_TYPES = F16, BF16, F32
+PRODUCT_TYPES = F16, BF16, F32, *FLOAT8, I8, U8
 IN_REGISTERS = -1
 MOST_QUEUED, _DEEPEST = 8, 256
 MOST_WORDS = _DEEPEST // 2
@@ -59,7 +62,6 @@ Queue = record("Queue", "started ended")
 """Counts a thread's products. `QUEUED_BYTES` follow it, for those under way and two left rows of each."""
 QUEUED_BYTES = MOST_QUEUED * (ctypes.sizeof(Product) + 2 * 4 * _DEEPEST)
 
-MMA_TERMS = 4
 MAX_FRAME_BYTES = 4 << 20
 """The stack that a kernel may use."""
 POISON = 0xFF

@@ -16,7 +16,7 @@ from braze.devices.sim.fibers import CONVENTIONS, Convention, define_switch, new
 from braze.devices.sim.guards import define_guards
 from braze.devices.sim.mbarriers import define_mbarriers
 from braze.devices.sim.meetings import define_meetings
-from braze.devices.sim.products import define_mma
+from braze.devices.sim.products import define_warp_products
 from braze.devices.sim.routines import define, random_below, record_at, slot_of, thread_at
 from braze.devices.sim.state import LAUNCH_SHAPE, Fault, Launch, Region, State
 from braze.devices.sim.warpgroup_products import define_warpgroup_products
@@ -37,7 +37,7 @@ def scheduler() -> Library:
     module, convention = Module(), CONVENTIONS[platform.machine()]
     define_switch(module, convention)
     _define_run_next(module, convention)
-    services = define_meetings, define_mma, define_mbarriers, define_warpgroup_products, define_guards
+    services = define_meetings, define_warp_products, define_mbarriers, define_warpgroup_products, define_guards
     for each in (_define_fiber, *services, _define_launch, _define_fill, _define_reseed):
         each(module)
     return jit(module)

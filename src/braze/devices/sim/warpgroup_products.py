@@ -3,10 +3,10 @@
 import ctypes
 
 from braze.devices.sim import abi
+from braze.devices.sim.products import is_integer_type, item_bytes
 from braze.devices.sim.routines import abandon, define, record_at, thread_at
 from braze.devices.sim.state import Fault, Region
-from braze.ir.types import BF16, F16, F32
-from braze.native.builder import Function, Module, Value, constant
+from braze.native.builder import Module, Value, constant
 from braze.native.records import View, is_set
 from braze.runtime.executable.kernel import LINE_BYTES
 
@@ -14,39 +14,22 @@ _QUAD = 4
 
 
 def define_warpgroup_products(module: Module) -> None:
-    for each in (_define_decode, _define_element, _define_start, _define_end):
+    for each in (_define_element, _define_start, _define_end):
         each(module)
 
 
-def _item_bytes(f: Function, type: Value) -> Value:
-    return f.select(f.compare("eq", type, abi.PRODUCT_TYPES.index(F32)), 4, constant("i64", 2))
-
-
-def _define_decode(module: Module) -> None:
-    """`decode(address, type)` reads an element as a float."""
-    f = module.function("decode", "float", ["ptr", "i64"], "internal", "alwaysinline")
-    address, type = f.parameters
-    decoders = {
-        F16: lambda: f.cast("fpext", f.load("half", address), "float"),
-        BF16: lambda: f.cast("bitcast", f.binary("shl", f.cast("zext", f.load("i16", address), "i32"), 16), "float"),
-        F32: lambda: f.cast("bitcast", f.binary("and", f.load("i32", address), -1 << 13), "float"),
-    }
-    for dtype, decoded in decoders.items():
-        with f.when(f.compare("eq", type, abi.PRODUCT_TYPES.index(dtype))):
-            f.ret(decoded())
-
-
 def _define_element(module: Module) -> None:
-    """`element(state, product, start, depth_is_minor, panel_bytes, outer, term)` reads from shared memory."""
-    f, state = define(module, "element", "float", "ptr", *["i64"] * 5)
-    product, (start, depth_is_minor, panel_bytes, outer, term) = View(f, abi.Product, f.parameters[1]), f.parameters[2:]
+    """`element(state, product, start, type, depth_is_minor, panel_bytes, outer, term)` reads from shared memory."""
+    f, state = define(module, "element", "float", "ptr", *["i64"] * 6)
+    product = View(f, abi.Product, f.parameters[1])
+    start, type, depth_is_minor, panel_bytes, outer, term = f.parameters[2:]
     major, minor = (f.select(is_set(f, depth_is_minor), *pair) for pair in ((outer, term), (term, outer)))
-    along = f.mul(minor, _item_bytes(f, product["type"]))
+    along = f.mul(minor, item_bytes(f, type))
     panel = f.add(start, f.mul(f.binary("udiv", along, LINE_BYTES), panel_bytes))
     offset = abi.swizzled(f, f.add(panel, f.add(f.mul(major, LINE_BYTES), f.binary("urem", along, LINE_BYTES))))
     with f.when(f.compare("uge", offset, record_at(f, Region, state["regions"], abi.SHARED_REGION)["size"])):
         abandon(state, Fault.PRODUCT)
-    f.ret(f.call("decode", "float", f.offset(product["shared"], offset), product["type"]))
+    f.ret(f.call("decode", "float", f.offset(product["shared"], offset), type))
 
 
 def _queued(queue: View, number: Value) -> tuple[View, Value]:
@@ -70,13 +53,13 @@ def _define_start(module: Module) -> None:
     with f.when(f.compare("eq", product["left"], abi.IN_REGISTERS)):
         with f.loop(0, product["depth"]) as term:
             # A row's words go round the threads of its quad, and each thread holds its two rows' words in turn.
-            along = f.mul(term, _item_bytes(f, product["type"]))
+            along = f.mul(term, item_bytes(f, product["left_type"]))
             holder = f.add(f.binary("and", number, -_QUAD), f.binary("urem", f.binary("udiv", along, 4), _QUAD))
             offset = f.add(f.mul(f.binary("udiv", along, 4 * _QUAD), 8), f.binary("urem", along, 4))
             for half in (0, 1):
                 source = f.offset(thread_at(state, holder)["terms"], f.add(offset, 4 * half))
                 place = f.offset(rows, f.add(f.mul(term, 2), half), "float")
-                f.store(f.call("decode", "float", source, product["type"]), place)
+                f.store(f.call("decode", "float", source, product["left_type"]), place)
         f.call(abi.MEET, "void", state.address, site)  # No thread reuses its words until all have read them.
 
 
@@ -89,7 +72,7 @@ def _define_end(module: Module) -> None:
         product, rows = _queued(queue, f.sub(queue.increase("ended", 1), 1))
 
         def element(side: str, outer: Value, term: Value) -> Value:
-            layout = (product[side + field] for field in ("", "_depth_is_minor", "_panel_bytes"))
+            layout = (product[side + field] for field in ("", "_type", "_depth_is_minor", "_panel_bytes"))
             return f.call("element", "float", state.address, product.address, *layout, outer, term)
 
         with f.when(f.compare("ne", product["left"], abi.IN_REGISTERS)), f.loop(0, product["depth"]) as term:
@@ -105,5 +88,8 @@ def _define_end(module: Module) -> None:
             for half in (0, 1):
                 place = f.offset(product["sums"], f.add(f.add(f.mul(block, 4), within), 2 * half), "float")
                 before = f.select(is_set(f, product["adds"]), f.load("float", place), 0)
-                f.store(f.add(before, f.extract(totals.get(), half)), place)
+                added = f.extract(totals.get(), half)  # One product's sum of bytes is exact in a float.
+                whole = f.add(f.cast("bitcast", before, "i32"), f.cast("fptosi", added, "i32"))
+                is_whole = is_integer_type(f, product["left_type"])
+                f.store(f.select(is_whole, f.cast("bitcast", whole, "float"), f.add(before, added)), place)
     f.call(abi.MEET, "void", state.address, site)

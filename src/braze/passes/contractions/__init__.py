@@ -1,1 +1,1 @@
-"""Turns matrix products into operations that generated kernels run on Hopper's tensor cores."""
+"""Turns matrix products into operations that generated kernels run on tensor cores."""

@@ -18,7 +18,7 @@ from braze.passes.contractions.operands import for_register_operand, for_tma, na
 from braze.passes.contractions.ops import Sweep, SweepBody, Total
 from braze.passes.contractions.profit import Group, sides_in
 from braze.passes.contractions.skipping import Mask, Proof, find_mask, open_columns
-from braze.passes.patterns import parameters_read
+from braze.passes.patterns import number, parameters_read
 from braze.passes.precision import precision, wide_combiner, widen
 
 Swept = Mapping[End | tuple[End, str], Sequence[Value]]
@@ -36,7 +36,8 @@ def _total(group: Group, end: End) -> Total:
     combiner, index = precision(wide_combiner(op.combiner)), end.node.operands[len(end.node.results) - 1]
     position = index.op.map.at(linearise(end.coordinates, end.member.shape)) if isinstance(index.op, ops.Iota) else ZERO
     columns = group.frame.columns
-    rises = len(columns) == 1 and (position.stride(columns[0]) or 0) > 0
+    initial = number(end.node.operands[-1]) or 0
+    rises = len(columns) == 1 and (position.stride(columns[0]) or 0) > 0 and initial <= position.low
     return Total(combiner, group.is_online(end), in_order=first_extreme(combiner) if rises else None)
 
 

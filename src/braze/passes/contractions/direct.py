@@ -1,4 +1,4 @@
-"""Gives a matrix product to a generated kernel on Hopper's tensor cores, which the planner fuses with its consumers.
+"""Gives a matrix product to a generated kernel on tensor cores, which the planner fuses with its consumers.
 
     %2 = dot %0: bf16[1,512,65536], %1: bf16[1,65536,256]
 
@@ -10,10 +10,11 @@ has too few tiles to fill the GPU, so it is also cut along its depth (split-K):
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
-from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
+from braze.cost.tensor_cores import GRANULE, Work, best_tiling, library_clocks, pass_clocks
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.expr import delinearise
@@ -23,16 +24,17 @@ from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.indexing import axes, axis_variables
 from braze.ir.interning import memoised
 from braze.ir.sizes import ceil_div, round_up
-from braze.ir.types import BF16, F16, F32, I32, DType
+from braze.ir.types import BF16, F16, F32, I8, I32, U8, DType
 from braze.passes.contractions.boxes import axis_of_unit_stride, contiguous_axis
-from braze.passes.contractions.halves import split_halves
 from braze.passes.contractions.operands import for_tma, for_workers, is_in_place, is_light_conversion, worker_clocks
 from braze.passes.contractions.ops import TiledDot
 from braze.passes.contractions.segments import grouped_product, summed_product
+from braze.passes.contractions.symmetry import along_depth, are_transposes
 from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, function_of, only_user
 from braze.passes.products import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
+from braze.runtime.libraries.matmul import FLOAT8
 from braze.runtime.target import Target
 
 _DEPTH_AXES = 2, 1
@@ -47,11 +49,12 @@ _LARGEST_EXTENT = 2**31 - 1024
 
 def suits_tensor_cores(node: Node, target: Target, unstored: Value | None = None) -> bool:
     """`unstored` is an operand that TMA will not copy, which may therefore have any size."""
-    if not isinstance(node.op, ops.Dot) or not target.has_warpgroup_products:
+    if not isinstance(node.op, ops.Dot) or not target.has_asynchronous_copies:
         return False
-    typed = node.op.dtype in (BF16, F16, F32) and (node.operands[0].dtype in (BF16, F16) or allows_tf32(node, target))
+    dtype, has_bytes = node.operands[0].dtype, target.has_warpgroup_products
+    floats = dtype in (BF16, F16) or allows_tf32(node, target) or (has_bytes and dtype in FLOAT8)
     return (
-        typed
+        (node.op.dtype in (BF16, F16, F32) if floats else has_bytes and dtype in (I8, U8) and node.op.dtype == I32)
         and all(0 < operand.type.size < 8 * _LARGEST_EXTENT for operand in node.operands if operand is not unstored)
         and (max(dimensions(node)) < _LARGEST_EXTENT)
     )
@@ -77,6 +80,7 @@ class _Choice(NamedTuple):
     """Whether it computes the transposed result."""
     ways: tuple[_Way, ...]
     parts: int
+    is_symmetric: bool
     beats_library: bool = True
 
 
@@ -89,7 +93,7 @@ def direct_clocks(work: Work, target: Target) -> tuple[float, int]:
         best = best_tiling(work._replace(batch=work.batch * parts, depth=depth, bounded=parts > 1), target)
         assert best
         partials = 4 * parts * work.batch * work.rows * sum(work.widths)
-        return best[0] + (parts > 1) * pass_clocks(1.5 * partials)
+        return best[0] + (parts > 1) * pass_clocks(1.5 * partials, target)
 
     tiles = work.batch * ceil_div(work.rows, GRANULE) * ceil_div(work.widths[0], 256)
     most = min(work.depth // (2 * GRANULE), 2 * target.cores // tiles)
@@ -114,9 +118,9 @@ def _terms_in_memory_order(left: Value, right: Value) -> tuple[Value, Value]:
     return (reordered_terms(left, 2), reordered_terms(right, 1)) if position.is_affine else (left, right)
 
 
-def _ways(operand: Value, axis: int) -> Iterator[tuple[_Way, float]]:
+def _ways(operand: Value, axis: int, target: Target) -> Iterator[tuple[_Way, float]]:
     """Each way, with the clocks that it takes beforehand. `axis` is the depth."""
-    storing, is_light = pass_clocks(2 * operand.type.nbytes), is_light_conversion(operand)
+    storing, is_light = pass_clocks(2 * operand.type.nbytes, target), is_light_conversion(operand)
     in_place = is_in_place(operand, axis)
     # What is computed must be stored in any case, and its kernel can as well write it in another layout.
     relaying = storing / 2 if function_of(as_view(operand)[0]) else storing
@@ -128,39 +132,49 @@ def _ways(operand: Value, axis: int) -> Iterator[tuple[_Way, float]]:
         yield _Way.TURNED, storing if is_light else relaying / 2 * (not is_in_place(operand, 3 - axis))
 
 
-def _choose(node: Node, graph: Graph, target: Target) -> _Choice:
-    (batch, m, n, k), operands = dimensions(node), _terms_in_memory_order(*node.operands)
+def _choose(node: Node, operands: Sequence[Value], graph: Graph, target: Target) -> _Choice:
+    (batch, m, n, k), dtype = dimensions(node), operands[0].dtype
     product, user = node.results[0], only_user(node.results[0], graph)
     landing = invert(user.op.map, product.shape) if user and isinstance(user.op, ops.View) else None
     lands_swapped = landing is not None and axis_of_unit_stride(landing, product.shape) == 1
+    plain = Work(batch, m, k, dtype.itemsize, (n,), promotes=dtype in FLOAT8)
 
-    def priced(ways: tuple[_Way, ...], before: float) -> tuple[float, _Choice]:
+    def priced(ways: tuple[_Way, ...], before: float, is_symmetric: bool = False) -> tuple[float, _Choice]:
         """Only the left operand can be turned. If the result then lands transposed, that takes a pass of its own."""
         swapped = ways[1] is _Way.TURNED or (lands_swapped and ways[0] is not _Way.TURNED)
         left, right = ((way is _Way.COMPUTED) * worker_clocks(each) for way, each in zip(ways, operands))
         rows, columns, computed = (n, m, (right, left)) if swapped else (m, n, (left, right))
-        work = Work(batch, rows, k, operands[0].dtype.itemsize, (columns,), computed=computed)
+        work = plain._replace(rows=rows, widths=(columns,), computed=computed, is_symmetric=is_symmetric)
         clocks, parts = direct_clocks(work._replace(turns_left=_Way.TURNED in ways), target)
-        after = pass_clocks(2 * product.type.nbytes) * (swapped != lands_swapped)
-        return before + clocks + after, _Choice(swapped, ways, parts)
+        after = pass_clocks(2 * product.type.nbytes, target) * (swapped != lands_swapped)
+        return before + clocks + after, _Choice(swapped, ways, parts, is_symmetric)
 
-    pairs = (zip(*pair) for pair in itertools.product(*map(_ways, operands, _DEPTH_AXES)))
-    options = (priced(ways, sum(before)) for ways, before in pairs if ways.count(_Way.TURNED) < 2)
+    left_ways, right_ways = (dict(_ways(each, axis, target)) for each, axis in zip(operands, _DEPTH_AXES))
+    pairs = (ways for ways in itertools.product(left_ways, right_ways) if ways.count(_Way.TURNED) < 2)
+    options, copied = [priced(ways, left_ways[ways[0]] + right_ways[ways[1]]) for ways in pairs], _Way.COPIED
+    if m > GRANULE and are_transposes(*operands):  # One copy serves as both operands.
+        options.append(priced((copied, copied), left_ways[copied], is_symmetric=True))
     clocks, choice = min(options, key=lambda option: option[0])
-    # The library takes aligned float32 in any order, at a lower rate, but cannot finish the result.
+    # The library takes aligned operands in any order, but cannot finish the result.
+    finishing = pass_clocks(product.type.nbytes, target)
     unplaced = [each for each, axis in zip(operands, _DEPTH_AXES) if not is_in_place(each, axis)]
-    if not unplaced or not all(each.dtype == F32 and is_in_place(each, contiguous_axis(each)) for each in unplaced):
+    unaligned = [each for each in unplaced if not is_in_place(each, contiguous_axis(each))]
+    if not target.has_warpgroup_products:
+        stored = [each for each in operands if each in unaligned or is_light_conversion(each)]
+        library = library_clocks(plain, target) + sum(pass_clocks(2 * each.type.nbytes, target) for each in stored)
+    elif dtype == F32 and unplaced and not unaligned:
+        slowing = _LIBRARY_SLOWING[len(unplaced)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
+        library = priced((copied, copied), slowing)[0]
+    else:
         return choice
-    slowing = _LIBRARY_SLOWING[len(unplaced)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
-    library = priced((_Way.COPIED, _Way.COPIED), slowing + pass_clocks(product.type.nbytes))[0]
-    return choice._replace(beats_library=clocks <= library)
+    return choice._replace(beats_library=clocks <= library + finishing)
 
 
 def _transposed(matrices: Value) -> Value:
     return movement.transpose(matrices, (0, 2, 1))
 
 
-def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
+def _in_parts(op: TiledDot, left: Value, right: Value, parts: int) -> Value:
     (batch, rows, depth), length = left.shape, round_up(ceil_div(left.shape[2], parts), GRANULE)
     parts = ceil_div(depth, length)
 
@@ -171,10 +185,10 @@ def _in_parts(left: Value, right: Value, dtype: DType, parts: int) -> Value:
 
     shape = parts * batch, ceil_div(rows, GRANULE)
     bounds = (build.iota(shape, (axes(shape)[0] // batch + end) * length, I32) for end in (0, 1))
-    (partials,) = make(TiledDot(True, F32, parts), repeated(left), repeated(right), *bounds)
-    return build.convert(
-        build.reduce(Fn.ADD, movement.reshape(partials, (parts, batch, rows, right.shape[2])), [0]), dtype
-    )
+    in_parts = replace(op, bounded=True, dtype=I32 if op.dtype == I32 else F32, shared_by=parts)
+    (partials,) = make(in_parts, repeated(left), repeated(right), *bounds)
+    total = build.reduce(Fn.ADD, movement.reshape(partials, (parts, batch, rows, right.shape[2])), [0])
+    return build.convert(total, op.dtype)
 
 
 def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
@@ -184,36 +198,32 @@ def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
     )
     if choice.swapped:
         left, right = _transposed(right), _transposed(left)
-    if choice.parts > 1:
-        product = _in_parts(left, right, dtype, choice.parts)
-    else:
-        (product,) = make(TiledDot(False, dtype), left, right)
+    op = TiledDot(False, dtype, is_symmetric=choice.is_symmetric)
+    product = _in_parts(op, left, right, choice.parts) if choice.parts > 1 else make(op, left, right)[0]
     return _transposed(product) if choice.swapped else product
 
 
+def wants_tiling(node: Node, target: Target, tuning: Tuning, in_loop: bool) -> bool:
+    """Whether a product gets a kernel of its own on tensor cores, unless the library is quicker."""
+    if tuning.tiled_products is False or not suits_tensor_cores(node, target):
+        return False
+    is_large = leaves_ordinary_kernels(node, target, in_loop) and not has_ragged_short_rows(node, target)
+    return is_large or bool(tuning.tiled_products)
+
+
 def tile_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = False) -> Graph:
-    if not (target.has_warpgroup_products and tuning.tiled_products is not False and contains(graph, ops.Dot)):
+    if not (target.has_asynchronous_copies and contains(graph, ops.Dot)):
         return graph
-
-    def is_wanted(node: Node) -> bool:
-        if not suits_tensor_cores(node, target):
-            return False
-        is_large = leaves_ordinary_kernels(node, target, in_loop) and not has_ragged_short_rows(node, target)
-        return is_large or bool(tuning.tiled_products)
-
-    graph = split_halves(graph, is_wanted)
-    grouped = {product: node for node in graph.nodes if (product := summed_product(node, graph)) and is_wanted(product)}
-    wanted = {node for node in graph.nodes if is_wanted(node)}
+    wanted = {node for node in graph.nodes if wants_tiling(node, target, tuning, in_loop)}
+    grouped = {product: node for node in graph.nodes if (product := summed_product(node, graph)) and product in wanted}
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         if isinstance(op, ops.Scatter) and grouped.get(node.operands[1].node) is node:
             return [grouped_product(operands[0], *operands[1].operands, *operands[2:])]
-        if (
-            node in wanted
-            and node not in grouped
-            and ((choice := _choose(node, graph, target)).beats_library or tuning.tiled_products)
-        ):
-            return [_tiled(node.results[0].dtype, *_terms_in_memory_order(*operands), choice)]
+        if node in wanted and node not in grouped:
+            ordered = _terms_in_memory_order(*map(along_depth, operands, _DEPTH_AXES))
+            if (choice := _choose(node, ordered, graph, target)).beats_library or tuning.tiled_products:
+                return [_tiled(node.results[0].dtype, *ordered, choice)]
         return build.remake(op, operands)
 
     def lowered(inner: Graph, looped: bool) -> Graph:

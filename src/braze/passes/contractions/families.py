@@ -213,7 +213,9 @@ class _Search:
 
 
 def is_shallow(node: Node, target: Target) -> bool:
-    return suits_tensor_cores(node, target) and node.operands[0].shape[2] <= WIDEST
+    return (
+        suits_tensor_cores(node, target) and node.operands[0].shape[2] <= WIDEST and node.operands[0].dtype.itemsize > 1
+    )
 
 
 def find_family(product: Node, graph: Graph, target: Target, taken: Container[Node]) -> Family | None:

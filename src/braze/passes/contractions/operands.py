@@ -15,9 +15,9 @@ _MOST_COST = 12
 
 
 def minor_axes(operand: Value, depth_axis: int) -> Sequence[int]:
-    """The axes that may be contiguous in shared memory, the better first. TF32 needs it to be the depth."""
+    """The axes that may be contiguous in shared memory, the better first. Only 16-bit types have a choice."""
     natural = contiguous_axis(operand)
-    return [depth_axis] if operand.dtype == F32 else [natural, 3 - natural]
+    return [depth_axis] if operand.dtype.itemsize != 2 else [natural, 3 - natural]
 
 
 def is_in_place(operand: Value, depth_axis: int) -> bool:
@@ -72,7 +72,7 @@ def for_tma(operand: Value, depth_axis: int) -> Value:
 def worker_clocks(operand: Value) -> float:
     """The time for a vector. A conversion to 16 bits loads whole vectors, and the rest goes element by element."""
     is_converted = isinstance(source_of(operand, identity_position(operand.shape))[0].value.op, ops.Elementwise)
-    return 1 / 3 if is_converted and operand.dtype != F32 else 1
+    return 1 / 3 if is_converted and operand.dtype.itemsize == 2 else 1
 
 
 def for_workers(operand: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The operations that run on Hopper's tensor cores. Each sums along a depth, for every row of a batch of matrices."""
+"""The operations that run on tensor cores. Each sums along a depth, for every row of a batch of matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ from braze.ir.types import F32, DType, TensorType
 from braze.passes.rows.ops import RowOp
 
 T = TypeVar("T")
+
+MOST_SIBLINGS = 4
+"""The products with one left operand that a kernel holds at once."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class TiledDot(Contraction):
     dtype: DType
     shared_by: int = 1
     """How many members of the batch the bounds divide the depth between."""
+    is_symmetric: bool = False
+    """Whether the right operand is the left one transposed, and only the lower half is to be multiplied."""
 
     def result_types(self, operands: Types) -> Results:
         left, right = operands[:2]

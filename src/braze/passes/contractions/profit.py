@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from braze.cost.tensor_cores import GRANULE, Work, best_tiling, pass_clocks
+from braze.cost.tensor_cores import GRANULE, Work, best_tiling, library_clocks, pass_clocks
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.graph import Graph, Value
@@ -72,7 +72,7 @@ class Group:
         best = best_tiling(work := self.work(), target)
         partials = 4 * work.batch * work.rows * (sum(work.widths) + 1)
         is_partial = self.frame.parts > 1 or any(map(self.frame.leftover, self.ends))
-        return best[0] + is_partial * pass_clocks(1.5 * partials) if best else float("inf")
+        return best[0] + is_partial * pass_clocks(1.5 * partials, target) if best else float("inf")
 
     def inputs(self, values: Sequence[Value]) -> list[Value]:
         """The tensors that some values of the family's function, or of this one, are computed from."""
@@ -105,7 +105,7 @@ def _settled(frame: Frame, family: Family, ends: Sequence[End], target: Target, 
     if not mask or min(single.shape[1:]) < _SHORTEST_PART:
         return best, False
     operands = sum(operand.type.nbytes for each in family.transients for operand in each.node.operands)
-    bounded = (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * operands) + pass_clocks(0)
+    bounded = (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * operands, target) + pass_clocks(0, target)
     return (single, True) if forced or bounded < clocks(best) else (best, False)
 
 
@@ -140,7 +140,8 @@ def _stored_clocks(family: Family, target: Target) -> float:
     products = [each.node for each in family.transients] + [end.node for end in family.ends if end.is_product]
     size, total = products[0].operands[0].dtype.itemsize, 0.0
     for batch, m, n, k in map(dimensions, products):
-        total += direct_clocks(Work(batch, m, k, size, (n,)), target)[0]
+        work = Work(batch, m, k, size, (n,))
+        total += direct_clocks(work, target)[0] if target.has_warpgroup_products else library_clocks(work, target)
     # Rows that are reduced are read again. If the results of that are used here, new rows are written too.
     reductions = sum(not end.is_product for end in family.ends)
     passes = min(reductions, len(family.transients)) * (2 if reductions < len(family.ends) else 1)
@@ -149,4 +150,4 @@ def _stored_clocks(family: Family, target: Target) -> float:
         * products[0].results[0].type.size
         / (_LANES * target.cores)
     )
-    return total + (pass_clocks(passes * products[0].results[0].type.nbytes) if passes else 0)
+    return total + (pass_clocks(passes * products[0].results[0].type.nbytes, target) if passes else 0)

@@ -80,7 +80,7 @@ def _in_order(graph: Graph, groups: Mapping[Node, Group]) -> Graph:
 def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False) -> Graph:
     """`rewrites` allows a softmax to be taken online."""
     if not (
-        target.has_warpgroup_products
+        target.has_asynchronous_copies
         and tuning.fuse
         and tuning.tiled_products is not False
         and contains(graph, ops.Dot)

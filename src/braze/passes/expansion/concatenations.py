@@ -10,10 +10,12 @@ from braze.ir.expr import ZERO, Expr, const, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Value
 from braze.ir.indexing import axes, axis_variables
-from braze.passes.patterns import as_view, is_broadcast
+from braze.passes.contractions.ops import TiledDot
+from braze.passes.patterns import as_view, is_broadcast, without_reshape
 
 _SMALL, _MOST_SMALL_PIECES = 1 << 16, 8
 _THIN_WIDTH, _FEW_PIECES = 2, 4
+_MOST_FINISHING_STEPS = 6
 _LONGEST_PADDED = 1 << 20
 """The longest padded axis, since each index along it is checked."""
 _CACHED_BYTES = 1 << 20
@@ -80,9 +82,22 @@ def _fuses_into_users(value: Value, graph: Graph) -> bool:
     return True
 
 
+def _follows_a_product(value: Value, steps: int = _MOST_FINISHING_STEPS) -> bool:
+    value = without_reshape(value)
+    operands = value.operands if steps and isinstance(value.op, ops.Elementwise) else ()
+    return isinstance(value.op, TiledDot) or any(_follows_a_product(each, steps - 1) for each in operands)
+
+
+def joins_products(node: Node) -> bool:
+    """Whether the kernels of products on tensor cores can write its pieces, as they finish them."""
+    return len(node.operands) <= _FEW_PIECES and all(map(_follows_a_product, node.operands))
+
+
 def is_cheap_to_select(node: Node, graph: Graph) -> bool:
     """A selection reads every piece for each element. Storing the whole would pass over it three times."""
     result, pieces, axis = node.results[0], node.operands, _axis(node)
+    if joins_products(node):
+        return False
     if result.type.size <= _SMALL:
         return len(pieces) <= _MOST_SMALL_PIECES
     if len(pieces) > _FEW_PIECES:

@@ -5,13 +5,14 @@
 That is how a convolution in strips gets its bias and activation, without another pass over its result.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from braze.ir import build, movement, ops
 from braze.ir.expr import Expr, linearise
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import axes
-from braze.passes.expansion.concatenations import is_cheap_to_select
+from braze.passes.expansion.concatenations import is_cheap_to_select, joins_products
 from braze.passes.expansion.slices import read_through
 from braze.passes.patterns import without_reshape
 from braze.passes.replacement import replace_nodes
@@ -22,8 +23,10 @@ _FEWEST_ELEMENTS, _MOST_PIECES, _MOST_FOLLOWERS = 1 << 20, 16, 24
 
 def _is_stack_of_results(node: Node, graph: Graph) -> bool:
     """Whether it is stored by the kernel that computes its pieces."""
-    if not isinstance(node.op, ops.Concatenate) or node.results[0].type.size < _FEWEST_ELEMENTS:
+    if not isinstance(node.op, ops.Concatenate):
         return False
+    if (is_finished := joins_products(node)) or node.results[0].type.size < _FEWEST_ELEMENTS:
+        return is_finished
     are_alike = len(node.operands) == node.results[0].shape[node.op.axis] <= _MOST_PIECES
     are_computed = all(isinstance(without_reshape(piece).op, ops.Elementwise | ops.Reduce) for piece in node.operands)
     return are_alike and are_computed and not is_cheap_to_select(node, graph)
@@ -49,15 +52,16 @@ def _piece_by_piece(joined: Value, followers: Sequence[Value]) -> Value:
     assert isinstance(joined.op, ops.Concatenate)
     axis, last = joined.op.axis, followers[-1]
 
-    def finished(index: int, piece: Value) -> Value:
+    def finished(start: int, piece: Value) -> Value:
         def read(value: Value, position: Expr) -> Value:
             return piece if value is joined else build.view_at(value, piece.shape, position)
 
         point = axes(piece.shape)
-        point[axis] += index
+        point[axis] += start
         return read_through(last, linearise(point, joined.shape), set(followers), read)
 
-    pieces = [finished(*each) for each in enumerate(joined.operands)]
+    starts = itertools.accumulate((piece.shape[axis] for piece in joined.operands), initial=0)
+    pieces = list(map(finished, starts, joined.operands))
     # Without the barrier, a reader of one piece would have it stored a second time.
     return movement.reshape(make(ops.Barrier(), movement.concatenate(pieces, axis))[0], last.shape)
 

@@ -14,7 +14,7 @@ from braze.ir.factors import factorise, fresh_axis
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
-from braze.passes.contractions.ops import TiledDot
+from braze.passes.contractions.ops import MOST_SIBLINGS, TiledDot
 from braze.plan.contractions.loads import rings_of, work_of
 from braze.plan.contractions.step import ContractionStep, Finisher, Schedule
 from braze.plan.fusion.partials import finishing_stage, partial_results
@@ -27,7 +27,7 @@ from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import Target
 
 _WIDEST_CHUNK, _WIDEST_VECTOR = 64, 8
-_MOST_SIBLINGS, _MOST_STREAMS = 2, 4
+_MOST_STREAMS = 4
 
 
 def chunk_columns(results: Sequence[Value], tiling: Tiling) -> int:
@@ -93,8 +93,12 @@ def _as_finisher(stage: Stage, step: ContractionStep, tuning: Tuning) -> Finishe
         return None
     if isinstance(op, ops.Scatter) and not (op.unique and len(stage.outputs) == 1):
         return None
+    if stage.is_reduction and (
+        not finisher.columns or (isinstance(root := step.node.op, TiledDot) and root.is_symmetric)
+    ):
+        return None
     if not finisher.columns:
-        return None if stage.is_reduction else finisher
+        return finisher
     peers = [each for each in (*step.finishers, finisher) if each.columns]
     streams = {load for each in peers for load in _streams(each, held, variables)}
     vector = math.gcd(finisher.columns, _WIDEST_VECTOR)
@@ -115,10 +119,10 @@ def _as_finisher(stage: Stage, step: ContractionStep, tuning: Tuning) -> Finishe
 
 def _are_siblings(first: ContractionStep, second: ContractionStep) -> bool:
     ours, theirs = first.node, second.node
-    if not isinstance(ours.op, TiledDot) or ours.op != theirs.op or len(first.roots + second.roots) > _MOST_SIBLINGS:
+    if not isinstance(ours.op, TiledDot) or ours.op != theirs.op:
         return False
-    shared = [(node.operands[0], node.operands[1].shape, node.operands[2:]) for node in (ours, theirs)]
-    return shared[0] == shared[1] and not second.finishers
+    shared = [(node.operands[0], node.operands[1].type, node.operands[2:]) for node in (ours, theirs)]
+    return shared[0] == shared[1] and not second.finishers and set(second.results).isdisjoint(first.reads)
 
 
 class _Attacher:
@@ -139,15 +143,18 @@ class _Attacher:
 
     def _merge_siblings(self, step: ContractionStep, stage: Stage) -> list[Value]:
         """Takes in the products that `stage` reads beside the step's own, and returns their results."""
+        writers = dict.fromkeys(writer for read in stage.reads for writer in self.writers[read.value])
+        products = (each for each in writers if isinstance(each, ContractionStep) and each is not step)
+        others = [each for each in products if self.is_live(each) and _are_siblings(step, each)]
+        roots = [root for each in (step, *others) for root in each.roots]
+        if not others or len(roots) > MOST_SIBLINGS or not _as_finisher(stage, replace(step, roots=roots), self.tuning):
+            return []
         gained: list[Value] = []
-        for other in dict.fromkeys(writer for read in stage.reads for writer in self.writers[read.value]):
-            if isinstance(other, ContractionStep) and other is not step and self.is_live(other):
-                together = replace(step, roots=step.roots + other.roots)
-                suits = _are_siblings(step, other) and set(other.results).isdisjoint(step.reads)
-                if suits and _as_finisher(stage, together, self.tuning) and self.dependencies.can_merge(step, other):
-                    step.roots = together.roots
-                    self._absorb(step, other)
-                    gained += other.results
+        for other in others:
+            if self.dependencies.can_merge(step, other):
+                step.roots = step.roots + other.roots
+                self._absorb(step, other)
+                gained += other.results
         return gained
 
     def _pays(self, finisher: Finisher, step: ContractionStep, reader: Step) -> bool:
@@ -230,11 +237,15 @@ def _schedule(step: ContractionStep, target: Target, tuning: Tuning) -> list[Ste
 
 
 def plan_contractions(steps: list[Step], results: Collection[Value], target: Target, tuning: Tuning) -> list[Step]:
-    """Each region must still be one stage. Later products choose first, so that no product waits for a later one."""
+    """Each region must still be one stage. Later products choose first, so that no product waits for a later one.
+
+    Among those with one left operand the first does, since it may take the others in.
+    """
     contractions = [step for step in steps if isinstance(step, ContractionStep)]
     if contractions and tuning.fuse:
         attacher = _Attacher(steps, results, tuning)
-        for step in sorted(contractions, key=lambda step: -step.serial):
+        latest = {step.node.operands[0]: step.serial for step in sorted(contractions, key=lambda step: step.serial)}
+        for step in sorted(contractions, key=lambda step: (-latest[step.node.operands[0]], step.serial)):
             if attacher.is_live(step):
                 attacher.attach(step)
         steps = without_junctions(attacher.dependencies.before)

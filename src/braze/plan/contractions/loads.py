@@ -16,6 +16,7 @@ from braze.passes.contractions.operands import minor_axes, worker_clocks
 from braze.passes.contractions.ops import Sweep, TiledDot
 from braze.passes.patterns import as_view
 from braze.runtime.executable.kernel import LINE_BYTES
+from braze.runtime.libraries.matmul import FLOAT8
 from braze.runtime.target import Target
 
 _MOST_SLOTS = 8
@@ -74,7 +75,8 @@ class Ring(NamedTuple):
 def _operand(value: Value, depth_axis: int, along: tuple[Along, Along], stored: Collection[Value]) -> Operand:
     """`along` is for the value's last two axes."""
     minors = minor_axes(value, depth_axis)
-    minors = [*minors, 3 - depth_axis] if along == (Along.ROWS, Along.DEPTH) else minors  # it can be turned
+    if along == (Along.ROWS, Along.DEPTH) and value.dtype == F32:  # It can be turned.
+        minors = [*minors, 3 - depth_axis]
     copied = (
         (minor, boxes) for minor in minors if (boxes := find_boxes(value, minor, stored)) and boxes.base in stored
     )
@@ -125,6 +127,7 @@ def work_of(nodes: Sequence[Node], stored: Collection[Value]) -> Work:
     )
     if isinstance(op, TiledDot):
         depth = min(round_up(ceil_div(depth, op.shared_by), GRANULE), depth)
+        work = work._replace(promotes=left.dtype in FLOAT8, is_symmetric=op.is_symmetric)
         return work._replace(depth=depth, turns_left=changing[0].is_turned)
     products = (total for total in op.body.totals if not total.combiner)
     work = work._replace(split_widths=sum(width for width, total in zip(widths, products) if total.is_split))

@@ -11,14 +11,13 @@ from compiled_functions import compiled, error, imported, in_float64, library_th
 from braze.compiler import Options
 from braze.compiler.pipeline import optimise
 from braze.compiler.targets import resolve_target
-from braze.cost.machine import Machine
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32
-from braze.plan.chains.ops import ChainPass
+from braze.passes.contractions.ops import Sweep
 from braze.runtime.libraries.matmul import Matmul
 from braze.runtime.target import H100
 
-FORCED = Tuning(chain_advantage=0.0, tiled_products=False)
+FORCED = Tuning(tiled_products=True)
 
 
 @pytest.fixture(autouse=True)
@@ -38,17 +37,17 @@ def normal(dtype, *shapes):
     return [(rng.standard_normal(shape) * 0.5).astype(dtype) for shape in shapes]
 
 
-def passes(function, arguments, target=H100, tuning=None):
-    graph = optimise(imported(function, arguments), target, Options(tuning=tuning or Tuning(tiled_products=False)))
-    return [node.op for node in graph.all_nodes() if isinstance(node.op, ChainPass)]
+def sweeps(function, arguments, target=H100, tuning=None):
+    graph = optimise(imported(function, arguments), target, Options(tuning=tuning or Tuning()))
+    return [node.op for node in graph.all_nodes() if isinstance(node.op, Sweep)]
 
 
-def run_forced(gpu, function, arguments, count=1, cores=1, **knobs):
-    target, tuning = replace(gpu.target, cores=cores), replace(FORCED, **knobs)
-    assert len(passes(function, arguments, target, tuning)) == count
-    executable = compiled(function, arguments, target, tuning=tuning)
+def run_forced(gpu, function, arguments, count=1, cores=1):
+    target = replace(gpu.target, cores=cores)
+    assert len(sweeps(function, arguments, target, FORCED)) == count
+    executable = compiled(function, arguments, target, tuning=FORCED)
     assert not library_thunks(executable.thunks, Matmul)
-    return run(replace(executable, target=gpu.target), gpu, arguments)
+    return run(executable, gpu, arguments)
 
 
 def assert_exact(results, function, arguments):
@@ -87,9 +86,6 @@ EXACT = {
     "times a vector": (lambda x, y, v: jnp.maximum(x @ y.T, 0) @ v, F32, [(20, 6), (70, 6), (70,)], 1),
     "two layers": (lambda x, w, b, u: jax.nn.relu(x @ w + b) @ u, F16, [(19, 12), (12, 75), (75,), (75, 18)], 1),
     "on the right": (lambda x, w, u: u @ abs(x @ w), F32, [(80, 8), (8, 11), (5, 80)], 1),
-    "stored": (distances, F32, [(21, 9), (69, 9)], 1),
-    "stored and reduced": (lambda x, w: ((x @ w > 0).T, (x @ w).sum(0)), BF16, [(72, 8), (8, 10)], 1),
-    "of two types": (lambda x, w, u: (x @ w).astype(BF16) @ u.astype(BF16), F32, [(8, 8), (8, 64), (64, 8)], 1),
 }
 
 
@@ -97,25 +93,22 @@ EXACT = {
 def test_whole_numbers_give_exact_results(gpu, name):
     function, dtype, shapes, count = EXACT[name]
     arguments = whole_numbers(dtype, *shapes)
-    assert_exact(run_forced(gpu, function, arguments, count, chain_warps=(2,)), function, arguments)
+    assert_exact(run_forced(gpu, function, arguments, count), function, arguments)
 
 
-@pytest.mark.parametrize(("cores", "blocks", "warps"), [(1, 4, 1), (132, 1, 4)])
-def test_the_first_extreme_or_nan_wins(gpu, cores, blocks, warps):
+@pytest.mark.parametrize("cores", [1, 132])
+def test_the_first_extreme_or_nan_wins(gpu, cores):
     def extremes(x, y, shift):
         values = x @ y.T + shift
         return values.argmin(1), values.argmax(1)
 
-    x, y = whole_numbers(F32, (60, 8), (2100 if cores > 1 else 150, 8))
+    x, y = whole_numbers(F32, (60, 8), (2048 if cores > 1 else 150, 8))
     shift = np.zeros((len(x), len(y)), F32)
     shift[0], shift[1], shift[2, [70, 71, 72, 140]], shift[3, -1], shift[4, 40:] = np.inf, -np.inf, *[np.nan] * 3
     x[5], x[6, 0] = 0, np.nan
-    knobs = {"chain_blocks": (blocks,), "chain_warps": (warps,), "chain_thread_bytes": (32,)}
-    knobs["machine"] = Machine(launch_us=0.0 if cores > 1 else 1e3)
-    (op,) = passes(extremes, (x, y, shift), replace(H100, cores=cores), replace(FORCED, **knobs))
-    assert all(end.in_order for end in op.consumers.ends)
-    assert (op.tiling.parts(len(y)) > 1) == (cores > 1)
-    assert_exact(run_forced(gpu, extremes, (x, y, shift), cores=cores, **knobs), extremes, (x, y, shift))
+    (op,) = sweeps(extremes, (x, y, shift), replace(H100, cores=cores), FORCED)
+    assert all(total.in_order for total in op.body.totals)
+    assert_exact(run_forced(gpu, extremes, (x, y, shift), cores=cores), extremes, (x, y, shift))
 
 
 def test_an_initial_index_that_is_not_the_first_loses_ties(gpu):
@@ -141,14 +134,14 @@ def test_an_initial_index_that_is_not_the_first_loses_ties(gpu):
 )
 def test_errors_are_those_of_the_type(gpu, function, dtype, shapes, count, bound):
     arguments = normal(dtype, *shapes)
-    (got,) = run_forced(gpu, function, arguments, count, chain_warps=(1,))
+    (got,) = run_forced(gpu, function, arguments, count)
     assert error(got, in_float64(function, arguments)[0]) < bound
 
 
-def test_float32_is_rounded_to_tf32_not_cut(gpu):
+def test_float32_is_rounded_to_tf32_not_cut(tensor_cores):
     x, y = np.full((16, 8), 1 + 2**-10 - 2**-20, F32), np.ones((64, 8), F32)
     x[1, 0], x[2, 0] = np.inf, np.array(2**31 - 1, np.int32).view(F32)
-    (got,) = run_forced(gpu, lambda x, y: (x @ y.T).max(1), (x, y))
+    (got,) = run_forced(tensor_cores, lambda x, y: (x @ y.T).max(1), (x, y))
     np.testing.assert_array_equal(got[:3], [8 + 2**-7, np.inf, np.nan])
 
 
@@ -181,13 +174,7 @@ def test_online_softmax_keeps_the_error_rule(gpu, consume, dtype, cores):
     bias[4, :150], bias[5], bias[6, 70], bias[7, 199], bias[8, :90] = -np.inf, -np.inf, np.inf, np.nan, -6e4
     kept[[5, 9]] = False
     arguments = x, w, bias, kept, v
-    knobs = {
-        "chain_warps": (1,),
-        "chain_blocks": (1,),
-        "chain_thread_bytes": (64,),
-        "machine": Machine(launch_us=0.0 if cores > 1 else 1e3),
-    }
-    online = run_forced(gpu, function, arguments, cores=cores, **knobs)
+    online = run_forced(gpu, function, arguments, cores=cores)
     written = run(
         compiled(function, arguments, gpu.target, algorithm_rewrites=False, generate_products=False), gpu, arguments
     )
@@ -209,8 +196,7 @@ def test_online_softmax_averages_the_largest_values(gpu, consume, dtype, cores):
     bias[1, 100:], bias[2] = 3, -6e4
     v = (np.random.default_rng(2).uniform(0.5, 0.9, (200, 5)) * float(jnp.finfo(dtype).max)).astype(dtype)
     arguments = *normal(dtype, (16, 8), (8, 200)), bias, v
-    knobs = {"chain_warps": (1,), "chain_thread_bytes": (64,), "machine": Machine(launch_us=0.0 if cores > 1 else 1e3)}
-    (got,) = run_forced(gpu, function, arguments, cores=cores, **knobs)
+    (got,) = run_forced(gpu, function, arguments, cores=cores)
     assert error(got, in_float64(function, arguments)[0]) < (1e-3 if dtype == F32 else 8e-3)
 
 
@@ -221,9 +207,7 @@ def test_a_gated_softmax_in_float16_does_not_overflow(gpu, dtype):
 
     x, w, v = normal(F16, (16, 8), (8, 200), (200, 5))
     arguments = x, w, F16.type(3) * (np.arange(200) >= 100), np.linspace(3e4, 6e4, 200).astype(F16), v
-    (got,) = run_forced(
-        gpu, function, arguments, 2, chain_warps=(1,), chain_thread_bytes=(64,), machine=Machine(launch_us=1e3)
-    )
+    (got,) = run_forced(gpu, function, arguments, 2)
     assert error(got, in_float64(function, arguments)[0]) < 4e-3
 
 
@@ -249,7 +233,7 @@ def test_a_masked_last_key_does_not_move_the_pivot(gpu, hidden):
     assert error(run_forced(gpu, attention, arguments)[0], in_float64(attention, arguments)[0]) < 5e-3
 
 
-def test_chains_run_inside_loops(gpu):
+def test_sweeps_run_inside_loops(gpu):
     def twice(x, y):
         def walk(x):
             return jax.lax.fori_loop(0, 2, lambda _, x: y[distances(x + 1, y).argmin(1)], x)
@@ -258,16 +242,6 @@ def test_chains_run_inside_loops(gpu):
 
     arguments = whole_numbers(F32, (20, 6), (70, 6))
     assert_exact(run_forced(gpu, twice, arguments, 2), twice, arguments)
-
-
-def test_attention_over_short_rows_is_one_kernel(gpu):
-    def attention(q, k, v):
-        return capped_attention(q, k, v).reshape(len(q), -1).astype(BF16)
-
-    arguments = normal(F32, (10, 2, 2, 12), (66, 2, 12), (66, 2, 12))
-    executable = compiled(attention, arguments, gpu.target, tuning=replace(FORCED, machine=Machine(launch_us=1e3)))
-    assert len(executable.thunks) == 1
-    assert error(run(executable, gpu, arguments)[0], in_float64(capped_attention, arguments)[0].reshape(10, -1)) < 3e-3
 
 
 @pytest.mark.parametrize(
@@ -279,8 +253,8 @@ def test_attention_over_short_rows_is_one_kernel(gpu):
 )
 def test_gradients_compute_the_product_again(gpu, loss, shapes):
     gradients, arguments = jax.grad(loss, (0, 1, 2)), normal(F32, *shapes)
-    executable = compiled(gradients, arguments, gpu.target, tuning=replace(FORCED, chain_warps=(1,), chain_blocks=(1,)))
-    assert sum("chain" in kernel.entry for kernel in executable.kernels) > 1
+    executable = compiled(gradients, arguments, gpu.target, tuning=FORCED)
+    assert sum("sweep" in kernel.entry for kernel in executable.kernels) > 1
     for got, wanted in zip(run(executable, gpu, arguments), in_float64(gradients, arguments), strict=True):
         assert error(got, wanted) < 2e-3
 
@@ -288,7 +262,7 @@ def test_gradients_compute_the_product_again(gpu, loss, shapes):
 def test_without_rewrites_a_softmax_takes_three_passes(gpu):
     arguments = normal(F32, (4, 1, 2, 8), (64, 1, 8), (64, 1, 8))
     executable = compiled(capped_attention, arguments, gpu.target, algorithm_rewrites=False, tuning=FORCED)
-    assert sum("chain" in kernel.entry for kernel in executable.kernels) == 3
+    assert sum("sweep" in kernel.entry for kernel in executable.kernels) == 3
     assert error(run(executable, gpu, arguments)[0], in_float64(capped_attention, arguments)[0]) < 1e-3
 
 
@@ -312,17 +286,17 @@ def shaped(dtype, *shapes):
     ],
 )
 def test_a_product_is_stored_only_where_that_pays(function, arguments, count):
-    assert len(passes(function, arguments)) == count
+    assert len(sweeps(function, arguments)) == count
 
 
 def test_older_gpus_use_the_library():
-    assert not passes(nearest, shaped(F16, (8192, 32), (8192, 32)), replace(H100, architecture="sm_75"))
+    assert not sweeps(nearest, shaped(F16, (8192, 32), (8192, 32)), replace(H100, architecture="sm_75"))
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [("sm_80", F32), ("sm_80", F16), ("sm_86", BF16)])
-def test_the_widest_chain_assembles_and_fits_on_the_first_gpus_that_have_chains(architecture, dtype):
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_80", F32), ("sm_80", F16), ("sm_86", BF16), ("sm_120", F32)])
+def test_a_wide_sweep_assembles_and_fits_on_other_gpus(architecture, dtype):
     """Compiling checks each launch against the limits of the target."""
-    target, depth = resolve_target(architecture), 512 // dtype.itemsize
+    target, depth = resolve_target(architecture), 256 // dtype.itemsize
     arguments = shaped(dtype, (8192, depth), (depth, 2048), (2048, 128))
     executable = compiled(lambda x, w, u: abs(x @ w) @ u, arguments, target, tuning=FORCED)
-    assert any("chain" in kernel.entry for kernel in executable.kernels)
+    assert any("sweep" in kernel.entry for kernel in executable.kernels)

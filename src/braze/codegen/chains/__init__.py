@@ -1,1 +1,0 @@
-"""The kernel that runs a chain on tensor cores."""

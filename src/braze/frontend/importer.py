@@ -11,10 +11,9 @@ from braze.frontend.mlir_types import item_type
 from braze.frontend.refusal import Refusal
 from braze.ir import build, ops
 from braze.ir.graph import Graph, Node, Op, Value, inline, make, set_source, trace
-from braze.ir.source import Source
 from braze.ir.types import TensorType
 from braze.jax_compat import mlir
-from braze.jax_compat.locations import source_of
+from braze.jax_compat.locations import Sources
 
 Rule = Callable[..., Item | list[Any]]
 """Takes an `Instruction` and its operands. Returns the result, or a list of the results."""
@@ -160,7 +159,7 @@ class Importer:
         self.graphs: dict[object, Graph | None] = {}
         """Functions that were read already; None for those being read."""
         self._types: dict[Any, ItemType] = {}
-        self._sources: dict[Any, Source] = {}
+        self.source = Sources()
 
     def types_of(self, values: Any) -> list[ItemType]:
         found = []
@@ -199,12 +198,6 @@ class Importer:
                 refusal.source = refusal.source or source.line
                 raise
         return [scope[operand] for operand in terminator.operands]
-
-    def source(self, location: Any) -> Source:
-        key = location.attr
-        if (source := self._sources.get(key)) is None:
-            source = self._sources[key] = source_of(location)
-        return source
 
     def _build(self, operation: mlir.Operation, scope: Scope) -> None:
         results, rule = list(operation.results), self._rule_of(operation)

@@ -35,4 +35,4 @@ def operand_accesses(value: Value, position: Expr) -> list[Access]:
     if isinstance(op, ops.Gather):
         starts = [Access(start, position) for start in operands[1:]]
         return [*starts, Access(operands[0], indexed_position(op.map, operands[1:], position))]
-    return [Access(operand, position) for operand in operands]
+    return [tuple.__new__(Access, (operand, position)) for operand in operands]  # twice as quick as its constructor

@@ -17,6 +17,7 @@ from braze.ir.types import BOOL, I32, I64, DType, Shape, TensorType, is_float
 
 Operand = Value | bool | int | float
 LONGEST_POSITION = 1000  # characters; composing maps without limit would take exponential time
+_SEEN_THROUGH = frozenset({ops.View, ops.Iota, ops.Undefined})
 
 
 def undefined(type: TensorType) -> Value:
@@ -96,11 +97,8 @@ def _in_order(fn: Fn, operands: Sequence[Value]) -> Sequence[Value]:
     if fn not in COMMUTATIVE:
         return operands
     first, second = operands
-    return operands if _rank(first) <= _rank(second) else (second, first)
-
-
-def _rank(value: Value) -> tuple[bool, int, int]:
-    return _filler(value) is not None, value.node.serial, value.index
+    ours = _filler(first) is not None, first.node.serial, first.index
+    return operands if ours <= (_filler(second) is not None, second.node.serial, second.index) else (second, first)
 
 
 def convert(operand: Value, dtype: DType) -> Value:
@@ -123,11 +121,17 @@ def is_finite(operand: Value) -> Value:
 def remake(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     """`make`, with the canonical forms that the builders here keep."""
     if type(op) is ops.View:
-        return [view_at(operands[0], op.map.shape, op.map.position)]
+        (operand,), shape = operands, op.map.shape
+        stays = type(operand.op) not in _SEEN_THROUGH and shape != operand.shape and 0 not in shape
+        return make(op, operand) if stays else [view_at(operand, shape, op.map.position)]
     if type(op) is ops.Elementwise:
         shape = operands[0].shape
-        if 0 not in shape and len({operand.shape for operand in operands}) == 1:
-            return make(op, *_in_order(op.fn, operands))
+        for operand in operands:
+            if operand.shape != shape:
+                break
+        else:
+            if 0 not in shape:
+                return make(op, *_in_order(op.fn, operands))
         return [apply(op.fn, *operands, dtype=op.dtype, narrow=op.narrow)]
     return make(op, *operands)
 

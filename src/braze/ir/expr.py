@@ -152,7 +152,7 @@ class Expr(_Keyed):
 
     @property
     def is_affine(self) -> bool:
-        return all(type(atom) is Var for atom, _ in self.terms)
+        return "(" not in self.key and "[" not in self.key  # which every other atom has
 
     def coefficient(self, atom: Atom) -> int:
         for candidate, factor in self.terms:
@@ -189,6 +189,10 @@ class Expr(_Keyed):
         if self.variables.isdisjoint(values):
             return self
         return _substituted(self, tuple(map(values.get, self.variables)))
+
+    def renamed(self, names: Mapping[Any, Var]) -> Expr:
+        """`substitute`, for an affine expression, and variables of the same extents whose keys sort the same way."""
+        return Expr(tuple([(names[atom], factor) for atom, factor in self.terms]), self.constant)
 
     def at(self, numbers: Mapping[Var, int]) -> Expr:
         """`substitute`, for numbers."""
@@ -254,8 +258,7 @@ def weighted_sum(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return _summed(tuple(parts), constant)
 
 
-@memoised
-def _summed(parts: tuple[tuple[Expr, int], ...], constant: int) -> Expr:
+def _sum(parts: Iterable[tuple[Expr, int]], constant: int) -> Expr:
     factors: dict[Atom, int] = {}
     for part, weight in parts:
         constant += weight * part.constant
@@ -263,6 +266,9 @@ def _summed(parts: tuple[tuple[Expr, int], ...], constant: int) -> Expr:
             factors[atom] = factors.get(atom, 0) + weight * factor
     total = _ordered(factors.items(), constant)
     return _recombined(total) if Remainder in map(type, factors) and len(factors) > 1 else total
+
+
+_summed = memoised(_sum)
 
 
 def linearise(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
@@ -285,8 +291,14 @@ def coordinate_of(position: Expr, shape: Sequence[int], start: int, stop: int) -
 @memoised
 def _substituted(expr: Expr, news: tuple[Expr | None, ...]) -> Expr:
     """`news` is in the order of `expr.variables`."""
-    values: dict[Atom, Expr] = {old: new for old, new in zip(expr.variables, news) if new}
-    return expr.map_atoms(lambda atom: atom.expr if atom.variables.isdisjoint(values) else values.get(atom))
+    values: dict[Any, Expr] = {old: new for old, new in zip(expr.variables, news) if new}
+
+    def replaced(atom: Atom) -> Expr:
+        if atom.variables.isdisjoint(values):
+            return atom.expr
+        return atom.rebuilt(*[operand.substitute(values) for operand in atom.operands])
+
+    return _sum([(values.get(atom) or replaced(atom), factor) for atom, factor in expr.terms], expr.constant)
 
 
 def _alignment(terms: tuple[tuple[Atom, int], ...], constant: int) -> int:

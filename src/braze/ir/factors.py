@@ -58,13 +58,27 @@ def factorise(positions: Iterable[Expr]) -> Substitution:
     return substitution
 
 
+def _paired(left: Expr, right: Expr) -> Substitution | None:
+    """The usual case of `unify`: term by term, the two sides differ only in the names of their variables."""
+    if len(left.terms) != len(right.terms) or left.constant != right.constant:
+        return None
+    pairs: Substitution = {}
+    for (ours, stride), (theirs, other_stride) in zip(left.terms, right.terms):
+        if type(ours) is not Var or type(theirs) is not Var or stride != other_stride or ours.high != theirs.high:
+            return None
+        pairs[theirs] = ours.expr
+    return pairs
+
+
 def unify(left: Expr, right: Expr, left_free: frozenset[Var], right_free: frozenset[Var]) -> Substitution | None:
     """A way to identify free variables of the two sides, or their factors, that makes the sides equal."""
+    if left.variables <= left_free and right.variables <= right_free and (pairs := _paired(left, right)):
+        return pairs
     difference = left - right
     if difference.constant or not difference.is_affine:
         return None
     sides = [
-        sorted(((sign * factor, atom) for atom, factor in difference.terms if atom in free), key=lambda t: -abs(t[0]))
+        [(sign * factor, atom) for atom, factor in difference.terms if atom in free]  # the largest first
         for sign, free in ((1, left_free), (-1, right_free))
     ]
     if sum(map(len, sides)) != len(difference.terms):

@@ -17,6 +17,7 @@ from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar
 
+from braze.ir.interning import memoised
 from braze.ir.partitioning import Partitioning
 from braze.ir.source import NOWHERE, Source
 from braze.ir.types import DType, Shape, TensorType
@@ -34,11 +35,14 @@ class Op:
     """Such a node is never merged with another, dropped, or moved past another with an effect."""
     graphs: ClassVar[tuple[Graph, ...]] = ()
     """The graphs that its fields hold."""
+    recurs: ClassVar[bool] = False
+    """Whether programs have many that are equal, so that it pays to remember the types of its results."""
 
     def __init_subclass__(cls) -> None:
         # Every pass asks every node, so ops that hold no graph answer without a call.
         if any("Graph" in str(annotation) for annotation in inspect.get_annotations(cls).values()):
-            cls.graphs = property(_held_graphs)  # type: ignore[assignment]
+            cls.graphs = held = cached_property(_held_graphs)  # type: ignore[assignment]
+            held.__set_name__(cls, "graphs")
 
     def result_types(self, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
         """Raises `InvalidProgramError` if the operands do not suit."""
@@ -96,6 +100,11 @@ class Value:
         return f"%{self.node.serial}.{self.index}"
 
 
+@memoised
+def _result_types(op: Op, *operands: TensorType) -> tuple[TensorType, ...]:
+    return op.result_types(operands)
+
+
 class Node:
     __slots__ = ("op", "operands", "results", "serial", "source")
 
@@ -104,7 +113,8 @@ class Node:
         self.source = source
         self.serial = next(_serials)
         """Creation order, which is both the program's order and a topological one."""
-        types = op.result_types([operand.type for operand in operands])
+        given = [operand.type for operand in operands]
+        types = _result_types(op, *given) if op.recurs else op.result_types(given)
         if len(types) == 1:  # nearly always, and much quicker
             self.results: tuple[Value, ...] = (Value(self, 0, types[0]),)
         else:

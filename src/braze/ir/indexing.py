@@ -6,12 +6,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
 from braze.ir.expr import ZERO, Expr, Var, coordinate_of, linearise
 from braze.ir.interning import Record, memoised
 from braze.ir.types import Shape
+
+_MOST_RENAMED = 10
+"""Past this, the names of axes no longer sort as their numbers do."""
 
 
 @memoised
@@ -61,7 +65,9 @@ class IndexMap(Record):
 
     def at(self, point: Expr, starts: Sequence[Expr] = ()) -> Expr:
         """The position for the point whose own row-major position is `point`."""
-        return _at(self, point, tuple(starts))
+        if self.is_identity:
+            return point
+        return _at(self, point, tuple(starts)) if starts else _at_any_names(self, point)
 
     def positions(self, starts: Sequence[np.ndarray] = ()) -> np.ndarray:
         """Every position, as an array of this shape."""
@@ -82,9 +88,18 @@ class IndexMap(Record):
 
 
 @memoised
+def _at_any_names(index_map: IndexMap, point: Expr) -> Expr:
+    """Equal layers ask about points that differ only in the names of their variables, and so share the algebra."""
+    if point.is_affine and len(point.terms) <= _MOST_RENAMED:
+        own = sorted(point.variables, key=attrgetter("key"))
+        standard = axis_variables(tuple([variable.extent for variable in own]))
+        if (position := _at(index_map, point.renamed(dict(zip(own, standard))), ())).is_affine:
+            return position.renamed(dict(zip(standard, own)))
+    return _at(index_map, point, ())
+
+
+@memoised
 def _at(index_map: IndexMap, point: Expr, starts: tuple[Expr, ...]) -> Expr:
-    if index_map.is_identity:
-        return point
     variables = axis_variables(index_map.shape)
     values = dict.fromkeys(variables, ZERO)
     for start, stop in index_map.runs:  # the minor axis of each stands for all

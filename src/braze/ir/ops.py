@@ -14,7 +14,7 @@ from braze.errors import InvalidProgramError
 from braze.ir.functions import CASTS, Fn
 from braze.ir.graph import Graph, Op
 from braze.ir.indexing import IndexMap
-from braze.ir.interning import Record, memoised
+from braze.ir.interning import Record
 from braze.ir.types import BOOL, I32, I64, U32, DType, TensorType, bit_width, kind
 
 Types = Sequence[TensorType]
@@ -113,31 +113,27 @@ class Elementwise(Op, Record):
     """The type of the result."""
     narrow: bool = False
     """The program asked for this in a float of 16 bits or fewer, so it needs only that accuracy."""
+    recurs = True
 
     @property
     def name(self) -> str:
         return self.fn.label
 
     def result_types(self, operands: Types) -> Results:
-        return _elementwise_types(self, *operands)
-
-
-@memoised
-def _elementwise_types(op: Elementwise, *operands: TensorType) -> Results:
-    fn, dtype = op.fn, op.dtype
-    require(len(operands) == fn.arity, op, f"takes {fn.arity} operands", operands)
-    last = operands[-1]
-    if fn is Fn.SELECT:
-        fit = operands[0].dtype == BOOL and operands[0].shape == last.shape and operands[1] == last
-    else:
-        fit = operands.count(last) == len(operands)
-    require(fit and kind(last.dtype) in fn.kinds, op, "the operand types do not suit", operands)
-    require(fn is not Fn.THREEFRY or last.dtype == U32, op, "the words must be uint32", operands)
-    if fn is Fn.BITCAST:
-        require(bit_width(last.dtype) == bit_width(dtype), op, "widths differ", operands)
-    elif fn not in CASTS:
-        require(dtype == fn.result_type(last.dtype), op, "wrong result type", operands)
-    return (TensorType(last.shape, dtype),)
+        fn, dtype = self.fn, self.dtype
+        require(len(operands) == fn.arity, self, f"takes {fn.arity} operands", operands)
+        last = operands[-1]
+        if fn is Fn.SELECT:
+            fit = operands[0].dtype == BOOL and operands[0].shape == last.shape and operands[1] == last
+        else:
+            fit = operands.count(last) == len(operands)
+        require(fit and kind(last.dtype) in fn.kinds, self, "the operand types do not suit", operands)
+        require(fn is not Fn.THREEFRY or last.dtype == U32, self, "the words must be uint32", operands)
+        if fn is Fn.BITCAST:
+            require(bit_width(last.dtype) == bit_width(dtype), self, "widths differ", operands)
+        elif fn not in CASTS:
+            require(dtype == fn.result_type(last.dtype), self, "wrong result type", operands)
+        return (TensorType(last.shape, dtype),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +141,7 @@ class View(Op, Record):
     """result[i] = operand.flat[map(i)]: every broadcast, reshape, transpose, slice, reversal and window."""
 
     map: IndexMap
+    recurs = True
 
     def result_types(self, operands: Types) -> Results:
         require(len(operands) == 1 and not self.map.starts, self, "takes one operand", operands)
@@ -212,6 +209,7 @@ class Reduce(Op):
 
     axes: tuple[int, ...]
     combiner: Graph
+    recurs = True
 
     def result_types(self, operands: Types) -> Results:
         inputs, identities = operands[: len(operands) // 2], operands[len(operands) // 2 :]

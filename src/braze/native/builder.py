@@ -7,11 +7,12 @@ in `Variable`s, which LLVM promotes to registers.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -29,6 +30,9 @@ class Value(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
+
+_value: Callable[[tuple[str, str]], Value] = partial(tuple.__new__, Value)
+"""A named tuple's own constructor is written in Python, and takes twice as long."""
 
 Operand = Value | int | float
 VOID = Value("void", "")
@@ -61,6 +65,11 @@ def mangled(type: str) -> str:
 
 def constant(type: str, number: int | float) -> Value:
     """`number` in every vector element. A float type rounds it, and an integer type takes only a whole one."""
+    return _constant(type, number) if number else _constant(type, number, str(number))  # since 0.0 == -0.0
+
+
+@lru_cache(1 << 12)
+def _constant(type: str, number: int | float, spelling: str = "") -> Value:
     scalar = element_type(type)
     if scalar in _FLOATS:
         with np.errstate(over="ignore"):
@@ -100,6 +109,16 @@ class Variable:
         self.function.store(typed, self.slot)
 
 
+class Snippet(NamedTuple):
+    """Straight-line code as a format string, which takes its operands and then the numbers of its own values."""
+
+    text: str
+    """The instructions, and on a last line the result."""
+    values: int
+    type: str
+    declarations: dict[str, str]
+
+
 class Function:
     """One function under construction. A void function need not end with `ret`."""
 
@@ -126,7 +145,29 @@ class Function:
         self._count += 1
         ref = f"%v{self._count}"
         self._lines.append(f"{ref} = {text}")
-        return Value(type, ref)
+        return _value((type, ref))
+
+    def record(self, build: Callable[..., Value], types: Sequence[str]) -> Snippet | None:
+        """What `build` emits, given a function like this and operands of `types`. None unless that is straight-line."""
+        draft = type(self)(Module(), "", "void", types, "", "")
+        result = build(draft, draft.parameters)
+        if draft._slots or draft.module.functions or any(line.endswith(":") for line in draft._lines):
+            return None
+        text = "\n".join([*draft._lines, result.ref]).replace("{", "{{").replace("}", "}}")
+        text = re.sub(r"%v(\d+)", lambda own: f"%v{{{len(types) + int(own[1]) - 1}}}", text)
+        return Snippet(re.sub(r"%p(\d+)", r"{\1}", text), draft._count, result.type, draft.module.declarations)
+
+    def paste(self, snippet: Snippet, operands: Sequence[str]) -> Value:
+        """Appends what was recorded, for operands with these references."""
+        text, values, type, declarations = snippet
+        first = self._count + 1
+        self._count += values
+        lines, _, result = text.format(*operands, *range(first, first + values)).rpartition("\n")
+        if lines:
+            self._lines.append(lines)
+        for name in declarations:
+            self.module.declarations.setdefault(name, declarations[name])
+        return _value((type, result))
 
     def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
         left, right = _unify(left, right)
@@ -164,15 +205,15 @@ class Function:
         """One element of a vector; a scalar stands for all elements."""
         if vector_width(value.type) == 1:
             return value
-        return self.emit(element_type(value.type), f"extractelement {value}, i32 {element}")
+        return self.emit(element_type(value.type), f"extractelement {value.type} {value.ref}, i32 {element}")
 
     def pack(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
             return scalars[0]
-        packed = Value(vector(scalars[0].type, len(scalars)), "poison")
-        for element, scalar in enumerate(scalars):
-            packed = self.emit(packed.type, f"insertelement {packed}, {scalar}, i32 {element}")
-        return packed
+        type, packed = vector(scalars[0].type, len(scalars)), "poison"
+        for element, (scalar, ref) in enumerate(scalars):
+            packed = self.emit(type, f"insertelement {type} {packed}, {scalar} {ref}, i32 {element}").ref
+        return _value((type, packed))
 
     def splat(self, value: Value, count: int) -> Value:
         """`value` as `count` vector elements, unless it has them already."""
@@ -189,14 +230,15 @@ class Function:
 
     def offset(self, base: Value, index: Value | int, stride: str = "i8") -> Value:
         """The address `index` elements of type `stride` past `base`."""
-        index = index if isinstance(index, Value) else constant("i64", index)
-        return self.emit(base.type, f"getelementptr {stride}, {base}, {index}")
+        type, ref = index if isinstance(index, Value) else ("i64", int(index))
+        return self.emit(base.type, f"getelementptr {stride}, {base.type} {base.ref}, {type} {ref}")
 
     def load(self, type: str, address: Value, align: int = 0) -> Value:
-        return self.emit(type, f"load {type}, {address}" + (f", align {align}" if align else ""))
+        return self.emit(type, f"load {type}, {address.type} {address.ref}" + (f", align {align}" if align else ""))
 
     def store(self, value: Value, address: Value, align: int = 0) -> None:
-        self._lines.append(f"store {value}, {address}" + (f", align {align}" if align else ""))
+        store = f"store {value.type} {value.ref}, {address.type} {address.ref}"
+        self._lines.append(f"{store}, align {align}" if align else store)
 
     def masked_load(self, address: Value, mask: Value, otherwise: Value) -> Value:
         name = f"llvm.masked.load.{mangled(otherwise.type)}.p0"
@@ -218,10 +260,10 @@ class Function:
 
     def call(self, callee: str | Value, result: str, *arguments: Value) -> Value:
         """Call a function pointer, or a function by name, which is declared if the module lacks it."""
-        if isinstance(callee, str):
+        if isinstance(callee, str) and callee not in self.module.declarations:
             self.module.declare(callee, result, [argument.type for argument in arguments])
         target = f'@"{callee}"' if isinstance(callee, str) else callee.ref
-        return self.emit(result, f"call {result} {target}({', '.join(map(str, arguments))})")
+        return self.emit(result, f"call {result} {target}({', '.join(map(' '.join, arguments))})")
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         """Call an LLVM intrinsic that is overloaded on, and returns, its first argument's type."""

@@ -1,7 +1,7 @@
 """Lowers tile IR to LLVM IR, the same way for every machine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any, get_args
 
@@ -12,7 +12,7 @@ from braze.codegen.llvm.accesses import Accesses
 from braze.codegen.llvm.asynchronous import lower_asynchronous
 from braze.codegen.llvm.host_accesses import HostAccesses
 from braze.codegen.llvm.indices import Indices, Point, index_bits
-from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, register, vector_of
+from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, literal, points, register, vector_of
 from braze.codegen.machines.base import Machine, Prototype, WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import AsyncOp
@@ -51,7 +51,7 @@ class _Lowering:
         self.get = self.registers.get
         self.indices = Indices(self.function, index_bits(kernel.body), self.registers.numbered)
         self.accesses = (Accesses if target.is_gpu else HostAccesses)(item, self.registers, self.indices)
-        self.variables: dict[tuple[int, ...], Variable] = {}
+        self.variables: dict[Hashable, Variable] = {}
         names = [ir.BLOCK, ir.THREAD, *(symbol.name for symbol in kernel.symbols)]
         for name, value in zip(names, [item.group, item.item, *item.scalars], strict=True):
             self.indices.bind(name, value)
@@ -59,15 +59,15 @@ class _Lowering:
     def run(self, body: Sequence[Instruction]) -> None:
         for instruction in body:
             op, results = instruction.op, instruction.results
-            if effect := _EFFECTS.get(type(op)):
-                effect(self, op, instruction)
+            if lower_whole := _WHOLE.get(type(op)):
+                lower_whole(self, op, instruction)
                 continue
-            for point in points(results[0].dims):
-                for result, value in zip(results, _VALUES[type(op)](self, op, instruction, point)):
-                    self.registers.set(result, point, value)
+            rule, each = _BY_REGISTER[type(op)], points(results[0].dims)
+            for result, values in zip(results, zip(*[rule(self, op, instruction, point) for point in each])):
+                self.registers.set_all(result, each, values)
 
     def literal(self, op: ir.Literal, instruction: Instruction, point: Point) -> list[Value]:
-        return [elementwise.literal(op.number)]
+        return [literal(op)]
 
     def index(self, op: ir.Index, instruction: Instruction, point: Point) -> list[Value]:
         value = self.indices.value(op.value.at(point), point)
@@ -80,9 +80,11 @@ class _Lowering:
             return [TRUE if excess.high <= 0 else FALSE]
         return [self.function.compare("sle", self.indices.value(excess - excess.constant, point), -excess.constant)]
 
-    def apply(self, op: ops.Elementwise, instruction: Instruction, point: Point) -> list[Value]:
-        operands = instruction.operands
-        return [self.registers.apply(op, [self.get(operand, point) for operand in operands], operands[-1].dtype)]
+    def apply(self, op: ops.Elementwise, instruction: Instruction) -> None:
+        registers, operands, (result,) = self.registers, instruction.operands, instruction.results
+        each, dtype = points(result.dims), operands[-1].dtype
+        rows = zip(*[registers.get_all(operand, each) for operand in operands])
+        registers.set_all(result, each, [registers.apply(op, row, dtype) for row in rows])
 
     def combine(self, op: ir.Combine, instruction: Instruction, point: Point) -> list[Value]:
         operands = [self.get(operand, point) for operand in instruction.operands]
@@ -200,7 +202,7 @@ class _Lowering:
             {Scope.WARP: item.warp_barrier, Scope.BLOCK: item.barrier, Scope.CLUSTER: item.cluster_barrier}[op.scope]()
 
 
-_VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]] = {
+_BY_REGISTER: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]] = {
     ir.Literal: _Lowering.literal,
     ir.Index: _Lowering.index,
     ir.Test: _Lowering.test,
@@ -213,9 +215,9 @@ _VALUES: dict[type, Callable[[_Lowering, Any, Instruction, Point], list[Value]]]
     ir.Pick: _Lowering.pick,
     ir.Stack: _Lowering.stack,
     ir.Contract: _Lowering.contract,
-    ops.Elementwise: _Lowering.apply,
 }
-_EFFECTS: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
+_WHOLE: dict[type, Callable[[_Lowering, Any, Instruction], None]] = {
+    ops.Elementwise: _Lowering.apply,
     ir.Store: _Lowering.store,
     ir.Prefetch: _Lowering.prefetch,
     ir.Declare: _Lowering.declare,

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -66,6 +66,9 @@ class _CheckedFunction(Function):
     def emit(self, type: str, text: str) -> Value:
         self.frame_bytes += 16 + _size_of(type)
         return super().emit(type, text)
+
+    def record(self, build: Callable[..., Value], types: Sequence[str]) -> None:
+        """Its checks and the size of its frame need every instruction to be emitted here."""
 
     def service(self, name: str, result: str, *arguments: Value | int) -> Value:
         values = (argument if isinstance(argument, Value) else constant("i64", argument) for argument in arguments)

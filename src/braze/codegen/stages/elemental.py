@@ -43,26 +43,28 @@ class Elemental:
         self.builder, self.layout = builder, layout
         self._loaded, self._reduced, self._special_load = loaded, reduced, special_load
         self._tiles: dict[Access, Tile] = {}
+        self._located: dict[Expr, Expr] = {}
         self._named: dict[str, Value] = {}
 
     def is_loaded(self, value: Value) -> bool:
         return value in self._loaded
 
     def tile(self, wanted: Access) -> Tile:
-        pending = [wanted]
+        tiles = self._tiles
+        pending: list[tuple[Access, list[Access] | None]] = [(wanted, None)]
         while pending:  # a chain may be longer than Python's stack
-            access = pending[-1]
-            if access not in self._tiles:
-                value = access.value
-                leaf = value in self._loaded or value in self._reduced
-                operands = [] if leaf else operand_accesses(*access)
-                if missing := [operand for operand in operands if operand not in self._tiles]:
-                    pending += reversed(missing)
-                    continue
-                self._tiles[access] = self._build(access, [self._tiles[operand] for operand in operands])
+            access, operands = pending.pop()
+            if access in tiles:
+                continue
+            value = access.value
+            if operands is None and value not in self._loaded and value not in self._reduced:
+                pending.append((access, operands := operand_accesses(*access)))
+                pending += [(operand, None) for operand in reversed(operands) if operand not in tiles]
+                continue
+            tiles[access] = self._build(access, [tiles[operand] for operand in operands or ()])
+            if value.dtype.kind == "i":  # a lookup may name it
                 self._named[repr(value)] = value
-            pending.pop()
-        return self._tiles[wanted]
+        return tiles[wanted]
 
     def locate(self, position: Expr) -> Expr:
         """A position over the region's axes, in terms of the machine's variables."""
@@ -72,7 +74,9 @@ class Elemental:
                 return self.builder.lookup(self.tile(Access(self._named[atom.source], atom.position)), atom.extent)
             return self.layout.coordinates[atom] if isinstance(atom, Var) else None
 
-        return position.map_atoms(replacement)
+        if position not in self._located:
+            self._located[position] = position.map_atoms(replacement)
+        return self._located[position]
 
     def _build(self, access: Access, operands: list[Tile]) -> Tile:
         (value, position), builder = access, self.builder

@@ -1,6 +1,6 @@
 """Builds tile IR. A pure instruction is made once, in the outermost loop that defines what it needs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from braze.codegen.tile.ir import Combiner, Instruction, Memory, Tile, TileOp
 from braze.ir import ops
 from braze.ir.expr import ZERO, Expr, Lookup, Var, linearise
 from braze.ir.functions import Fn
+from braze.ir.interning import memoised
 from braze.ir.types import BOOL, I32, DType
 
 
@@ -20,16 +21,23 @@ class _Scope:
     floor: int
     """The depth of the innermost branch, which work does not leave."""
     body: list[Instruction] = field(default_factory=list)
-    made: dict[tuple[TileOp, tuple[Tile, ...], DType], tuple[Tile, ...]] = field(default_factory=dict)
+    made: list[Hashable] = field(default_factory=list)
+    """The keys of its pure instructions, which are forgotten when it ends."""
 
 
 def _registers(variables: Iterable[Var]) -> tuple[Var, ...]:
+    return _in_order(tuple(variables))
+
+
+@memoised
+def _in_order(variables: tuple[Var, ...]) -> tuple[Var, ...]:
     return tuple(sorted(filter(ir.is_register, set(variables)), key=lambda variable: variable.key))
 
 
 class TileBuilder:
     def __init__(self) -> None:
         self._scopes = [_Scope(0)]
+        self._made: dict[Hashable, Tile] = {}
         self._tiles: list[Tile] = []
         self._counter_depths: dict[Var, int] = {}
         self._variables = 0
@@ -43,26 +51,31 @@ class TileBuilder:
         return Var(f"{level}{self._variables}", extent)
 
     def _emit(
-        self, op: TileOp, operands: Sequence[Tile], dtypes: Sequence[DType], dims: Iterable[Var], depth: int = -1
+        self, op: TileOp, operands: Sequence[Tile], dtypes: Sequence[DType], dims: Iterable[Var]
     ) -> tuple[Tile, ...]:
-        depth %= len(self._scopes)
-        registers = _registers(dims)
-        results = tuple(Tile(len(self._tiles) + index, dtype, registers, depth) for index, dtype in enumerate(dtypes))
+        registers, depth = _registers(dims), len(self._scopes) - 1
+        results = tuple([Tile(len(self._tiles) + index, dtype, registers, depth) for index, dtype in enumerate(dtypes)])
         self._tiles += results
         self._scopes[depth].body.append(Instruction(op, tuple(operands), results))
         return results
 
     def _pure(self, op: TileOp, operands: tuple[Tile, ...], dtype: DType, expr: Expr = ZERO) -> Tile:
-        key = op, operands, dtype
-        for scope in self._scopes:
-            if key in scope.made:
-                return scope.made[key][0]
-        needed = [*operands, *(self._tiles[atom.source] for atom in expr.atoms() if isinstance(atom, Lookup))]
-        depths = [tile.depth for tile in needed] + [self._counter_depths.get(v, 0) for v in expr.variables]
-        depth = max(self._scopes[-1].floor, *depths, 0)
-        dims = [*expr.variables, *(dim for operand in operands for dim in operand.dims)]
-        made = self._scopes[depth].made[key] = self._emit(op, operands, [dtype], dims, depth)
-        return made[0]
+        if made := self._made.get(key := (op, operands, dtype)):
+            return made
+        depth, dims = self._scopes[-1].floor, tuple(expr.variables)
+        for variable in dims:
+            depth = max(depth, self._counter_depths.get(variable, 0))
+        if not expr.is_affine:
+            depth = max([depth, *[self._tiles[atom.source].depth for atom in expr.atoms() if type(atom) is Lookup]])
+        for operand in operands:
+            dims += operand.dims
+            depth = operand.depth if operand.depth > depth else depth
+        made = self._made[key] = Tile(len(self._tiles), dtype, _in_order(dims), depth)
+        self._tiles.append(made)
+        scope = self._scopes[depth]
+        scope.body.append(Instruction(op, operands, (made,)))
+        scope.made.append(key)
+        return made
 
     def literal(self, number: np.ndarray) -> Tile:
         return self._pure(ir.Literal.of(number), (), number.dtype)
@@ -147,8 +160,10 @@ class TileBuilder:
     def _nested(self, op: TileOp, operands: tuple[Tile, ...], floor: int) -> Iterator[None]:
         self._scopes.append(_Scope(floor))
         yield
-        body = self._scopes.pop().body
-        self._scopes[-1].body.append(Instruction(op, operands, (), body))
+        scope = self._scopes.pop()
+        for key in scope.made:
+            del self._made[key]
+        self._scopes[-1].body.append(Instruction(op, operands, (), scope.body))
 
     @contextmanager
     def loop(self, count: Expr) -> Iterator[Expr]:

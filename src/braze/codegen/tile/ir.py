@@ -8,8 +8,8 @@ those, the loop counters, the thread and the block.
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -287,7 +287,7 @@ class Instruction:
     op: TileOp
     operands: tuple[Tile, ...] = ()
     results: tuple[Tile, ...] = ()
-    body: list[Instruction] = field(default_factory=list)
+    body: Sequence[Instruction] = ()
 
 
 def walk(body: Sequence[Instruction]) -> list[Instruction]:
@@ -345,6 +345,8 @@ class TileKernel:
 
 def _describe(attribute: object) -> str:
     match attribute:
+        case Expr():
+            return attribute.key
         case Combiner():
             steps = [f"{_describe(op)}{operands}" for op, operands in attribute.steps]
             return f"{{{'; '.join(steps)} -> {attribute.results}}}"
@@ -360,7 +362,7 @@ def _describe(attribute: object) -> str:
 def _spelled(op: TileOp) -> str:
     if isinstance(op, ops.Elementwise | Literal):
         return _describe(op)
-    text = f"{type(op).__name__.lower()}[{', '.join([_describe(getattr(op, f.name)) for f in fields(op)])}]"
+    text = f"{type(op).__name__.lower()}[{', '.join([_describe(attribute) for attribute in vars(op).values()])}]"
     return text.removesuffix("[]")
 
 
@@ -369,10 +371,16 @@ def _tile_type(dtype: DType, dims: tuple[Var, ...]) -> str:
     return f"{dtype_name(dtype)}{list(dims)}"
 
 
-def _lines(body: Sequence[Instruction], indent: str) -> Iterator[str]:
+def _lines(body: Sequence[Instruction], indent: str) -> list[str]:
+    lines = []
     for instruction in body:
-        results = ", ".join([f"%{tile.number}: {_tile_type(tile.dtype, tile.dims)}" for tile in instruction.results])
-        operands = "".join([f" %{tile.number}" for tile in instruction.operands])
-        yield f"{indent}{results}{' = ' if results else ''}{_spelled(instruction.op)}{operands}"
+        line, separator = indent, ""
+        for tile in instruction.results:
+            line, separator = f"{line}{separator}%{tile.number}: {_tile_type(tile.dtype, tile.dims)}", ", "
+        line = f"{line}{separator and ' = '}{_spelled(instruction.op)}"
+        for tile in instruction.operands:
+            line += f" %{tile.number}"
+        lines.append(line)
         if instruction.body:
-            yield from _lines(instruction.body, indent + "  ")
+            lines += _lines(instruction.body, indent + "  ")
+    return lines

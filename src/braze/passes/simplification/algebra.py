@@ -33,10 +33,11 @@ def _fn(node: Node) -> Fn:
 
 def before_broadcast(node: Node, ranges: Ranges) -> Replacement:
     """Compute on the axes along which some operand varies, and broadcast the result."""
-    kinds = {type(operand.node.op) for operand in node.operands}
-    if not kinds <= {ops.View, ops.Iota}:
-        return None
-    if ops.Iota in kinds and all(isinstance(o.op, ops.Iota) or number(o) is not None for o in node.operands):
+    for operand in node.operands:
+        if type(operand.op) is not ops.View and type(operand.op) is not ops.Iota:
+            return None
+    views = [operand for operand in node.operands if type(operand.op) is ops.View]
+    if len(views) < len(node.operands) and all(number(view) is not None for view in views):
         return None  # index arithmetic is free wherever it is
     shape = node.results[0].shape
     kept = sorted(set().union(*map(varying_axes, node.operands)))

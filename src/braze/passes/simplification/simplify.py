@@ -6,6 +6,7 @@ lt iota, 1000     =>      true, if the iota stays below 1000
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
@@ -87,16 +88,15 @@ class Simplifier:
         settled, pending = self.settled, [value]
         while value not in settled:
             node = pending[-1].node
+            operands: tuple[Any, ...] = tuple(map(settled.get, node.operands))
             if pending[-1] in settled:
                 pending.pop()
-            elif waiting := [operand for operand in node.operands if operand not in settled]:
-                pending += reversed(waiting)
+            elif None in operands:
+                pending += [operand for operand in reversed(node.operands) if operand not in settled]
             else:
-                operands = tuple([settled[operand] for operand in node.operands])
                 results = self._rewritten(node) if operands == node.operands else build.remake(node.op, operands)
-                if results is not node.results:
-                    results = [self.settle(result) for result in results]
-                settled.update(zip(node.results, results, strict=True))
+                for old, new in zip(node.results, results if results is node.results else [*map(self.settle, results)]):
+                    settled[old] = new
         return settled[value]
 
     def unchanged(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
@@ -110,7 +110,7 @@ class Simplifier:
     def _rewritten(self, node: Node) -> Sequence[Value]:
         op = node.op
         rules = RULES.get(op.fn if type(op) is ops.Elementwise else type(op), ())
-        if rules and all(0 in result.shape for result in node.results):
+        if rules and 0 in node.results[0].shape and all(0 in result.shape for result in node.results):
             return [build.undefined(result.type) for result in node.results]
         self.ranges.learn(node)
         for rule in rules:

@@ -21,7 +21,7 @@ from braze.passes.rows.ops import RowOp
 from braze.plan.fusion.recompute import INLINABLE, Recipes, cost_of, is_literal, is_transparent
 from braze.plan.fusion.stage import ROOTS, Stage, size_of
 
-_GIVEN = (Parameter, ops.Constant, ops.Undefined)
+_IN_KERNELS = (*INLINABLE, *ROOTS, Parameter, ops.Constant, ops.Undefined)
 _MOST_POSITIONS = 16
 _MOST_VERSIONS = 8
 _LEAST_REUSE = 16
@@ -47,7 +47,7 @@ def updates_of(stages: Iterable[Stage]) -> list[tuple[Value, Value]]:
 
 def is_call(node: Node) -> bool:
     """Whether it runs outside generated kernels, with all its operands in memory."""
-    return not isinstance(node.op, INLINABLE + ROOTS + _GIVEN)
+    return not isinstance(node.op, _IN_KERNELS)
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,12 @@ class _Stager:
     def __init__(self, graph: Graph, tuning: Tuning) -> None:
         self.graph, self.tuning = graph, tuning
         self.in_memory = {storage(result) for result in graph.results}
+        self.calls: list[Node] = []
         for node in graph.nodes:
+            if isinstance(node.op, INLINABLE):
+                continue
             if is_call(node):
+                self.calls.append(node)
                 self.in_memory.update(map(storage, node.operands))
             elif isinstance(node.op, ops.Scatter):
                 self.in_memory.update(map(storage, node.op.partition(node.operands)[0]))
@@ -119,10 +123,10 @@ class _Stager:
             if isinstance(node.op, ROOTS):
                 self._start_stages(node)
         stages = [
-            stage.substitute(factorise([stage.destination, *(read.position for read in stage.reads)]))
+            stage.substitute(factorise([stage.destination, *[read.position for read in stage.reads]]))
             for stage in reversed(self.stages)
         ]
-        return Staging(stages, [node for node in self.graph.nodes if is_call(node)])
+        return Staging(stages, self.calls)
 
     def _read(self, value: Value) -> None:
         for stage, position in self.wanted.pop(value, ()):
@@ -140,23 +144,29 @@ class _Stager:
                 self._read(value)
             point = linearise(fresh_coordinates(value.shape), value.shape)
             self._start(Stage(value.node, (value,), point, (value,), point, why_stored=reason))
-        cost = cost_of(value.node)
-        for stage, position in self.wanted.pop(value, ()):
+        cost, wanted = cost_of(value.node), self.wanted
+        loaded = [operand for operand in value.operands if operand.operands or not is_literal(operand)]
+        for stage, position in wanted.pop(value, ()):
             stage.cost += cost
-            self.leaves[stage].discard(value)
-            self.leaves[stage].update(operand for operand in value.operands if not is_literal(operand))
+            leaves = self.leaves[stage]
+            leaves.discard(value)
+            leaves.update(loaded)
             for operand, operand_position in operand_accesses(value, position):
-                self.wanted[operand][stage, operand_position] = None
+                wanted[operand][stage, operand_position] = None
 
     def _reason_to_store(self, value: Value) -> str | None:
         wanted, tuning = self.wanted[value], self.tuning
-        is_long = any(len(position.key) > build.LONGEST_POSITION for _, position in wanted)
-        if is_long and not isinstance(value.op, ops.View | ops.Iota):
-            return "its users' index arithmetic has grown too long"
+        for _, position in wanted:
+            if len(position.key) > build.LONGEST_POSITION and not isinstance(value.op, ops.View | ops.Iota):
+                return "its users' index arithmetic has grown too long"
         if not wanted or is_transparent(value):
             return None
         if not tuning.fuse:
             return "fusion is turned off"
+        if len(wanted) == 1:  # as most values are, which makes the rest of the questions needless
+            ((stage, _),) = wanted
+            if _domain(stage) <= value.type.size:
+                return self._limit_reached(stage)
         users = Counter(stage for stage, _ in wanted)
         is_streamed = value.type.size >= tuning.smallest_streamed_value
         takes_parts = {
@@ -179,10 +189,8 @@ class _Stager:
         for stage, positions in users.items():
             domain = _domain(stage)
             small = domain <= tuning.small_domain
-            if stage.cost > tuning.max_cost or len(stage.reads) > tuning.max_buffers:
-                return "its user is at the limit of code or of inputs"
-            if len(self.leaves[stage]) >= MOST_BUFFERS:
-                return "its user is at the limit of a kernel's arguments"
+            if reason := self._limit_reached(stage):
+                return reason
             if positions <= _MOST_POSITIONS and (stage in takes_parts or self._pays_to_repeat(value, stage, positions)):
                 continue
             is_slight = recipe is not None and recipe.data_cost <= 2
@@ -194,6 +202,11 @@ class _Stager:
             if not small and not trivial and domain > 1.5 * value.type.size:
                 return "it is broadcast, so each element would be computed many times"
         return None
+
+    def _limit_reached(self, stage: Stage) -> str | None:
+        if stage.cost > self.tuning.max_cost or len(stage.reads) > self.tuning.max_buffers:
+            return "its user is at the limit of code or of inputs"
+        return "its user is at the limit of a kernel's arguments" if len(self.leaves[stage]) >= MOST_BUFFERS else None
 
     def _is_bound_by_arithmetic(self, stage: Stage, added_cost: int) -> bool:
         """Whether it is a product that reuses both operands often, and would take longer than a launch to add this."""

@@ -8,9 +8,9 @@ none. A reduction that crosses the outer axes leaves partial results for a later
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
@@ -23,8 +23,8 @@ from braze.plan.fusion.strides import axis_order, traffic, usual_stride
 
 class Region:
     def __init__(self, stages: Iterable[Stage]) -> None:
-        self.stages = sorted(stages, key=lambda stage: stage.node.serial)
-        self.axes: frozenset[Var] = frozenset().union(*(stage.axes for stage in self.stages))
+        self.stages = sorted(stages, key=attrgetter("node.serial"))
+        self.axes: frozenset[Var] = frozenset().union(*[stage.point.variables for stage in self.stages])
         self.producers = {output: stage for stage in self.stages for output in stage.outputs}
 
     @cached_property
@@ -55,6 +55,17 @@ class Region:
     @cached_property
     def stores(self) -> list[Access]:
         return [write for stage in self.stages for write in stage.writes]
+
+    @cached_property
+    def positions(self) -> dict[Value, Expr]:
+        """Where it first touches each value."""
+        positions: dict[Value, Expr] = {}
+        for stage in self.stages:
+            for output in stage.outputs:
+                positions.setdefault(output, stage.destination)
+            for value, position in stage.reads:
+                positions.setdefault(value, position)
+        return positions
 
     @cached_property
     def edges(self) -> list[tuple[Stage, Stage, Expr]]:
@@ -177,17 +188,14 @@ class Region:
         return "\n".join(lines)
 
 
-def _positions(region: Region) -> dict[Value, list[Expr]]:
-    positions = defaultdict(list)
-    for stage in region.stages:
-        for value, position in stage.writes + stage.reads:
-            positions[value].append(position)
-    return positions
+def _axes_after(axes: frozenset[Var], matched: Substitution) -> frozenset[Var]:
+    changed = axes.intersection(matched)
+    return (axes - changed).union(*[matched[axis].variables for axis in changed]) if changed else axes
 
 
 def join(first: Region, second: Region) -> Region | None:
     """One region for both, with their axes identified so that they touch shared values at the same places."""
-    ours, theirs = _positions(first), _positions(second)
+    ours, theirs = first.positions, second.positions
     shared = sorted(
         (value for value in ours if value in theirs),
         key=lambda value: (value not in first.producers and value not in second.producers, -value.type.size),
@@ -195,10 +203,7 @@ def join(first: Region, second: Region) -> Region | None:
     matched: Substitution = {}
 
     def unmatched() -> tuple[frozenset[Var], frozenset[Var]]:
-        left, right = (
-            frozenset().union(*(matched.get(axis, axis.expr).variables for axis in region.axes))
-            for region in (first, second)
-        )
+        left, right = _axes_after(first.axes, matched), _axes_after(second.axes, matched)
         return left - right, right - left
 
     def flat(region: Region, free: frozenset[Var]) -> Expr:
@@ -206,12 +211,13 @@ def join(first: Region, second: Region) -> Region | None:
         axes: Sequence = [atom for atom in atoms if atom in free]
         return linearise([axis.expr for axis in axes], [axis.extent for axis in axes])
 
+    free = unmatched()
     for value in shared:
-        if all(free := unmatched()):
-            left, right = ours[value][0].substitute(matched), theirs[value][0].substitute(matched)
-            extend(matched, unify(left, right, *free) or {})
-    if all(free := unmatched()):  # no shared value pairs these, so any pairing of equal size will do
+        if all(free) and (more := unify(ours[value].substitute(matched), theirs[value].substitute(matched), *free)):
+            extend(matched, more)
+            free = unmatched()
+    if all(free):  # no shared value pairs these, so any pairing of equal size will do
         extend(matched, unify(flat(first, free[0]), flat(second, free[1]), *free) or {})
         if all(unmatched()):
             return None
-    return Region(stage.substitute(matched) for stage in first.stages + second.stages)
+    return Region([stage.substitute(matched) for stage in first.stages + second.stages])

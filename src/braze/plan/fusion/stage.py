@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from braze.ir import ops
 from braze.ir.accesses import Access
@@ -51,7 +51,7 @@ class Stage:
     @property
     def is_partial_writer(self) -> bool:
         """Whether its outputs also hold elements that it does not produce."""
-        return isinstance(self.node.op, ops.Scatter | ops.Concatenate)
+        return isinstance(self.node.op, (ops.Scatter, ops.Concatenate))
 
     @property
     def reduced_axes(self) -> frozenset[Var]:
@@ -85,4 +85,6 @@ class Stage:
         positions = {self.point, self.destination, *[read.position for read in self.reads]}
         new = {position: changed(position) for position in positions}
         reads = list({Access(value, new[position]): None for value, position in self.reads})
-        return replace(self, point=new[self.point], destination=new[self.destination], reads=reads)
+        stage = object.__new__(Stage)  # `replace` takes several times as long, and every merge does this
+        vars(stage).update(vars(self), point=new[self.point], destination=new[self.destination], reads=reads)
+        return stage

@@ -127,7 +127,7 @@ def test_equal_layers_and_other_lengths_share_a_kernel():
 @pytest.mark.parametrize(("rows", "bits"), [(1 << 10, 32), (1 << 17, 64)])
 def test_indices_are_wide_only_if_they_must_be(rows, bits):
     (kernel,) = Planned(lambda x: x[:, ::-1] + 1, (rows, 1 << 15), dtype=jnp.int8).kernels
-    assert index_bits(kernel.body) == bits
+    assert index_bits(kernel.operations) == bits
 
 
 def test_a_transpose_goes_through_scratch_with_one_barrier():

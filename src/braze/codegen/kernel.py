@@ -10,7 +10,6 @@ from braze.codegen.stages.elemental import Place
 from braze.codegen.stages.layout import Grid, generic_blocks
 from braze.codegen.stages.region import RegionEmitter
 from braze.codegen.stages.site import Site
-from braze.codegen.stages.tiled import emit_tiled
 from braze.codegen.tile import ir
 from braze.codegen.tile.barriers import insert_barriers
 from braze.codegen.tile.builder import TileBuilder
@@ -144,6 +143,8 @@ class _TreeEmitter:
 
     def _tiled(self, step: TiledStep, leaf: Leaf) -> None:
         """If it is given fewer blocks than it asks for, each takes several turns. Spare threads repeat others' work."""
+        from braze.codegen.stages.tiled import emit_tiled  # slow to import, and small programs have no such stage
+
         last, given, thread = step.launch[0] - 1, leaf.block.high + 1, leaf.thread % step.launch[1]
         with self._apart(), self.builder.loop(const(ceil_div(last + 1, given))) as turn:
             block = turn * given + leaf.block

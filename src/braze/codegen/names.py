@@ -66,7 +66,7 @@ def suggested_name(kernel: TileKernel, words: Iterable[str]) -> str:
 
     Nothing of the program around it shows, so a kernel from the cache has the name that it would be given now.
     """
-    found = [instruction.op for instruction in ir.walk(kernel.body)]
+    found = kernel.operations
     chosen = [word for word in dict.fromkeys(words) if word][:_MOST_WORDS]
     # In more than a plain map, integer arithmetic is mostly the kernel's own work on positions.
     counted = (op for op in found if type(op) is ops.Elementwise and (not chosen or is_float(op.dtype)))

@@ -118,7 +118,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
     def emit(self, context: ThunkEmitter) -> Sequence[Thunk]:
         kernel, step, copies = self.kernel, self.placed.step, len(self._copies)
         if (atomic := context.atomic_buffers.get(self._number)) is None:
-            stores = (instruction.op for instruction in ir.walk(kernel.body) if isinstance(instruction.op, ir.Store))
+            stores = (op for op in kernel.operations if type(op) is ir.Store)
             memories = (store.memories[0] for store in stores if store.atomic)
             atomic = context.atomic_buffers[self._number] = {each.number for each in memories if each.space == "buffer"}
         # An atomic update of a narrow element reaches to the end of its word, in the allocation's padding.

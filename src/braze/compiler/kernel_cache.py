@@ -46,12 +46,12 @@ class Kernels:
 
     def keep(self, texts: Sequence[str], loaders: Sequence[LoaderSpec]) -> None:
         image_keys = {image: digest(image) for image in {loader.image for loader in loaders}}
-        for image, key in image_keys.items():
-            self._store.write(key, "image", serialise(image))
+        entries = [(key, "image", serialise(image)) for image, key in image_keys.items()]
         for text, loader in zip(texts, loaders):
             key = digest(self._target_key, text)
             self._remember(key, loader)
-            self._store.write(key, "kernel", serialise(replace(loader, image=image_keys[loader.image].encode())))
+            entries.append((key, "kernel", serialise(replace(loader, image=image_keys[loader.image].encode()))))
+        self._store.write_all(entries)
 
     def _read(self, key: str) -> LoaderSpec | None:
         if not (loader := load_entry(self._store, key, "kernel", LoaderSpec)):

@@ -17,6 +17,7 @@ from braze.devices.cuda.toolchain import RegisterSpillError, prepare_to_assemble
 from braze.frontend import read_module
 from braze.ir.flops import count_arithmetic
 from braze.ir.graph import Graph, Module
+from braze.ir.interning import one_program
 from braze.passes.memory_budget import within_memory_rule
 from braze.plan.kernels.horizontal import fuse_horizontally
 from braze.plan.memory.arena import pack_arena, pack_constants
@@ -56,7 +57,8 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     if target.device == "cuda":
         prepare_to_assemble(target.architecture)
     scheduler = scheduler_for(target, options.tuning)
-    planned = within_memory_rule(lambda limit: _plan(module, optimise(module.graph, target, options, limit), scheduler))
+    with one_program():
+        planned = within_memory_rule(lambda cap: _plan(module, optimise(module.graph, target, options, cap), scheduler))
     first = _generate(module, planned, cache)
     if not any(map(spills_much, first.executable.kernels)):
         return first

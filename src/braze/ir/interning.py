@@ -2,14 +2,17 @@
 
 import threading
 import weakref
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 _lock = threading.RLock()  # a finaliser or a signal handler may come in while it is held
 _FEWEST_SWEPT = 1 << 12
 _MOST_KEPT = 1024
 _memos: list[Any] = []
+_of_this_program: ContextVar[dict[Any, Any]] = ContextVar("memos")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,6 +21,26 @@ def memoised(function: Function) -> Function:
     """A cache that need last only for one program, for functions of interned values."""
     _memos.append(lru_cache(1 << 13)(function))
     return _memos[-1]
+
+
+def once_a_program(function: Function) -> Function:
+    """A cache that lasts only inside `one_program`, for functions of graphs, which may hold large constants."""
+
+    @wraps(function)
+    def remembering(*arguments: Any) -> Any:
+        known, key = _of_this_program.get({}), (function, *arguments)
+        return known[key] if key in known else known.setdefault(key, function(*arguments))
+
+    return cast(Function, remembering)
+
+
+@contextmanager
+def one_program() -> Iterator[None]:
+    token = _of_this_program.set({})
+    try:
+        yield
+    finally:
+        _of_this_program.reset(token)
 
 
 def trim_memos() -> None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -48,6 +49,15 @@ _keep_the_gil(
     *("CreatePipelineTuningOptions", "DisposePipelineTuningOptions", "CreatePassBuilder", "DisposePassBuilder"),
     *("GetBufferStart", "GetBufferSize", "DisposeMemoryBuffer"),
 )
+
+
+def _unlocked(name: str) -> Callable[..., Any]:
+    """Goes around the one lock that llvmlite holds in every call, so that long calls can run on several cores.
+
+    LLVM asks only that threads share neither a context nor a target machine.
+    """
+    locked = getattr(ffi.lib, f"LLVMPY_{name}")
+    return getattr(locked, "_cfn", locked)
 
 
 @contextlib.contextmanager
@@ -118,20 +128,16 @@ def run_passes(parsed: llvm.ModuleRef, machine: llvm.TargetMachine, *names: str)
 
 
 def _run_once(passes: llvm.ModulePassManager, parsed: llvm.ModuleRef, builder: llvm.PassBuilder) -> None:
-    passes.run(parsed, builder)
+    _unlocked("RunNewModulePassManager")(passes, parsed, builder)
     # In llvmlite 0.50 an empty method of another base class hides this one, so each pipeline would leak 50 KB.
     llvm.NewPassManager._dispose(passes)
     passes.detach()
 
 
 def emit(parsed: llvm.ModuleRef, machine: llvm.TargetMachine, *, as_object: bool) -> bytes:
-    """Assembly text or an object file. No other thread may be using `machine`, or the context of `parsed`.
-
-    That is all that LLVM asks, so this goes around the one lock that llvmlite holds in every call.
-    """
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    """Assembly text or an object file. No other thread may be using `machine`, or the context of `parsed`."""
     with ffi.OutputString() as error:
-        if not (buffer := getattr(locked, "_cfn", locked)(machine, parsed, int(as_object), error)):
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, parsed, int(as_object), error)):
             raise RuntimeError(str(error))
     try:
         return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))

@@ -23,9 +23,9 @@ def _reach(expr: Expr) -> int:
     return max(abs(expr.constant) + sum(abs(k) * max(atom.high, -atom.low) for atom, k in expr.terms), 0, *inner)
 
 
-def index_bits(body: Sequence[ir.Instruction]) -> int:
+def index_bits(operations: Sequence[ir.TileOp]) -> int:
     """32 if the ranges prove that no step of any index overflows it."""
-    indexing = (each.op for each in ir.walk(body) if type(each.op) is not ops.Elementwise)
+    indexing = (op for op in operations if type(op) is not ops.Elementwise)
     return 32 if all(_reach(expr) < 2**31 - 1 for op in indexing for expr in ir.expressions(op)) else 64
 
 

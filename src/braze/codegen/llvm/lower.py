@@ -49,7 +49,7 @@ class _Lowering:
         self.item, self.function, self.barrier_buffer = item, item.function, kernel.barrier_buffer
         self.registers = Registers(self.function, target)
         self.get = self.registers.get
-        self.indices = Indices(self.function, index_bits(kernel.body), self.registers.numbered)
+        self.indices = Indices(self.function, index_bits(kernel.operations), self.registers.numbered)
         self.accesses = (Accesses if target.is_gpu else HostAccesses)(item, self.registers, self.indices)
         self.variables: dict[Hashable, Variable] = {}
         names = [ir.BLOCK, ir.THREAD, *(symbol.name for symbol in kernel.symbols)]

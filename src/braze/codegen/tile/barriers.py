@@ -13,14 +13,16 @@ from braze.codegen.tile.ir import Instruction, Memory, TileKernel
 from braze.ir.sizes import round_up
 from braze.plan.schedules.schedule import EXCHANGE_BYTES, Scope
 
+_MAY_NEED_BARRIERS = frozenset({ir.Load, ir.Store, ir.Barrier, ir.Proceed})
+
 
 def insert_barriers(kernel: TileKernel) -> TileKernel:
-    kernel = _expand_exchanges(kernel)
-    body = kernel.body
-    memories = (memory for instruction in ir.walk(body) for memory in _memories(instruction.op))
+    if ir.Exchange in map(type, kernel.operations):
+        kernel = _expand_exchanges(kernel)
+    body, memories = kernel.body, (memory for op in kernel.operations for memory in _memories(op))
     for level in sorted({_level(memory) for memory in memories if memory.scope}):  # outer barriers serve inner ones too
         body = _Barriers(level).place(body, frozenset())[0]
-    return replace(kernel, body=body)
+    return kernel if body is kernel.body else replace(kernel, body=body)
 
 
 class _Level(IntEnum):
@@ -111,14 +113,18 @@ class _Barriers:
 
     def __init__(self, level: _Level) -> None:
         self.level = level
+        self._known: dict[int, Pending] = {}
 
     def _touches(self, instruction: Instruction) -> Pending:
-        return frozenset(
-            _Touch(memory, isinstance(inner.op, ir.Store))
-            for inner in ir.walk([instruction])
-            for memory in _memories(inner.op)
-            if memory.scope and _level(memory) is self.level
-        )
+        """Remembered, since a loop's body is visited until nothing changes, and so again for each loop around it."""
+        if (touches := self._known.get(id(instruction))) is None:
+            touches = self._known[id(instruction)] = frozenset(
+                _Touch(memory, type(inner.op) is ir.Store)
+                for inner in ir.walk([instruction])
+                for memory in _memories(inner.op)
+                if memory.scope and _level(memory) is self.level
+            )
+        return touches
 
     def _looks_inside(self, step: Instruction) -> bool:
         if self.level is _Level.STEPS_OF_A_STAGE:
@@ -139,9 +145,9 @@ class _Barriers:
         leaving: Pending = frozenset()
         for instruction in body:
             op = instruction.op
-            if isinstance(
-                op, ir.For | ir.While
-            ):  # an iteration follows either the code before the loop, or another iteration
+            if not instruction.body and type(op) not in _MAY_NEED_BARRIERS:
+                placed.append(instruction)
+            elif isinstance(op, ir.For | ir.While):  # an iteration follows the code before the loop, or another
                 if scope := self._scope_to_enter(instruction, pending):
                     placed.append(Instruction(ir.Barrier(scope)))
                     pending = _beyond(scope, pending)
@@ -158,8 +164,6 @@ class _Barriers:
                 inner, after, _ = self.place(instruction.body, pending)
                 placed.append(replace(instruction, body=inner))
                 pending = after if isinstance(op, ir.Step) else pending | after
-            elif not instruction.body and type(op) not in (ir.Load, ir.Store, ir.Barrier, ir.Proceed):
-                placed.append(instruction)
             else:
                 touches = self._touches(instruction)
                 scope = _scope_between(pending, touches)

@@ -331,6 +331,11 @@ class TileKernel:
     """The registers that each thread keeps for warpgroup products."""
 
     @cached_property
+    def operations(self) -> list[TileOp]:
+        """Those of its instructions at any depth, in order."""
+        return [instruction.op for instruction in walk(self.body)]
+
+    @cached_property
     def text(self) -> str:
         buffers = [f"{'out' if written else 'in'} buffer{index}" for index, written in enumerate(self.written)]
         header = f"kernel({', '.join([*buffers, *map(str, self.symbols)])}) threads={self.threads}"

@@ -5,16 +5,17 @@ it. A value that is wanted once is inlined for free, however many uses it has.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, ops
 from braze.ir.accesses import Access, indexed_position, operand_accesses
-from braze.ir.expr import Expr, linearise
+from braze.ir.expr import Expr, linearise, var
 from braze.ir.factors import factorise, fresh_axis
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value
+from braze.ir.interning import memoised, once_a_program
 from braze.ir.types import BF16, F16, F32, F64, Shape, is_float
 from braze.passes.patterns import as_view
 from braze.passes.rows.ops import RowOp
@@ -29,6 +30,8 @@ _SPARSE = 8
 _MOVES_OF_STORING = 3  # One write and two reads.
 MOST_BUFFERS = 448
 """A CUDA kernel takes 4 KB of parameters, so 512 addresses. The rest is for outputs, workspace and symbols."""
+
+Coordinates = Callable[[Shape], list[Expr]]
 
 
 def storage(value: Value) -> Value:
@@ -57,17 +60,30 @@ class Staging:
 
 
 def find_stages(graph: Graph, tuning: Tuning) -> Staging:
-    return _Stager(graph, tuning).run()
+    return _Stager(graph, tuning, fresh_coordinates).run()
+
+
+@once_a_program
+def outline_stages(graph: Graph, tuning: Tuning) -> Staging:
+    """Stages that are only to be measured. They share their axes, which saves most of the index algebra, and may be
+    those of an equal graph.
+    """
+    return _Stager(graph, tuning, _shared_coordinates).run()
+
+
+@memoised
+def _shared_coordinates(shape: Shape) -> list[Expr]:
+    return [var(f"b{axis:08}", extent) for axis, extent in enumerate(shape)]  # as long as the names of fresh axes
 
 
 def fresh_coordinates(shape: Shape) -> list[Expr]:
     return [fresh_axis(extent).expr for extent in shape]
 
 
-def reduction_stage(node: Node) -> Stage:
+def reduction_stage(node: Node, coordinates_of: Coordinates = fresh_coordinates) -> Stage:
     assert isinstance(node.op, ops.Reduce)
     inputs = node.operands[: len(node.results)]
-    coordinates = fresh_coordinates(inputs[0].shape)
+    coordinates = coordinates_of(inputs[0].shape)
     kept = [coordinate for axis, coordinate in enumerate(coordinates) if axis not in node.op.axes]
     point, destination = linearise(coordinates, inputs[0].shape), linearise(kept, node.results[0].shape)
     return Stage(node, inputs, point, node.results, destination)
@@ -90,8 +106,8 @@ def _adds_to_zeros(scatter: Node) -> bool:
 
 
 class _Stager:
-    def __init__(self, graph: Graph, tuning: Tuning) -> None:
-        self.graph, self.tuning = graph, tuning
+    def __init__(self, graph: Graph, tuning: Tuning, coordinates: Coordinates) -> None:
+        self.graph, self.tuning, self.coordinates = graph, tuning, coordinates
         self.in_memory = {storage(result) for result in graph.results}
         self.calls: list[Node] = []
         for node in graph.nodes:
@@ -142,7 +158,7 @@ class _Stager:
         if reason is not None:
             if reason or not is_transparent(value) or value in self.copied:
                 self._read(value)
-            point = linearise(fresh_coordinates(value.shape), value.shape)
+            point = linearise(self.coordinates(value.shape), value.shape)
             self._start(Stage(value.node, (value,), point, (value,), point, why_stored=reason))
         cost, wanted = cost_of(value.node), self.wanted
         loaded = [operand for operand in value.operands if operand.operands or not is_literal(operand)]
@@ -226,14 +242,14 @@ class _Stager:
     def _start_stages(self, node: Node) -> None:
         op, results = node.op, node.results
         if isinstance(op, ops.Reduce):
-            stage = reduction_stage(node)
+            stage = reduction_stage(node, self.coordinates)
             stage.sums_products = self._sums_products(op, stage.sources[0])
             self._start(stage)
             for identity in node.operands[len(results) :]:
                 self.wanted[identity][stage, Expr()] = None
         elif isinstance(op, ops.Scatter):
             bases, updates, (mask, *starts) = op.partition(node.operands)
-            point = linearise(fresh_coordinates(op.map.shape), op.map.shape)
+            point = linearise(self.coordinates(op.map.shape), op.map.shape)
             stage = Stage(node, (*updates, mask, *starts), point, results, indexed_position(op.map, starts, point))
             stage.ignores_zeros = _adds_to_zeros(node)
             self._start(stage)
@@ -242,7 +258,7 @@ class _Stager:
             for update, base in zip(updates, bases):
                 self._copy_part(update, base)
         elif isinstance(op, RowOp):
-            points = {each.shape: linearise(fresh_coordinates(each.shape), each.shape) for each in node.operands}
+            points = {each.shape: linearise(self.coordinates(each.shape), each.shape) for each in node.operands}
             point = points[node.operands[0].shape]
             self._start(stage := Stage(node, node.operands[:1], point, results, point))
             for operand in stage.evaluated:
@@ -251,7 +267,7 @@ class _Stager:
             end = results[0].shape[op.axis]
             for operand in reversed(node.operands):
                 end -= operand.shape[op.axis]
-                coordinates = fresh_coordinates(operand.shape)
+                coordinates = list(self.coordinates(operand.shape))
                 point = linearise(coordinates, operand.shape)
                 coordinates[op.axis] += end
                 self._start(Stage(node, (operand,), point, results, linearise(coordinates, results[0].shape)))

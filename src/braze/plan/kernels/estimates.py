@@ -12,7 +12,7 @@ from braze.ir.graph import Graph, Op, Value
 from braze.ir.sizes import ceil_div
 from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import AllReduce, EachSlice
-from braze.plan.fusion.partition import find_stages
+from braze.plan.fusion.partition import outline_stages
 from braze.plan.fusion.stage import size_of
 from braze.plan.fusion.strides import scattered_traffic, traffic
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
@@ -61,7 +61,7 @@ class Profile:
     """What its tiled stages need of each block. If there are any, a block holds one team."""
 
     def add(self, graph: Graph, runs: float = 1) -> "Profile":
-        staging = find_stages(graph, self.tuning)
+        staging = outline_stages(graph, self.tuning)
         for stage in staging.stages:
             self.scattered += runs * sum(map(scattered_traffic, stage.reads))
             parts = Counter[Value]()

@@ -8,6 +8,7 @@ from braze.cost.machine import Work
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.graph import Graph, Node, make, trace
+from braze.ir.interning import once_a_program
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.ir.types import I32, TensorType
 from braze.passes.rows.ops import RowOp
@@ -98,10 +99,21 @@ def _can_run(team: Team, profile: Profile) -> bool:
     return code <= _MOST_CODE and has_blocks
 
 
+def _sources(op: ops.Op) -> Hashable:
+    return tuple([node.source for graph in op.graphs for node in graph.all_nodes()])
+
+
+@once_a_program
+def _best_slicings(op: ops.While, types: tuple[TensorType, ...], unused: Set[int], sources: Hashable) -> list[Sliced]:
+    """A loop may be priced on trial, as part of an outer one, and then for its own plan."""
+    return slicings(op, types, unused)[:2]
+
+
 def candidates(node: Node, unused: Set[int], target: Target, tuning: Tuning) -> Iterator[Candidate]:
     """The first runs between kernels. The loop's `unused` results need not come out right."""
     assert isinstance(node.op, ops.While)
-    for sliced in [_whole(node), *slicings(node.op, [operand.type for operand in node.operands], unused)[:2]]:
+    types, sources = tuple([operand.type for operand in node.operands]), _sources(node.op)
+    for sliced in [_whole(node), *_best_slicings(node.op, types, frozenset(unused), sources)]:
         profile = Profile(team_tuning(tuning, WARP)).add(sliced.graph)
         if sliced.count == 1:
             yield Candidate(sliced, profile, None, between_kernels(profile, target, tuning.machine))

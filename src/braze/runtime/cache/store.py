@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -45,6 +46,22 @@ def digest(*parts: str | bytes) -> str:
 
 def _blocks(size: int) -> int:
     return max(ceil_div(size, _BLOCK), 1)
+
+
+def _write_whole(path: str, data: bytes) -> None:
+    temporary, unwritten = f"{path}.{os.getpid()}-{threading.get_ident()}", memoryview(data)
+    try:
+        file = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            while unwritten:
+                unwritten = unwritten[os.write(file, unwritten) :]
+        finally:
+            os.close(file)
+        os.replace(temporary, path)
+    except BaseException:  # Ctrl-C too
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
 
 
 @dataclass(frozen=True)
@@ -88,20 +105,16 @@ class Store:
         return _blocks(size) * _BLOCK <= self.limit // 4
 
     def write(self, key: str, kind: str, data: bytes) -> None:
-        if not self.admits(len(data)):
-            return
-        path = self._path(key, kind)
-        temporary = f"{path}.{os.getpid()}-{threading.get_ident()}"
-        try:
-            self._reserve(_blocks(len(data)))
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(data)
-            os.replace(temporary, path)
-        except BaseException as error:  # Ctrl-C too
-            with suppress(OSError):
-                os.unlink(temporary)
-            if not isinstance(error, OSError):
-                raise
+        self.write_all([(key, kind, data)])
+
+    def write_all(self, entries: Iterable[tuple[str, str, bytes]]) -> None:
+        """Each system call makes a thread that is compiling hand over the GIL twice, so these are few."""
+        admitted = [(self._path(key, kind), data) for key, kind, data in entries if self.admits(len(data))]
+        with suppress(OSError):
+            if admitted:
+                self._reserve(sum(_blocks(len(data)) for _, data in admitted))
+            for path, data in admitted:
+                _write_whole(path, data)
 
     def _open_ledger(self) -> int:
         path, flags = self.directory / _LEDGER, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW

@@ -66,10 +66,13 @@ def kernel_body(target, ops, dtypes, lanes):
 
 
 def run(device, body, inputs, outputs, groups=1):
-    """The results of one kernel, which have the types of `outputs`."""
+    """The results of one kernel, which have the types of `outputs`. It finds nothing packed."""
+    dtypes = [each.dtype for each in outputs]
+    inputs, outputs = ([bits(each) for each in arrays] for arrays in (inputs, outputs))
     draft = Draft(device, inputs, outputs)
     reads, writes = draft.slices[: len(inputs)], draft.slices[len(inputs) :]
-    return call(draft.load(draft.launch(body, reads, writes, groups, group_items(device.target))), device, inputs)
+    results = call(draft.load(draft.launch(body, reads, writes, groups, group_items(device.target))), device, inputs)
+    return [result.view(dtype) for result, dtype in zip(results, dtypes)]
 
 
 def apply(device, ops, operands, lanes=4):

@@ -10,7 +10,7 @@ from jax.errors import JaxRuntimeError
 from jax.experimental.layout import Format, Layout
 from pjrt_support import braze_device, put
 
-from braze.ir.types import dtype_named
+from braze.ir.types import TensorType, dtype_named
 from braze.pjrt.abi import ELEMENT_TYPES
 
 DTYPES = [dtype_named(name) for name in ELEMENT_TYPES.values() if hasattr(jnp, name)]
@@ -34,7 +34,7 @@ def test_every_type_survives_a_round_trip(dtype):
     with jax.enable_x64():
         for original in (host, host.T):
             array = put(original)
-            assert array.on_device_size_in_bytes() == host.nbytes
+            assert array.on_device_size_in_bytes() == TensorType(host.shape, dtype).nbytes
             # JAX itself cannot pass integers of one bit to a program.
             for result in map(np.asarray, [array] if dtype.name.endswith("int1") else [array, identity(array)]):
                 assert (result.dtype, result.shape) == (dtype, original.shape)

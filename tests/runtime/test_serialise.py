@@ -86,7 +86,7 @@ def test_migrations_apply_in_order_from_the_version_of_the_file(monkeypatch):
     def reverse_axes(name, fields):
         return name, {"groups": fields["blocks"][::-1]} if name == "WorkDimensions" else fields
 
-    monkeypatch.setattr(migrations, "MIGRATIONS", [rename_class, migrations.unchanged, reverse_axes])
+    monkeypatch.setattr(migrations, "MIGRATIONS", [rename_class, lambda *record: record, reverse_axes])
     wanted = WorkDimensions((3, 2, 1))
     old = [record("Launch", 1, blocks=(1, 2, 3)), record("WorkDimensions", 3, blocks=(1, 2, 3)), serialise(wanted)]
     assert [deserialise(data, WorkDimensions) for data in old] == [wanted] * 3

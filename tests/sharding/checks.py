@@ -238,6 +238,11 @@ def test_narrow_types_move_unchanged(name):
     agrees(function, ((2 ** abs(numbers(64, 8) // 2)).astype(name), ALL), (np.array([5, 63, 17]), P()), out=P())
 
 
+@pytest.mark.parametrize("shape", [(12, 3), (12, 4)])
+def test_shards_of_a_packed_type_may_end_within_a_byte(shape):
+    agrees(lambda x: (x, jnp.roll(x, 1, 0), x.T + x.T), (numbers(*shape).astype(jnp.int4), ALL), out=P())
+
+
 def test_a_look_up_keeps_the_sign_of_zero_and_what_is_not_finite():
     table = np.resize(np.array([-0.0, np.inf, 0.0, np.nan, -np.inf], np.float32), (256, 1))
     with mesh():

@@ -8,11 +8,13 @@ from standalone.saved_samples import SAMPLES, expected, inputs, schema
 
 import braze
 from braze.compiler.targets import resolve_target
+from braze.ir.types import dtype_named
 from braze.runtime.executable import migrations
 from braze.runtime.executable.executable import Saved
 from braze.runtime.executable.file_format import deserialise, records
 from braze.standalone.portability import fitted
 
+INT4 = dtype_named("int4")
 every_version = pytest.mark.parametrize(
     "folder", [SAMPLES / str(n + 1) for n in range(migrations.version())], ids=lambda f: f.name
 )
@@ -44,6 +46,20 @@ def test_a_sample_still_runs(folder, target, monkeypatch):
         pytest.skip("the sample is for Hopper")
     for result, wanted in zip(braze.load(folder / f"{target}.braze")(**inputs()), expected(), strict=True):
         np.testing.assert_allclose(result, wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("target", [pytest.param("x86-64", marks=on_x86), pytest.param("sm_75", marks=pytest.mark.gpu)])
+def test_a_sample_that_gives_each_int4_a_byte_takes_and_returns_int4(target, monkeypatch, tmp_path):
+    """It computes `codes + codes[::-1], codes.astype(float32) * scale`."""
+    monkeypatch.delenv("BRAZE_DEVICE", raising=False)
+    wide, old = np.arange(-7, 8).reshape(3, 5) * 3 % 16 - 8, braze.load(SAMPLES / "1" / f"int4-{target}.braze")
+    old.save(tmp_path / "again.braze")
+    codes, summed = wide.astype(INT4), (wide + wide[::-1]).astype(INT4)
+    for model in old, braze.load(tmp_path / "again.braze"):
+        assert (str(model.inputs["codes"]), str(model.results[0])) == ("int4[3,5]", "int4[3,5]")
+        sums, scaled = model(codes, 2.0)
+        assert (sums.dtype, sums.tolist(), scaled.tolist()) == (INT4, summed.tolist(), (2 * wide).tolist())
+        assert model(model.on_device(codes, 2.0)[0], 1.0)[1].tolist() == summed.tolist()
 
 
 @every_version

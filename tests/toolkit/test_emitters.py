@@ -74,6 +74,18 @@ def test_an_emitter_replaces_the_decomposition(device, size):
     np.testing.assert_array_equal(on(device, lambda x: op(x, 2 * x, x, bias=0.5) + 1, x), 4 * x + 1.5)
 
 
+def test_an_emitter_gets_a_byte_for_each_element_of_a_packed_type(device):
+    def emit(context, composite, source, result):
+        assert (str(composite.operands[0].type), source.size) == ("int4[5]", 5)
+        return [
+            CopyThunk(source.part(1, 4), result.part(0, 4)),
+            CopyThunk(source.part(0, 1), result.part(4, 1)),
+        ]
+
+    register(emit)
+    assert on(device, composite(), np.array([-8, 7, -1, 2, 3], jnp.int4)).tolist() == [7, -1, 2, 3, -8]
+
+
 def test_equal_uses_share_a_kernel_and_others_get_names_of_their_own(device):
     emitters.register("test.op")(Add)
     op = composite()

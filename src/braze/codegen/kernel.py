@@ -89,7 +89,8 @@ class _TreeEmitter:
         number = self.parameters[home.number] if home.space == "buffer" else home.number
         place = Place(Memory(dtype, home.space, number, home.offset, home.size, home.scope))
         if home.position is not None or home.shift is not ZERO:
-            at = (POSITION.expr if home.position is None else home.position) + home.shift // dtype.itemsize
+            shift = home.shift // dtype.itemsize * place.memory.per_byte
+            at = (POSITION.expr if home.position is None else home.position) + shift
             place = replace(place, locate=lambda position: at.substitute({POSITION: position}))
         if home.excesses or excesses or home.is_contended:
             place = replace(place, excesses=home.excesses + excesses, is_contended=home.is_contended)

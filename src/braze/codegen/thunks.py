@@ -119,7 +119,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
         kernel, step, copies = self.kernel, self.placed.step, len(self._copies)
         if (atomic := context.atomic_buffers.get(self._number)) is None:
             stores = (op for op in kernel.operations if type(op) is ir.Store)
-            memories = (store.memories[0] for store in stores if store.atomic)
+            memories = (each for store in stores for each in store.memories if store.atomic or each.per_byte > 1)
             atomic = context.atomic_buffers[self._number] = {each.number for each in memories if each.space == "buffer"}
         # An atomic update of a narrow element reaches to the end of its word, in the allocation's padding.
         buffers = [

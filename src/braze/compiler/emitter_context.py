@@ -26,7 +26,7 @@ from braze.runtime.target import Target
 
 
 class Array(NamedTuple):
-    """An operand or a result: dense and row-major in its slice."""
+    """An operand or a result: dense and row-major in its slice. A type of under eight bits takes a byte an element."""
 
     type: TensorType
     slice: Slice
@@ -95,7 +95,8 @@ class Context(KernelTable):
 
 
 def composite_of(op: Custom, aliases: Sequence[tuple[int, int]], target: Target) -> Composite:
-    arrays = [Array(type, Slice(index, 0, type.nbytes)) for index, type in enumerate(op.operands + op.results)]
+    types = enumerate(op.operands + op.results)
+    arrays = [Array(type, Slice(index, 0, type.nbytes if op.foreign else type.unpacked_bytes)) for index, type in types]
     operands, results = arrays[: len(op.operands)], arrays[len(op.operands) :]
     for operand, result in aliases:
         if not (0 <= operand < len(operands) and 0 <= result < len(results)):

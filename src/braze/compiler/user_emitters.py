@@ -13,10 +13,12 @@ from braze.compiler.triton.pallas import PallasTritonEmitter
 from braze.errors import BrazeError, InvalidProgramError, UnsupportedError
 from braze.frontend import read_module
 from braze.frontend.importer import inline_canonical
+from braze.ir.build import as_unpacked, from_unpacked
 from braze.ir.custom import Custom, Emitted
 from braze.ir.foreign import GPU_KERNELS, JAX_TRITON, TRITON, ForeignCall
 from braze.ir.graph import Graph, Node, Op, Value, make, rewrite
 from braze.ir.sizes import ceil_div, round_up
+from braze.ir.types import unpacked_type
 from braze.runtime.executable.file_format import serialise
 from braze.runtime.executable.kernel import Contract, WorkDimensions
 from braze.runtime.executable.kernel_call import KernelCall, unspelled
@@ -66,6 +68,12 @@ _FOREIGN_EMITTERS: dict[str, Callable[[ForeignCall, Composite], Emitter[Context]
 }
 
 
+def _on_unpacked(emitted: Emitted, operands: Sequence[Value]) -> list[Value]:
+    """Users' kernels take a byte for each element of a packed type."""
+    results = make(replace(emitted, results=tuple(map(unpacked_type, emitted.results))), *map(as_unpacked, operands))
+    return [from_unpacked(result, type.dtype) for result, type in zip(results, emitted.results)]
+
+
 class Emissions:
     """The emissions of one program. Uses of a composite with equal types and attributes share one."""
 
@@ -88,7 +96,7 @@ class Emissions:
                 error.args = (f"{error} (at {node.source})",) if node.source else error.args
                 raise
         if emitted := self.made[op]:
-            return make(emitted, *operands)
+            return make(emitted, *operands) if op.foreign else _on_unpacked(emitted, operands)
         assert op.decomposition
         return inline_canonical(self.applied(op.decomposition), operands)
 

@@ -11,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from braze.frontend.bits import reinterpret
 from braze.frontend.custom import in_memory, python_value
 from braze.frontend.importer import Instruction, Rules
 from braze.frontend.items import Item, Tensor, assemble, deinterleaved, leaves, partwise, undefined
 from braze.frontend.refusal import Refusal
-from braze.ir import build, movement
+from braze.ir import movement
 from braze.ir.custom import Custom
 from braze.ir.foreign import BUFFER_CALLBACK, GPU_KERNELS, MOSAIC, ForeignAttribute, ForeignCall, Numbers
 from braze.ir.graph import Value, make
-from braze.ir.sizes import ceil_div
-from braze.ir.types import BOOL, U8, TensorType, bit_width
+from braze.ir.types import TensorType
 from braze.jax_compat import mlir
 
 _ARRAYS = {"Bool": "?", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
@@ -62,28 +60,16 @@ class _Layout:
     def __init__(self, type: TensorType, minor_to_major: Sequence[int] | None) -> None:
         self._type = type
         self._order = list(range(len(type.shape)) if minor_to_major is None else reversed(minor_to_major))
-        self._shape = tuple(type.shape[axis] for axis in self._order)
-        self._per_byte = 1 if type.dtype == BOOL or not type.size else max(8 // bit_width(type.dtype), 1)
-        packed = TensorType((ceil_div(type.size, self._per_byte),), U8)
-        self.stored = packed if self._per_byte > 1 else TensorType(self._shape, type.dtype)
+        self.stored = TensorType(tuple(type.shape[axis] for axis in self._order), type.dtype)
 
     def store(self, tensor: Any) -> Value:
-        if not self._type.size:
-            return in_memory(undefined(self.stored))
-        tensor = partwise(movement.transpose)(tensor, self._order)
-        if self._per_byte == 1:
-            return in_memory(tensor)
-        flat = movement.reshape(tensor, (self._type.size,))
-        if spare := -self._type.size % self._per_byte:
-            flat = movement.concatenate([flat, build.full((spare,), 0, flat.dtype)], 0)
-        return reinterpret(movement.reshape(flat, (self.stored.size, self._per_byte)), U8)
+        return in_memory(
+            partwise(movement.transpose)(tensor, self._order) if self._type.size else undefined(self.stored)
+        )
 
     def load(self, value: Value) -> Tensor:
         if not self._type.size:
             return undefined(self._type)
-        if self._per_byte > 1:
-            flat = movement.reshape(reinterpret(value, self._type.dtype), (self.stored.size * self._per_byte,))
-            value = movement.reshape(movement.slice_axis(flat, 0, range(self._type.size)), self._shape)
         inverse = [self._order.index(axis) for axis in range(len(self._order))]
         return partwise(movement.transpose)(deinterleaved(value, self._type.dtype), inverse)
 

@@ -13,7 +13,7 @@ from braze.ir.expr import ZERO, Expr
 from braze.ir.functions import COMMUTATIVE, Fn
 from braze.ir.graph import Graph, Op, Value, inline, make, trace
 from braze.ir.indexing import IndexMap, identity_position
-from braze.ir.types import BOOL, I32, I64, DType, Shape, TensorType, is_float
+from braze.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType, dtype_named, elements_per_byte, is_float
 
 Operand = Value | bool | int | float
 LONGEST_POSITION = 1000  # characters; composing maps without limit would take exponential time
@@ -107,6 +107,20 @@ def convert(operand: Value, dtype: DType) -> Value:
 
 def bitcast(operand: Value, dtype: DType) -> Value:
     return operand if operand.dtype == dtype else apply(Fn.BITCAST, operand, dtype=dtype)
+
+
+def as_unpacked(operand: Value) -> Value:
+    """A packed type as `uint8`, for code that needs a byte for each element."""
+    return convert(bitcast(operand, _unsigned(operand.dtype)), U8) if operand.type.is_packed else operand
+
+
+def from_unpacked(operand: Value, dtype: DType) -> Value:
+    """Undoes `as_unpacked`. It ignores the spare bits."""
+    return bitcast(convert(operand, _unsigned(dtype)), dtype) if elements_per_byte(dtype) > 1 else operand
+
+
+def _unsigned(dtype: DType) -> DType:
+    return dtype_named(f"uint{8 // elements_per_byte(dtype)}")
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:

@@ -9,7 +9,7 @@ from braze.ir import build, movement, ops
 from braze.ir.collective import Collective, Groups, Kind, Rank
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
-from braze.ir.types import BOOL, F32, DType, Shape, TensorType, is_narrow_float
+from braze.ir.types import BOOL, F32, DType, Shape, TensorType, elements_per_byte, is_narrow_float
 
 Fold = Callable[[Sequence[Value]], Sequence[Value]]
 """Reduces the first axis of each value."""
@@ -33,7 +33,13 @@ def communicate(kind: Kind, groups: Groups, operands: Sequence[Value]) -> Sequen
     op = Collective(kind, groups, tuple(TensorType(each.shape[stacked:], each.dtype) for each in operands))
     if all(len(set(group)) == 1 for group in groups):
         return [movement.reshape(each, type.shape) for each, type in zip(operands, op.result_types(()))]
-    return make(op, *operands)
+    are_ragged = [piece.size % elements_per_byte(piece.dtype) for piece in op.pieces]
+    if not any(are_ragged):
+        return make(op, *operands)
+    # Pieces move as whole bytes, so those that would end within one take a byte for each element.
+    sent = [build.as_unpacked(each) if is_ragged else each for each, is_ragged in zip(operands, are_ragged)]
+    received = zip(communicate(kind, groups, sent), operands, are_ragged)
+    return [build.from_unpacked(new, old.dtype) if is_ragged else new for new, old, is_ragged in received]
 
 
 def cut(value: Value, counts: Shape) -> Value:

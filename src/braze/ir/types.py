@@ -66,12 +66,18 @@ def is_narrow_float(dtype: DType) -> bool:
 
 @cache
 def bit_width(dtype: DType) -> int:
-    """The bits that carry the value. In memory, types under eight bits still take a byte each."""
+    """The bits that carry the value."""
     if is_integer(dtype):
         return ml_dtypes.iinfo(dtype).bits
     if is_float(dtype):
         return ml_dtypes.finfo(dtype).bits
     return 1 if dtype == BOOL else 8 * dtype.itemsize
+
+
+@cache
+def elements_per_byte(dtype: DType) -> int:
+    """How many share a byte of a device's memory, as `packing.py` describes. It is 1 for a type that is not packed."""
+    return 1 if dtype == BOOL or dtype.itemsize > 1 else 8 // bit_width(dtype)
 
 
 @cache
@@ -111,7 +117,17 @@ class TensorType(Record):
 
     @cached_property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """Its size in a device's memory."""
+        return -(-self.unpacked_bytes // elements_per_byte(self.dtype))
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Its size in NumPy, in shared memory and in registers, where no elements share a byte."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_packed(self) -> bool:
+        return elements_per_byte(self.dtype) > 1
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
@@ -120,6 +136,11 @@ class TensorType(Record):
 def interleaved_type(type: TensorType) -> TensorType:
     """A type as it lies in memory: a complex one gains a last axis for its parts."""
     return TensorType((*type.shape, 2), component_type(type.dtype)) if kind(type.dtype) == "complex" else type
+
+
+def unpacked_type(type: TensorType) -> TensorType:
+    """Bytes in place of a packed type, one for each element."""
+    return TensorType(type.shape, U8) if type.is_packed else type
 
 
 TOKEN = TensorType((0,), BOOL)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from braze.ir.types import TensorType, elements_per_byte
 from braze.jax_compat import divert, private_names
+from braze.jax_compat.identity import is_on_braze
 from braze.jax_compat.plugin import is_braze
 
 with private_names():
-    from jax._src import core, stages
+    from jax._src import array, core, stages
     from jax._src.layout import Format, Layout
 
 
@@ -21,6 +23,15 @@ def _is_on_braze(compiled: Any) -> bool:
     """What XLA has compiled for a topology has no client."""
     client = getattr(compiled._executable.xla_executable, "client", None)
     return client is not None and is_braze(client)
+
+
+def _is_packed(x: Any) -> bool:
+    return is_on_braze(x) and not x.is_deleted() and elements_per_byte(x.dtype) > 1
+
+
+def _packed_size(x: Any) -> int:
+    """jaxlib counts a byte for each element, unless the layout names their width."""
+    return TensorType(x.sharding.shard_shape(x.shape), x.dtype).nbytes * x.sharding.num_devices
 
 
 def register_layouts() -> None:
@@ -40,3 +51,4 @@ def register_layouts() -> None:
     with private_names():
         divert(stages.Compiled, "_input_layouts_flat", _is_on_braze, of_inputs)
         divert(stages.Compiled, "_output_formats_flat", _is_on_braze, of_outputs)
+        divert(array.ArrayImpl, "on_device_size_in_bytes", _is_packed, _packed_size)

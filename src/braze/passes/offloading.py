@@ -8,6 +8,7 @@ writes or reads it across the bus.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from braze.ir import ops
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, once_for_each, rebuild
 from braze.ir.indexing import identity_position
 from braze.ir.placement import Move, OnHost
+from braze.ir.types import elements_per_byte
 from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget
@@ -161,6 +163,10 @@ def _transfer(node: Node, loop: CountedLoop | None, to_host: bool) -> Transfer |
     if position is None:
         return None
     first, width = position - identity_position(index_map.shape), node.results[0].dtype.itemsize
+    per_byte = elements_per_byte(node.results[0].dtype)
+    if math.gcd(first.alignment, math.prod(index_map.shape)) % per_byte:  # A copy moves only whole bytes.
+        return None
+    first //= per_byte
     if not first.variables:
         return Transfer(to_host, width * first.low)
     if not (loop and first.is_affine and set(first.variables) == {loop.iteration}):

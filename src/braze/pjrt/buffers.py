@@ -23,11 +23,12 @@ from braze.runtime.memory.free_lists import Block, free_lists
 Buffer = record(
     "Buffer",
     """block:pointer ready:pointer device:pointer memory:pointer holds
-    deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag size element_type:int rank""",
+    deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag packed:flag
+    size host_size element_type:int rank""",
 )
 """Its dimensions follow it in memory. `ready` is always an event of its device. `donating` says that a launch is about
 to overwrite it, and `doubtful` that a callback may fail while it is computed. The block of a `borrowed` one is
-another library's.
+another library's. If it is `packed`, NumPy holds it in another form, of `host_size` bytes.
 """
 _Guard = record("Guard", "lock")
 
@@ -48,6 +49,7 @@ def tensor_type(code: int, shape: tuple[int, ...]) -> TensorType:
 def prototype(type: TensorType, local: LocalDevice, doubtful: bool = False, on_host: bool = False) -> bytes:
     """The record of a new buffer that has no block yet."""
     header = Buffer(doubtful=doubtful, size=type.nbytes, element_type=element_code(type), rank=len(type.shape))
+    header.packed, header.host_size = type.is_packed, type.unpacked_bytes
     header.ready, header.device, header.memory = first_event(local.index), local.handle, local.memories[on_host]
     return bytes(header) + array("q", type.shape).tobytes()
 

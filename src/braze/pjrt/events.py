@@ -15,12 +15,16 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from braze.errors import BrazeError
+from braze.ir.packing import unpack_into
 from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.clock import clock
+from braze.native.memory import memory_at
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ErrorCode
-from braze.pjrt.buffers import Buffer, address_of, device_address, hold_or_fail
+from braze.pjrt.buffers import Buffer, address_of, device_address, hold_or_fail, type_of
 from braze.pjrt.devices import MOST_DEVICES, Devices
 from braze.pjrt.errors import error_from
 from braze.pjrt.failures import has_not_failed
@@ -55,6 +59,14 @@ def _is_count(f: Function, event: Value) -> Value:
 
 def _new_waiter(f: Function) -> View:
     return View(f, Waiter, f.call("calloc", "ptr", constant("i64", 1), constant("i64", ctypes.sizeof(Waiter))))
+
+
+def _download(source: ctypes.Structure, destination: int, copy: Callable[[int, int, int], None]) -> None:
+    if not (source.packed and source.size):
+        return copy(destination, address_of(source), source.size)
+    memory = np.empty(source.size, np.uint8)
+    copy(memory.ctypes.data, address_of(source), source.size)
+    unpack_into(np.frombuffer(memory_at(destination, source.host_size), type_of(source).dtype), memory)
 
 
 class Events:
@@ -152,9 +164,9 @@ class Events:
         with self._table.define("Buffer_ToHostBuffer") as (f, arguments):
             source = arguments.follow("subject", Buffer)
             with f.when(is_clear(f, arguments["destination"])):  # the caller asks only for the size
-                arguments["size"] = source["size"]
+                arguments["size"] = source["host_size"]
                 f.ret(NULL)
-            with f.when(f.compare("slt", arguments["size"], source["size"])):
+            with f.when(f.compare("slt", arguments["size"], source["host_size"])):
                 f.ret(too_small)
             hold_or_fail(source)
             waiter = _new_waiter(f)
@@ -188,6 +200,7 @@ class Events:
         """Emit an attempt that returns if it succeeds."""
         f, source, argument = waiter.function, waiter.follow("source", Buffer), progress["download_argument"]
         with (
+            f.when(is_clear(f, source["packed"])),
             f.when(f.compare("ult", f.sub(source["size"], 1), QUICK_DOWNLOAD_BYTES)),
             f.when(self._poll(progress, constant("i1", 1), "glanced", _GLANCE_NANOSECONDS)),
             f.when(self._is_complete(f, source["ready"])),
@@ -243,8 +256,7 @@ class Events:
         report = None
         try:
             if waiter.source:
-                source = Buffer.from_address(waiter.source)
-                serve(waiter.event, waiter.destination, address_of(source), source.size)
+                _download(Buffer.from_address(waiter.source), waiter.destination, partial(serve, waiter.event))
             else:
                 serve(waiter.event, 0, 0, 0)
         except Exception as error:

@@ -1,7 +1,6 @@
 """Making buffers, and filling them from the host or from another buffer.
 
-Types narrower than a byte take a byte for each element on both sides, so every copy is of plain bytes.
-Device arrays are always row-major, and jaxlib asks for host arrays in the layout of the device's.
+jaxlib gives a byte for each element of a type of under eight bits, so those are packed on their way to the device.
 """
 
 import ctypes
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from braze.ir.packing import packed
 from braze.ir.types import TensorType, row_major_strides
 from braze.native.builder import NULL, Function, Value
 from braze.native.memory import memory_at
@@ -25,19 +25,20 @@ from braze.pjrt.table import Handler, Table
 def _host_array(
     code: int, shape: tuple[int, ...], strides: tuple[int, ...], local: LocalDevice, on_host: bool
 ) -> tuple[TensorType, bytes, bool]:
-    """Its type, the prototype of its buffer, and whether it is dense. No strides mean that it is."""
+    """Its type, the prototype of its buffer, and whether it lies as on the device. No strides mean that it is dense."""
     type = tensor_type(code, shape)
     steps = zip(type.shape, strides, row_major_strides(type.shape))
     dense = all(extent == 1 or stride == step * type.dtype.itemsize for extent, stride, step in steps)
-    return type, prototype(type, local, on_host=on_host), dense
+    return type, prototype(type, local, on_host=on_host), dense and not type.is_packed
 
 
 def _gather(address: int, type: TensorType, strides: tuple[int, ...]) -> np.ndarray:
-    """A dense copy of strided host memory."""
+    """The bytes for the device, from strided host memory."""
     width = type.dtype.itemsize
     element = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
     first = np.frombuffer(memory_at(address, width), element)
-    return np.ascontiguousarray(np.lib.stride_tricks.as_strided(first, type.shape, strides))
+    steps = strides or tuple(step * width for step in row_major_strides(type.shape))
+    return packed(np.ascontiguousarray(np.lib.stride_tricks.as_strided(first, type.shape, steps)).view(type.dtype))
 
 
 class Transfers:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from braze.ir.packing import packed, unpacked
 from braze.ir.types import DType, Shape, TensorType
 from braze.runtime.device import Device
 from braze.runtime.memory.borrowed_arrays import drop_finished, keep_until_read
@@ -51,9 +52,8 @@ class DeviceArray:
                 if not isinstance(source.owner, DeviceArray):
                     keep_until_read(device, source.owner)
         else:
-            source = np.asarray(source, order="C")
-            array = DeviceArray(device, TensorType(source.shape, source.dtype))
-            device.upload(array.address, source.ctypes.data, source.nbytes)
+            array, memory = DeviceArray(device, TensorType(source.shape, source.dtype)), packed(source)
+            device.upload(array.address, memory.ctypes.data, memory.size)
         return array
 
     @property
@@ -81,9 +81,9 @@ class DeviceArray:
         require_unforked()
         if copy is False:
             raise ValueError("An array in a device's memory must be copied to NumPy")
-        array = np.empty(self.shape, self.dtype)
-        self.device.download(array.ctypes.data, self.address, array.nbytes)
-        return np.asarray(array, dtype)
+        memory = np.empty(self.type.nbytes, np.uint8)
+        self.device.download(memory.ctypes.data, self.address, memory.size)
+        return np.asarray(unpacked(memory, self.type), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.sharing.location
@@ -119,7 +119,7 @@ def borrow(value: Any, device: Device, stream: int | None) -> np.ndarray | Share
 
 
 def to_numpy(shared: SharedArray, device: Device | None) -> np.ndarray:
-    """A view of main memory, or a copy of a device's."""
+    """A view of main memory, or a copy of a device's or of what is packed."""
     shape, dtype = shared.type.shape, shared.type.dtype
     if not shared.type.size:
         return np.empty(shape, dtype)
@@ -127,5 +127,7 @@ def to_numpy(shared: SharedArray, device: Device | None) -> np.ndarray:
     memory = np.empty(span.type.nbytes, np.uint8) if device else np.asarray(span)
     if device:
         device.download(memory.ctypes.data, span.address, memory.nbytes)
+    if shared.type.is_packed:
+        return unpacked(memory, shared.type)
     strides = shared.strides and [stride * dtype.itemsize for stride in shared.strides]
     return np.ndarray(shape, dtype, memory, shared.address - span.address, strides)

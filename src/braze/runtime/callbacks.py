@@ -9,6 +9,7 @@ import numpy as np
 
 from braze.errors import BrazeError, HandlerError
 from braze.ir.callback import Callback
+from braze.ir.packing import packed, unpacked
 from braze.ir.types import TensorType
 from braze.native.memory import memory_at
 from braze.runtime.executable.thunks import CaseThunk, LibraryThunk, Thunk, sequences
@@ -48,14 +49,13 @@ class Host(ABC):
         """Make a call on host memory, given an address for each slice of its thunk. Returns whether it succeeded."""
         remaining = iter(addresses)
 
-        def array(type: TensorType) -> np.ndarray:
-            memory = memory_at(next(remaining), type.nbytes) if type.size else memoryview(bytearray())
-            return np.ndarray(type.shape, type.dtype, memory)
+        def memory(type: TensorType) -> np.ndarray:
+            return np.frombuffer(memory_at(next(remaining), type.nbytes) if type.size else bytearray(), np.uint8)
 
         try:
-            results = self.call(callback.index, [array(type).copy() for type in callback.operands], read)
-            for type, result in zip(callback.results, results, strict=True):
-                array(type)[...] = result
+            operands = [unpacked(memory(type).copy(), type) for type in callback.operands]
+            for type, result in zip(callback.results, self.call(callback.index, operands, read), strict=True):
+                memory(type)[:] = packed(np.broadcast_to(np.asarray(result, type.dtype), type.shape))
         except BaseException as error:
             self.fail(error)
             return False

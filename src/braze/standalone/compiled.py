@@ -8,8 +8,9 @@ import numpy as np
 
 from braze.errors import BrazeError
 from braze.ir.callback import FRESH_KEY
+from braze.ir.types import TensorType, elements_per_byte
 from braze.runtime.arrays import DeviceArray, to_numpy
-from braze.runtime.call import run
+from braze.runtime.call import Argument, run
 from braze.runtime.callbacks import Host, Read, callbacks_in, fresh_key
 from braze.runtime.device import Device, Program
 from braze.runtime.executable.executable import Saved
@@ -34,6 +35,14 @@ class KeysOnly(Host):
         self.failed = True
 
 
+def _as_unpacked(argument: Argument, device: Device) -> Argument:
+    """An array of a packed type goes by way of the host, where each element has a byte."""
+    if not isinstance(argument, np.ndarray) and argument.type.is_packed:
+        argument = to_numpy(argument, device)
+    is_packed = isinstance(argument, np.ndarray) and elements_per_byte(argument.dtype) > 1
+    return np.asarray(argument).view(np.uint8) if is_packed else argument
+
+
 class Compiled:
     """An executable that takes NumPy and DLPack arrays, by position or by name. Any thread may call it."""
 
@@ -44,8 +53,10 @@ class Compiled:
                 f"{executable.name} calls Python functions (a callback, or jax.debug), so it runs only under JAX, "
                 "in the program that defines them"
             )
-        self.saved, self.name, self.target, self.results = saved, executable.name, executable.target, executable.results
-        self.inputs = dict(zip(saved.input_names, executable.parameters))
+        self.saved, self.name, self.target = saved, executable.name, executable.target
+        unpacked, arrays = dict(saved.unpacked), enumerate(executable.parameters + executable.results)
+        types = tuple(TensorType(type.shape, unpacked.get(index, type.dtype)) for index, type in arrays)
+        self.inputs, self.results = dict(zip(saved.input_names, types)), types[len(executable.parameters) :]
         self.signature = Signature(self.name, self.inputs)
 
     def __repr__(self) -> str:
@@ -72,7 +83,13 @@ class Compiled:
         bound = self.signature.bind(arrays, named)
         program, device = self._loaded
         arguments = [self.signature.argument(name, value, device) for name, value in bound.items()]
-        return tuple(run(program, device, arguments, KeysOnly()))
+        if not self.saved.unpacked:
+            return tuple(run(program, device, arguments, KeysOnly()))
+        results = run(program, device, [_as_unpacked(each, device) for each in arguments], KeysOnly())
+        return tuple(
+            DeviceArray.holding(device, np.asarray(result).view(type.dtype)) if type.is_packed else result
+            for result, type in zip(results, self.results)
+        )
 
     def save(self, path: FilePath) -> None:
         """Write one file, which this release and every later one can `load`."""

@@ -60,7 +60,8 @@ class Signature:
         found = array.type if isinstance(array, SharedArray) else TensorType(array.shape, array.dtype)
         if found != expected:
             raise BrazeError(f"{self.program} expects {expected} for {name}, but was given {found}")
-        if isinstance(array, np.ndarray) and array.flags.c_contiguous and device.sharing.location[0] == CPU:
+        is_as_stored = isinstance(array, np.ndarray) and array.flags.c_contiguous and not found.is_packed
+        if isinstance(array, np.ndarray) and is_as_stored and device.sharing.location[0] == CPU:
             return SharedArray(array, array.ctypes.data, found)  # which is then read in place
         return array
 

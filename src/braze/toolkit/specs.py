@@ -6,7 +6,7 @@ from braze.codegen.interface import KernelTable
 from braze.compiler.targets import resolve_target
 from braze.devices import open_device
 from braze.errors import InvalidProgramError
-from braze.ir.types import TensorType
+from braze.ir.types import TensorType, unpacked_type
 from braze.runtime.call import call
 from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import (
@@ -55,9 +55,10 @@ def run(kernel: LoaderSpec, spec: KernelSpec, *arrays: np.ndarray, device: str |
         if not 0 <= buffer.allocation < len(given):
             raise InvalidProgramError(f"{spec.name} uses allocation {buffer.allocation}, but has {len(given)} arrays")
         slices_of(*given)[buffer.allocation].part(buffer.offset, buffer.size)
-    types = tuple(TensorType(array.shape, array.dtype) for array in given)
+    types = tuple(unpacked_type(TensorType(array.shape, array.dtype)) for array in given)
     in_place = tuple((index, index) for index in range(len(types)))
     executable = Executable(
         spec.name, opened.target, types, types, (KernelThunk(0, spec),), (kernel,), aliases=in_place
     )
-    return call(opened.load(executable), opened, given)
+    copies = call(opened.load(executable), opened, [array.view(type.dtype) for array, type in zip(given, types)])
+    return [copy.view(array.dtype) for copy, array in zip(copies, given)]

@@ -5,7 +5,7 @@ import ml_dtypes
 from braze.codegen.elementwise import packed
 from braze.codegen.elementwise.emitter import Emitter
 from braze.codegen.elementwise.formats import format_of
-from braze.codegen.elementwise.storage import register_type, wrap
+from braze.codegen.elementwise.storage import register_type, wrap, zero_extend
 from braze.ir.types import BOOL, F32, F64, I32, U32, DType, bit_width, is_float, is_integer, is_narrow_float, kind
 from braze.native.builder import Value
 
@@ -28,8 +28,8 @@ def convert(e: Emitter, x: Value, source: DType, result: DType) -> Value:
         return _saturate(e, x, source, result)
     if result == F32 and is_integer(source) and source.itemsize == 1:
         # A GPU converts at an eighth of its usual rate. Set in the mantissa of 2**23, a byte needs no conversion.
-        bias = 0x4B000000 | 128 * signed
-        return e.sub(e.cast("bitcast", e.binary("xor", e.resize(x, "i32", False), bias), type), 2.0**23 + 128 * signed)
+        bits, bias = e.resize(zero_extend(e.function, x, source), "i32", False), signed << bit_width(source) - 1
+        return e.sub(e.cast("bitcast", e.binary("xor", bits, 0x4B000000 | bias), type), 2.0**23 + bias)
     if is_float(result):
         return e.cast("sitofp" if signed else "uitofp", x, type)
     return wrap(e.function, e.resize(x, type, signed), result)

@@ -1,7 +1,7 @@
 """How elements are held in registers and in memory.
 
-Floats of 16 bits or fewer are only ever raw bits. A type of under eight bits takes a byte: in memory
-its spare bits are written as zeros and ignored when read, and in registers they extend the value.
+Floats of 16 bits or fewer are only ever raw bits. Here a type of under eight bits is in a byte of its own: on its
+way to memory the spare bits are zeros, on its way back they are ignored, and in registers they extend the value.
 """
 
 import math

@@ -13,7 +13,7 @@ from braze.ir.expr import ZERO, Atom, Expr, Lookup, Minimum, Quotient, Remainder
 from braze.ir.expr import minimum as least
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value
-from braze.ir.sizes import ceil_div
+from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F32, F64, I32, I64, U32, U64, DType, Shape
 from braze.runtime.executable.kernel import Slice
 
@@ -132,7 +132,8 @@ class _Separator:
         return self._step("argument", len(self._arguments) - 1)
 
     def _memory(self, allocation: int, value: Value) -> Memory:
-        number = self._buffers.setdefault(Slice(allocation, 0, value.type.nbytes), len(self._buffers))
+        size = round_up(value.type.nbytes, 4 if value.type.is_packed else 1)  # Atomics write those, a word at a time.
+        number = self._buffers.setdefault(Slice(allocation, 0, size), len(self._buffers))
         return Memory(value.dtype, "buffer", number)
 
     def _element(self, access: Access) -> int:

@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from braze.codegen import elementwise
 from braze.codegen.llvm.atomics import adds_vectors, is_nonzero, merged_across_warp, update_atomically
 from braze.codegen.llvm.indices import Indices, Point
+from braze.codegen.llvm.packed_accesses import Words, locate, store_element
 from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of, points, vector_of
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
 from braze.devices.sim.abi import swizzled
-from braze.ir.expr import Expr, Var, const
+from braze.ir.expr import ZERO, Expr, Var, const
 from braze.native.builder import Value, constant, vector, vector_width
 
 _MOST_SELECTED = 8
@@ -22,6 +23,7 @@ _SWIZZLE_PERIOD = 1024
 class Accesses:
     def __init__(self, item: WorkItem, registers: Registers, indices: Indices) -> None:
         self.item, self.function, self.registers, self.indices = item, item.function, registers, indices
+        self.words = Words(self.function)
         self._private: dict[int, Value] = {}
         self._loading: Tile | None = None
         self._loaded: dict[Expr, Value] = {}
@@ -64,7 +66,11 @@ class Accesses:
                     (self._store_private if private else self._store)(op, operands, position.at(at), at)
 
     def _address(self, memory: Memory, position: Expr, point: Point) -> tuple[Value, int]:
-        """The address of an element, and its alignment."""
+        """The address of an element, or of the byte that holds it, and its alignment."""
+        if (per_byte := memory.per_byte) > 1:
+            start = self.function.offset(self.item.buffers[memory.number], memory.offset)
+            align = math.gcd(position.alignment, memory.offset * per_byte, 16 * per_byte) // per_byte
+            return self.indices.address(start, "i8", position // per_byte, point), max(align, 1)
         size = memory.dtype.itemsize
         if memory.space == "private" and memory.number not in self._private:
             self._private[memory.number] = self.function.stack(f"[{memory.size} x i8]")
@@ -96,11 +102,61 @@ class Accesses:
             for index, matches in choices[1:]:
                 chosen = function.select(matches, self._load(memory, index, point), chosen)
             return chosen
+        if memory.per_byte > 1:
+            return self._load_packed(memory, position, point, count)
         type = vector(elementwise.memory_type(memory.dtype), count)
         loaded = (function if memory.space == "private" else self.item).load(
             type, *self._address(memory, position, point)
         )
         return elementwise.from_memory(function, loaded, memory.dtype)
+
+    def _first_bit(self, memory: Memory, position: Expr, point: Point) -> Value:
+        """Where a packed element starts in its byte."""
+        bit = self.indices.value(position % memory.per_byte * (8 // memory.per_byte), point)
+        return self.function.cast("trunc", bit, "i8")
+
+    def _load_packed(self, memory: Memory, position: Expr, point: Point, count: int) -> Value:
+        if math.gcd(position.alignment, count) % memory.per_byte == 0:
+            words = self.item.load(Words.type_for(memory.dtype, count), *self._address(memory, position, point))
+            return self.words.unpacked(words, memory.dtype)
+
+        def element(at: Expr) -> Value:
+            byte = self.item.load("i8", *self._address(memory, at, point))
+            return self.function.binary("lshr", byte, self._first_bit(memory, at, point))
+
+        elements = self.function.pack([element(position + index) for index in range(count)])
+        return elementwise.from_memory(self.function, elements, memory.dtype)
+
+    def _store_packed(
+        self, op: ir.Store, memory: Memory, position: Expr, point: Point, new: Value, mask: Value
+    ) -> None:
+        """A `mask` that is not a vector has been seen to. Only `host` has others, and it loops to keep code short."""
+        f, count, rest = self.function, vector_width(new.type), TRUE
+        is_masked = vector_width(mask.type) > 1
+        if math.gcd(position.alignment, count) % memory.per_byte == 0:
+            whole = f.compare("eq", f.emit(f"i{count}", f"bitcast {mask} to i{count}"), -1) if is_masked else TRUE
+            address, align = self._address(memory, position, point)
+            with self._only_if(whole):
+                self.item.store(self.words.packed(new, memory.dtype), address, align)
+            if not is_masked:
+                return
+            rest = f.binary("xor", whole, 1)
+        (base, _), start = self._address(memory, ZERO, point), self.indices.value(position, point)
+
+        def store(index: Value | int, element: Value) -> None:
+            place = locate(f, base, f.add(start, index), memory.dtype)
+            store_element(self.item, *place, memory.dtype, element, op.may_collide)
+
+        if self.registers.target.is_gpu or count == 1:
+            for number in range(count):
+                store(number, f.extract(new, number))
+            return
+        with (
+            self._only_if(rest),
+            f.loop(0, constant(start.type, count)) as index,
+            self._only_if(f.emit("i1", f"extractelement {mask}, {index}") if is_masked else TRUE),
+        ):
+            store(index, f.emit("i8", f"extractelement {new}, {index}"))
 
     def _only_if(self, mask: Value) -> AbstractContextManager[None]:
         return nullcontext() if mask == TRUE or vector_width(mask.type) > 1 else self.function.when(mask)
@@ -125,6 +181,9 @@ class Accesses:
         with self.indices.scope(), self._only_if(mask):
             values = self._new_values(op, values, position, point, count)
             for value, memory, (address, align) in zip(values, op.memories, places):
+                if memory.per_byte > 1:
+                    self._store_packed(op, memory, position, point, function.splat(value, count), mask)
+                    continue
                 value = function.splat(elementwise.to_memory(function, value, memory.dtype), count)
                 if vector_width(mask.type) > 1:
                     function.masked_store(value, address, mask)
@@ -161,16 +220,16 @@ class Accesses:
         def combined(left: Value, right: Value) -> Value:
             return self.registers.combine(combiner, [memory.dtype], [left, right])[0]
 
-        def update(address: Value, value: Value, mask: Value) -> None:
+        def update(address: Value, value: Value, mask: Value, bit: Value | None = None) -> None:
             if op.atomic == "unless zero":  # padding sends many to one place, where each would wait for the last
                 mask = function.binary("and", mask, is_nonzero(function, value, memory.dtype))
             with self._only_if(mask):
                 update_atomically(
-                    self.item, address, memory.dtype, value, combiner.function, lambda old: combined(old, value)
+                    self.item, address, memory.dtype, value, combiner.function, lambda old: combined(old, value), bit
                 )
 
         # Only a commutative function may combine two updates: a subtraction, say, would change the sign of one.
-        merges = combiner.function and memory.space == "buffer"
+        merges = combiner.function and memory.space == "buffer" and memory.per_byte == 1
         runs = {dim for dim in dims if merges and ir.is_register(dim) and not op.position.coefficient(dim)}
         start = op.position - element.expr if element and width > 1 else op.position
 
@@ -194,4 +253,4 @@ class Accesses:
             address, value, mask = held
             if op.by_warp and merges and width == 1:
                 value, mask = merged_across_warp(self.item, self.indices.value(start.at(at), at), value, mask, combined)
-            update(address, value, mask)
+            update(address, value, mask, self._first_bit(memory, start.at(at), at) if memory.per_byte > 1 else None)

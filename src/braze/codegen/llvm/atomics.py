@@ -6,7 +6,7 @@ from functools import partial, reduce
 from braze.codegen import elementwise
 from braze.codegen.machines.base import AtomicOperation, WorkItem
 from braze.ir.functions import Fn
-from braze.ir.types import BF16, F16, F32, DType, Kind, kind
+from braze.ir.types import BF16, F16, F32, DType, Kind, bit_width, kind
 from braze.native.builder import Function, Value, constant, vector, vector_width
 
 _BITWISE: dict[Fn | None, AtomicOperation] = {Fn.ADD: "add", Fn.AND: "and", Fn.OR: "or", Fn.XOR: "xor"}
@@ -65,12 +65,25 @@ def merged_across_warp(
     return total.get(), remains.get()
 
 
+def word_holding(function: Function, address: Value, bit: Value | None) -> tuple[Value, Value]:
+    """The aligned word around a byte, and the place in it of that byte or of one of its bits."""
+    byte = function.binary("and", function.cast("ptrtoint", address, "i64"), 3)
+    word, shift = function.offset(address, function.sub(0, byte)), function.mul(function.cast("trunc", byte, "i32"), 8)
+    return word, function.add(shift, function.cast("zext", bit, "i32")) if bit else shift
+
+
 def update_atomically(
-    item: WorkItem, address: Value, dtype: DType, value: Value, fn: Fn | None, combine: Callable[[Value], Value]
+    item: WorkItem,
+    address: Value,
+    dtype: DType,
+    value: Value,
+    fn: Fn | None,
+    combine: Callable[[Value], Value],
+    bit: Value | None = None,
 ) -> None:
     """`combine` gives the new element from the old; `fn`, if known, is what it does with `value`.
 
-    That is a vector only if the thread `adds_vectors` of its kind.
+    That is a vector only if the thread `adds_vectors` of its kind. A packed element starts at `bit` of its byte.
     """
     if (count := vector_width(value.type)) > 1:
         _add_as_floats(item, address, dtype, count, elementwise.to_memory(item.function, value, dtype))
@@ -80,14 +93,9 @@ def update_atomically(
         return
     function = item.function
     word, bits = f"i{max(32, 8 * dtype.itemsize)}", f"i{8 * dtype.itemsize}"
-    shift = constant(word, 0)
-    if dtype.itemsize < 4:  # update the whole word that holds the element
-        byte = function.binary("and", function.cast("ptrtoint", address, "i64"), 3)
-        address, shift = (
-            function.offset(address, function.sub(0, byte)),
-            function.mul(function.cast("trunc", byte, word), 8),
-        )
-    others = function.binary("xor", function.binary("shl", (1 << 8 * dtype.itemsize) - 1, shift), -1)
+    address, shift = word_holding(function, address, bit) if dtype.itemsize < 4 else (address, constant(word, 0))
+    width = bit_width(dtype) if bit else 8 * dtype.itemsize
+    others = function.binary("xor", function.binary("shl", (1 << width) - 1, shift), -1)
     if adds_vectors(item, dtype, 2, fn):  # adding negative zero leaves the neighbour's value alone
         placed = function.binary("shl", function.cast("zext", value, word), shift)
         pair = function.binary("or", placed, function.binary("and", others, _NEGATIVE_ZEROS))

@@ -19,7 +19,7 @@ from braze.native.builder import Function, Value, constant, element_type, mangle
 class HostAccesses(Accesses):
     def _load_elements(self, op: ir.Load, position: Expr, point: Point) -> Value:
         element = vector_of(position.variables)
-        if not element or position.stride(element) == 1 or op.memory.space != "buffer":
+        if not element or position.stride(element) == 1 or not _is_plain(op.memory):
             return super()._load_elements(op, position, point)
         pattern = Expr(tuple(term for term in position.terms if element in term[0].variables))
         if any(isinstance(atom, Lookup) and element in atom.variables for atom in pattern.atoms()):
@@ -85,7 +85,7 @@ class HostAccesses(Accesses):
         stride = element and op.position.stride(element)
         unrolled = (dim for dim in op.position.variables if ir.is_register(dim) and dim not in (element, *mask.dims))
         filler = next((dim for dim in unrolled if dim.extent == stride and op.position.stride(dim) == 1), None)
-        is_plain = not op.combiner and len(op.memories) == 1 and op.memories[0].space == "buffer"
+        is_plain = not op.combiner and len(op.memories) == 1 and _is_plain(op.memories[0])
         if element and is_plain and filler:
             self._store_interleaved(op, operands, element, filler)
         elif element and is_plain and stride and stride != 1 and element in mask.dims:
@@ -130,6 +130,11 @@ class HostAccesses(Accesses):
                     f.store(value, address, align)
                 else:
                     f.masked_store(value, address, _chosen(f, [(valid, source) for source, _ in places]))
+
+
+def _is_plain(memory: Memory) -> bool:
+    """Whether it is a buffer in which each element has an address."""
+    return memory.space == "buffer" and memory.per_byte == 1
 
 
 def _steps(expr: Expr, element: Var) -> tuple[float, float]:

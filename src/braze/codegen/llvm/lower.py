@@ -19,7 +19,8 @@ from braze.codegen.tile.asynchronous import AsyncOp
 from braze.codegen.tile.ir import Instruction, TileKernel
 from braze.ir import ops
 from braze.ir.functions import Fn
-from braze.native.builder import Module, Value, Variable, vector_width
+from braze.ir.types import elements_per_byte
+from braze.native.builder import Module, Value, Variable
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.target import Target
 
@@ -42,6 +43,12 @@ def lower(kernel: TileKernel, name: str, machine: Machine, module: Module) -> Pr
     with machine.kernel(module, prototype) as item:
         _Lowering(kernel, item, machine.target).run(kernel.body)
     return prototype
+
+
+def _is_kept_packed(declared: ir.Tile) -> bool:
+    """A variable holds whole bytes as they were loaded, so that a load ahead of time waits for no unpacking."""
+    per_byte, element = elements_per_byte(declared.dtype), vector_of(declared.dims)
+    return per_byte > 1 and element is not None and element.extent % per_byte == 0
 
 
 class _Lowering:
@@ -153,21 +160,25 @@ class _Lowering:
     def asynchronous(self, op: AsyncOp, instruction: Instruction) -> None:
         lower_asynchronous(instruction, self.item.tensor_unit, self.registers, self.indices)
 
+    def _as_kept(self, value: ir.Tile, declared: ir.Tile, point: Point) -> Value:
+        element = vector_of(declared.dims)
+        kept = self.function.splat(self.get(value, point), element.extent if element else 1)
+        return self.accesses.words.packed(kept, declared.dtype) if _is_kept_packed(declared) else kept
+
     def declare(self, op: ir.Declare, instruction: Instruction) -> None:
         (initial,), (declared,) = instruction.operands, instruction.results
-        element = vector_of(declared.dims)
         for point in points(declared.dims):
-            value = self.function.splat(self.get(initial, point), element.extent if element else 1)
-            self.variables[register(declared, point)] = self.function.variable(value)
+            self.variables[register(declared, point)] = self.function.variable(self._as_kept(initial, declared, point))
 
     def read(self, op: ir.Read, instruction: Instruction, point: Point) -> list[Value]:
-        return [self.variables[register(instruction.operands[0], point)].get()]
+        (declared,) = instruction.operands
+        kept = self.variables[register(declared, point)].get()
+        return [self.accesses.words.unpacked(kept, declared.dtype) if _is_kept_packed(declared) else kept]
 
     def assign(self, op: ir.Assign, instruction: Instruction) -> None:
         declared, value = instruction.operands
         for point in points(declared.dims):
-            variable = self.variables[register(declared, point)]
-            variable.set(self.function.splat(self.get(value, point), vector_width(variable.type)))
+            self.variables[register(declared, point)].set(self._as_kept(value, declared, point))
 
     def loop(self, op: ir.For, instruction: Instruction) -> None:
         count = self.indices.value(op.count, {})

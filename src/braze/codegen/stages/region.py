@@ -239,7 +239,8 @@ class RegionEmitter:
                 others = () if place.is_private else (duplicate, repeat, *place.excesses)
                 mask = self.builder.mask(storing.layout.excesses + others, *tiles[count : count + 1])
                 memories, by_warp = tuple(place.memory for place, _ in together), collides and self._spans_warps(stage)
-                store = ir.Store(memories, place.locate(position), combiner, atomic, by_warp=by_warp)
+                races = isinstance(op, ops.Scatter) and not op.unique and place.memory.per_byte > 1
+                store = ir.Store(memories, place.locate(position), combiner, atomic, by_warp=by_warp, may_collide=races)
                 stores.append((store, [tile for _, tile in together], mask))
         for store, values, mask in stores:
             self.builder.store(store, values, mask)

@@ -60,7 +60,7 @@ class RowKernel:
         update, allowed, *_ = (elemental.tile(Access(source, stage.point)) for source in stage.sources)
         place, combiner = self.site.places[stage.outputs[0]], Combiner.of(op.combiner) if op.combiner else None
         collides, position = bool(combiner) and not op.unique, place.locate(elemental.locate(stage.destination))
-        store = ir.Store((place.memory,), position, combiner, collides, by_warp=collides)
+        store = ir.Store((place.memory,), position, combiner, collides, by_warp=collides, may_collide=not op.unique)
         self.builder.store(store, [update], self.builder.mask(excesses + place.excesses, allowed))
 
     def unstack(self, tiles: Sequence[Tile], register: Expr) -> list[list[Tile]]:

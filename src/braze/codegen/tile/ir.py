@@ -22,7 +22,7 @@ from braze.ir.expr import Expr, Var
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Parameter
 from braze.ir.interning import memoised
-from braze.ir.types import DType, dtype_name
+from braze.ir.types import DType, dtype_name, elements_per_byte
 from braze.plan.schedules import schedule
 from braze.plan.schedules.schedule import Scope
 from braze.runtime.executable.kernel import TensorMap
@@ -68,6 +68,11 @@ class Memory(NamedTuple):
     """Which threads may touch what one of them writes there."""
     swizzled: bool = False
     """Whether it is shared memory in panels, as warpgroup products read it."""
+
+    @property
+    def per_byte(self) -> int:
+        """How many elements share a byte. Only buffers are packed."""
+        return elements_per_byte(self.dtype) if self.space == "buffer" else 1
 
     def __repr__(self) -> str:
         extent = f"+{self.offset}:{self.size}" if self.offset or self.size else ""
@@ -158,6 +163,8 @@ class Store:
     """The block of the cluster whose shared memory it writes, if not its own."""
     by_warp: bool = False
     """Whether whole warps run it, so that their threads may combine atomic updates of one element first."""
+    may_collide: bool = False
+    """Whether threads may write different values to one element, of which any one must then be left."""
 
 
 @dataclass(frozen=True)

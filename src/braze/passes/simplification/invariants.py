@@ -56,6 +56,8 @@ def _invariant_values(graph: Graph, op: ops.While, most_bytes: float) -> list[Va
         if may_hang or isinstance(node.op, ops.Barrier) or node.op.is_effectful:
             continue
         read = max([bytes_read[operand] for operand in node.operands], default=0)
+        if isinstance(node.op, ops.View):  # One layer of stacked weights is no larger for having neighbours.
+            read = min(read, node.results[0].type.nbytes)
         for result in node.results:
             if _is_worth_keeping(result, read, most_bytes) and result not in sampled:
                 worthwhile.add(result)

@@ -16,6 +16,7 @@ from braze.ir.accesses import Access
 from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
 from braze.ir.factors import Substitution, extend, fresh_axis, unify
 from braze.ir.graph import Value
+from braze.ir.types import elements_per_byte
 from braze.plan.fusion.partition import updates_of
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import axis_order, traffic, usual_stride
@@ -143,6 +144,8 @@ class Region:
         """Whether `written` can take the memory of `read`: each element is read only by the thread that replaces it."""
         writer = self.producers[written]
         if writer.is_partial_writer or writer.is_reduction or written.type.size != read.type.size:
+            return False
+        if elements_per_byte(written.dtype) != elements_per_byte(read.dtype):
             return False
         spreads = any(p.axes == writer.axes != c.axes and not p.is_reduction for p, c, _ in self.edges)
         return not (spreads and writer.axes != self.axes) and all(

@@ -81,7 +81,7 @@ def _can_take(user: KernelStep, step: KernelStep, slices: int, scheduler: Schedu
         schedule.threads >= WARP
         and schedule.blocks * schedule.threads <= scheduler.target.cores * scheduler.target.max_core_items // 2
         and step.region.size <= most * slices
-        and sum(value.type.nbytes for value in step.stored) <= _MOST_SHARED * slices
+        and sum(value.type.unpacked_bytes for value in step.stored) <= _MOST_SHARED * slices
         and schedule.blocks * bytes_read(step.region) // slices <= max(bytes_read(user.region) // 4, 2 << 20)
         and len({*step.reads, *user.reads, *user.writes}) <= MOST_BUFFERS
         and updated.isdisjoint([*step.reads, *step.writes])

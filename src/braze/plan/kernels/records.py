@@ -121,7 +121,7 @@ def _fit_one_thread(regions: list[Region], batch: Var, tuning: Tuning, records: 
     return (
         records * held <= tuning.record_registers
         and records * work <= tuning.record_cost
-        and records * max(value.type.nbytes for value in values) <= _LARGEST_RECORD_BYTES * batch.extent
+        and records * max(value.type.unpacked_bytes for value in values) <= _LARGEST_RECORD_BYTES * batch.extent
         and len(values) <= tuning.max_buffers
         and len({*values, *inputs}) <= MOST_BUFFERS
         and all(batch in position.variables for r in regions for value, position in r.loads if value in values)
@@ -196,7 +196,7 @@ class _Gathering:
         outputs = (value for region in regions for value in region.producers)
         stored = [value for value in outputs if value in self.results or not members.keys() >= set(self.users[value])]
         last = max((region.stages[-1].node for region in regions), key=lambda node: node.serial)
-        record_bytes = sum(value.type.nbytes for value in record_values(regions, batch)) // batch.extent
+        record_bytes = sum(value.type.unpacked_bytes for value in record_values(regions, batch)) // batch.extent
         threads = self.tuning.record_threads * min(floor_power_of_two(_SMALL_RECORD_BYTES // record_bytes), 2)
         per_thread = 2 if _shares_much(regions, batch) and _fit_one_thread(regions, batch, self.tuning, 2) else 1
         step = RecordStep(last, batch=batch, regions=regions, threads=threads, per_thread=per_thread, stored=stored)

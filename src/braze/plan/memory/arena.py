@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from braze.ir import ops
+from braze.ir.packing import packed
 from braze.ir.sizes import round_up
 from braze.plan.memory.buffers import Buffer
 from braze.runtime.executable.kernel import ALIGNMENT, Slice
@@ -75,6 +76,6 @@ def pack_constants(constants: Mapping[ops.Constant, Buffer], allocation: int) ->
     offset = 0
     for constant, buffer in constants.items():
         buffer.home = Slice(allocation, offset, buffer.size)
-        pieces += [constant.data, bytes(round_up(buffer.size, ALIGNMENT) - buffer.size)]
+        pieces += [packed(constant.array).data, bytes(round_up(buffer.size, ALIGNMENT) - buffer.size)]
         offset += round_up(buffer.size, ALIGNMENT)
     return b"".join(pieces)

@@ -28,10 +28,12 @@ class Buffer:
     home: Slice | Buffer | None = None
     """Its place, or the buffer whose place it shares. Packing the arena places the rest."""
     on_host: bool = False
+    in_kernel: bool = False
+    """Whether it may come to lie in shared memory or in registers, where nothing is packed."""
 
     @property
     def size(self) -> int:
-        return self.type.nbytes
+        return self.type.unpacked_bytes if self.in_kernel else self.type.nbytes
 
     @property
     def root(self) -> Buffer:
@@ -111,7 +113,7 @@ class Assignment:
         self.constants: dict[ops.Constant, Buffer] = {}
         self.clock = 1
         types = module.parameters + module.results
-        allocations = [Buffer(type, home=Slice(index, 0, type.nbytes)) for index, type in enumerate(types)]
+        allocations = [Buffer(type, home=Slice(i, 0, type.nbytes), in_kernel=in_kernel) for i, type in enumerate(types)]
         self.parameters, self.results = allocations[: len(module.parameters)], allocations[len(module.parameters) :]
         self.distant = set(self.results) if in_kernel else set()
         for result, parameter in module.aliases:
@@ -119,7 +121,7 @@ class Assignment:
         self.actions = _Walk(self, plan, self.parameters, self.results).actions
 
     def temporary(self, type: TensorType) -> Buffer:
-        self.temporaries.append(Buffer(type, self.clock, self.clock))
+        self.temporaries.append(Buffer(type, self.clock, self.clock, in_kernel=self.in_kernel))
         return self.temporaries[-1]
 
 
@@ -203,7 +205,8 @@ class _Walk:
         if value in self.buffers:
             return self.buffers[value]
         if isinstance(value.op, ops.Constant):
-            return self._bind(value, self.whole.constants.setdefault(value.op, Buffer(value.type)))
+            new = Buffer(value.type, in_kernel=self.whole.in_kernel)
+            return self._bind(value, self.whole.constants.setdefault(value.op, new))
         assert isinstance(value.op, ops.Undefined), "a step comes after the writers of its inputs"
         return self._bind(value, self._fresh(value.type))
 

@@ -184,7 +184,13 @@ def best_blocked(
     invariants = [read.position.variables for read in summed if read.position.variables.isdisjoint(inner)]
     most_held = max(_MOST_HELD, 2 * len(invariants))
 
+    packed = [load.position for load in region.loads if load.value.type.is_packed]
+
     def holdings(axis: Var) -> list[Split]:
+        """Packed elements that are neighbours are taken several bytes at a time."""
+        if axis.extent % 8 == 0 and any(position.stride(axis) == 1 for position in packed):
+            counts = (count for count in (4, 1, 2, 8, 16, 32) if count <= axis.extent // 8)
+            return [Split((axis,), 1, 1, threads, width) for threads in counts for width in (8, 4)]
         sizes = (
             [axis.extent]
             if axis.extent <= 4

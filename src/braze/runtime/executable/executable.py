@@ -5,7 +5,7 @@ from functools import cached_property
 
 from braze.ir.partitioning import Partitioning
 from braze.ir.sizes import round_up
-from braze.ir.types import TensorType
+from braze.ir.types import DType, TensorType
 from braze.runtime.executable.kernel import LoaderSpec, Slice
 from braze.runtime.executable.thunks import Thunk
 from braze.runtime.target import Target
@@ -76,3 +76,8 @@ class Saved:
     input_names: tuple[str, ...]
     processor_features: tuple[str, ...] = ()
     """What `host` kernels need of a processor, as LLVM names it."""
+    unpacked: tuple[tuple[int, DType], ...] = ()
+    """Arrays of packed types that the executable holds as `uint8`, a byte for each element, as those of format 1 do.
+
+    Each has its position among the parameters and then the results, and the type that the caller knows it by.
+    """

@@ -50,6 +50,8 @@ class Buffer:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._location[0] != CPU:
             raise TypeError("NumPy cannot view a buffer on a GPU: use its __cuda_array_interface__ or DLPack")
+        if self._shared.type.is_packed:
+            raise TypeError(f"NumPy cannot view a buffer of {self.dtype}, whose elements share bytes")
         array = (
             np.asarray(self._shared).view(self.dtype) if self._shared.type.size else np.empty(self.shape, self.dtype)
         )

@@ -101,10 +101,10 @@ class SharedArray:
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        """Shows it to NumPy as a dense array of some type of the same width."""
-        width = self.type.dtype.itemsize
+        """Shows it to NumPy as a dense array of some type of the same width, or as its bytes if it is packed."""
+        width, shape = self.type.dtype.itemsize, (self.type.nbytes,) if self.type.is_packed else self.type.shape
         spelled = np.dtype(f"u{width}" if width <= 8 else f"c{width}").str
-        return {"version": 3, "shape": self.type.shape, "typestr": spelled, "data": (self.address, False)}
+        return {"version": 3, "shape": shape, "typestr": spelled, "data": (self.address, False)}
 
     def capsule(self, location: tuple[int, int]) -> object:
         """NumPy makes it, without touching the memory, and supplies a deleter that any thread may call at any time."""

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.errors import JaxRuntimeError
-from jax.experimental.layout import Format, Layout
 from pjrt_support import braze_device, put
 
 from braze.ir.types import TensorType, dtype_named
@@ -122,15 +120,3 @@ def test_tokens_pass_through_programs():
     x, token = jax.jit(step)(x, token)
     token.block_until_ready()
     assert x == 2
-
-
-def test_only_the_row_major_layout_is_granted():
-    x, sharding = np.arange(6, dtype=np.float32).reshape(2, 3), put(0).sharding
-    assert jax.device_put(x, Format(Layout((0, 1)), sharding)).tolist() == x.tolist()
-    automatic = jax.jit(lambda x: -x, out_shardings=Format(Layout.AUTO, sharding)).lower(put(x)).compile()
-    assert automatic(put(x)).format.layout.major_to_minor == (0, 1)
-    for layout in Layout((1, 0)), Layout((0, 1), ((2, 2),)):
-        with pytest.raises(JaxRuntimeError, match="all row-major"):
-            jax.device_put(x, Format(layout, sharding))
-        with pytest.raises(JaxRuntimeError, match="all row-major"):
-            jax.jit(lambda x: -x, in_shardings=Format(layout, sharding))(x)

@@ -106,7 +106,7 @@ def _plan(module: Module, graph: Graph, scheduler: Scheduler) -> _Planned:
     constants = pack_constants(assignment.constants, shell.constants_allocation)
     offloaded = [buffer.root for buffer in assignment.temporaries if buffer.on_host]
     host_bytes = pack_arena(list(dict.fromkeys(offloaded)), shell.host_arena_allocation)
-    shell = replace(shell, host_arrays=module.host_arrays, host_arena_bytes=host_bytes)
+    shell = replace(shell, host_arrays=module.host_arrays, host_arena_bytes=host_bytes, layouts=module.layouts)
     arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
     if target.is_gpu and scheduler.tuning.fuse:
         assignment.actions = fuse_horizontally(assignment.actions, scheduler)

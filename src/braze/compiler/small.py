@@ -34,6 +34,7 @@ def compile_small(module: Module, target: Target, options: Options, cache: Kerne
         (KernelThunk(0, spec),),
         (known,) if known else assemble_kernels([(spec.name, kernel)], target, cache),
         donated=module.donated,
+        layouts=module.layouts,
         flops=flops,
         transcendentals=transcendentals,
     )

@@ -35,7 +35,7 @@ def read_program(source: Any) -> tuple[Module, tuple[str, ...]]:
     code, convention = _as_mlir(source)
     try:
         with mlir.parsed(code) as parsed:
-            module, names = read_parsed(parsed), input_names(parsed)
+            module, names = read_parsed(parsed, row_major=True), input_names(parsed)
     except InvalidProgramError as error:
         raise InvalidProgramError(_brief(str(error))) from None
     if module.partitioning:

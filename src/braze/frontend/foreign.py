@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from braze.frontend.custom import in_memory, python_value
+from braze.frontend.custom import python_value
 from braze.frontend.importer import Instruction, Rules
-from braze.frontend.items import Item, Tensor, assemble, deinterleaved, leaves, partwise, undefined
+from braze.frontend.items import Item, assemble, leaves
+from braze.frontend.memory_layouts import MemoryLayout
 from braze.frontend.refusal import Refusal
-from braze.ir import movement
 from braze.ir.custom import Custom
 from braze.ir.foreign import BUFFER_CALLBACK, GPU_KERNELS, MOSAIC, ForeignAttribute, ForeignCall, Numbers
-from braze.ir.graph import Value, make
+from braze.ir.graph import make
 from braze.ir.types import TensorType
 from braze.jax_compat import mlir
 
@@ -54,29 +54,11 @@ def _attributes(dictionary: Any) -> tuple[ForeignAttribute, ...]:
     return tuple(ForeignAttribute(each.name, _attribute_value(each.name, each.attr)) for each in dictionary)
 
 
-class _Layout:
-    """How one array lies in memory for the foreign code."""
-
-    def __init__(self, type: TensorType, minor_to_major: Sequence[int] | None) -> None:
-        self._type = type
-        self._order = list(range(len(type.shape)) if minor_to_major is None else reversed(minor_to_major))
-        self.stored = TensorType(tuple(type.shape[axis] for axis in self._order), type.dtype)
-
-    def store(self, tensor: Any) -> Value:
-        return in_memory(
-            partwise(movement.transpose)(tensor, self._order) if self._type.size else undefined(self.stored)
-        )
-
-    def load(self, value: Value) -> Tensor:
-        if not self._type.size:
-            return undefined(self._type)
-        inverse = [self._order.index(axis) for axis in range(len(self._order))]
-        return partwise(movement.transpose)(deinterleaved(value, self._type.dtype), inverse)
-
-
-def _layouts(types: Sequence[TensorType], given: Any, tokens: Sequence[bool]) -> list[_Layout]:
+def _layouts(types: Sequence[TensorType], given: Any, tokens: Sequence[bool]) -> list[MemoryLayout]:
     orders = [None] * len(types) if given is None else [list(each) for each in given]
-    return [_Layout(type, None if token else order) for type, order, token in zip(types, orders, tokens, strict=True)]
+    return [
+        MemoryLayout(type, None if token else order) for type, order, token in zip(types, orders, tokens, strict=True)
+    ]
 
 
 def _aliases(op: Instruction) -> tuple[tuple[int, int], ...]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 from braze.errors import InvalidProgramError, UnsupportedError
 from braze.frontend.importer import Importer, entry_block
-from braze.frontend.items import from_memory, interleaved, leaves
+from braze.frontend.items import assemble, leaves
 from braze.frontend.limits import check_extent
+from braze.frontend.memory_layouts import MemoryLayout
 from braze.frontend.placement import on_host
 from braze.frontend.refusal import Refusal, Remedy
 from braze.frontend.rules import rule_for
@@ -25,12 +27,15 @@ def read_module(source: bytes | str) -> Module:
         return read_parsed(module)
 
 
-def read_parsed(module: mlir.Operation, *, may_change: bool = True) -> Module:
-    """Some programs need a pass of StableHLO's first, which changes `module` or else a copy."""
+def read_parsed(module: mlir.Operation, *, may_change: bool = True, row_major: bool = False) -> Module:
+    """Some programs need a pass of StableHLO's first, which changes `module` or else a copy.
+
+    `row_major` overrules the layouts that the program asks for its arguments and results.
+    """
     tried: set[Remedy | None] = {None}
     while True:
         try:
-            return _read(module)
+            return _read(module, row_major)
         except Refusal as refusal:
             what, line, remedy = refusal.what, refusal.source, refusal.remedy
         except RecursionError:  # as with tuples, or when the caller has left little of Python's stack
@@ -41,12 +46,11 @@ def read_parsed(module: mlir.Operation, *, may_change: bool = True) -> Module:
         tried.add(remedy)
 
 
-def _read(module: mlir.Operation) -> Module:
+def _read(module: mlir.Operation, row_major: bool) -> Module:
     attributes = module.attributes
     importer = Importer(module, rule_for)
     main = _entry_function(importer.functions)
     check_extent(main, importer.functions)
-    _refuse_layouts(main)
     block = entry_block(main.regions[0])
     counts = [attributes[name].value if name in attributes else 1 for name in _COUNTS]
     part = None
@@ -64,20 +68,28 @@ def _read(module: mlir.Operation) -> Module:
         for name in ("arg_attrs", "res_attrs")
     )
     host_parameters, host_results = on_host(annotations), on_host(of_results)
+    taken, made = _layouts(parameters, () if row_major else annotations), list[MemoryLayout]()
 
     def body(*given: Value) -> list[Value]:
         values = [make(OnHost(), each)[0] if index in host_parameters else each for index, each in enumerate(given)]
-        arguments = from_memory(argument_types, values)
+        tensors = map(MemoryLayout.load, taken, values)
+        arguments = assemble(argument_types, lambda _: next(tensors))
         returned = leaves(part.run(arguments) if part else importer.run(block, arguments, {}))
         results.extend(tensor.type for tensor in returned)
-        return [interleaved(tensor) for tensor in returned]
+        made.extend(_layouts(results, () if row_major else of_results))
+        return list(map(MemoryLayout.store, made, returned))
 
-    graph = trace([interleaved_type(type) for type in parameters], body)
+    graph = trace([interleaved_type(layout.stored) for layout in taken], body)
     name = attributes["sym_name"].value if "sym_name" in attributes else "main"
     donations = _donations(annotations, of_results, parameters, results, bool(part))
     read = Module(name, graph, parameters, tuple(results), *donations)
     read = part.finished(read) if part else read
-    return replace(read, host_arrays=host_parameters | {len(read.parameters) + index for index in host_results})
+    placed = chain(enumerate(taken), enumerate(made, len(read.parameters)))
+    return replace(
+        read,
+        host_arrays=host_parameters | {len(read.parameters) + index for index in host_results},
+        layouts=tuple((position, layout.order) for position, layout in placed if not layout.is_row_major),
+    )
 
 
 def input_names(module: mlir.Operation) -> list[str]:
@@ -99,13 +111,8 @@ def _entry_function(functions: dict[str, mlir.Operation]) -> mlir.Operation:
     return next(iter(functions.values()))
 
 
-def _refuse_layouts(main: mlir.Operation) -> None:
-    """An array tells its layout, so one that is asked for at the boundary cannot be ignored."""
-    for annotations in (main.attributes[name] for name in ("arg_attrs", "res_attrs") if name in main.attributes):
-        for mode in (each["mhlo.layout_mode"].value for each in annotations if "mhlo.layout_mode" in each):
-            row_major = ",".join(map(str, range(mode.count(","), -1, -1)))
-            if mode not in ("auto", "default", "{}", f"{{{row_major}}}"):
-                raise Refusal(f"an array in the layout {mode} (minor to major), since Braze's are all row-major")
+def _layouts(types: Sequence[TensorType], annotations: Sequence[Any]) -> list[MemoryLayout]:
+    return list(map(MemoryLayout.annotated, types, chain(annotations, repeat(()))))
 
 
 def _donations(

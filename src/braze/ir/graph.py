@@ -320,3 +320,8 @@ class Module:
     partitioning: Partitioning | None = None
     host_arrays: frozenset[int] = frozenset()
     """The positions, among the parameters and then the results, of those in host memory."""
+    layouts: tuple[tuple[int, Shape], ...] = ()
+    """For each array that is not row-major, its position likewise and its axes from major to minor.
+
+    The graph has it transposed into that order.
+    """

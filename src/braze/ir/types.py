@@ -100,6 +100,11 @@ def row_major_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def strides_in_order(shape: Shape, order: Shape) -> Shape:
+    """The strides of a dense array whose axes lie in `order`, from major to minor."""
+    return tuple(math.prod(shape[minor] for minor in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
 @dataclass(frozen=True, eq=False)
 class TensorType(Record):
     """A dense row-major array of static shape."""
@@ -128,6 +133,9 @@ class TensorType(Record):
     @property
     def is_packed(self) -> bool:
         return elements_per_byte(self.dtype) > 1
+
+    def transposed(self, order: Shape) -> "TensorType":
+        return TensorType(tuple(self.shape[axis] for axis in order), self.dtype)
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"

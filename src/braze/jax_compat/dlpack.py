@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from braze.ir.types import TensorType
+from braze.ir.types import TensorType, row_major_strides, strides_in_order
 from braze.jax_compat import divert, private_names
 from braze.jax_compat.identity import is_on_braze
 from braze.jax_compat.plugin import PLATFORM, is_default
@@ -72,7 +72,9 @@ class _Interchange:
             name = x.dtype.name.replace("bfloat", "BF")  # as XLA spells it
             raise AttributeError(f"__cuda_array_interface__ is not supported for {name} arrays")
         data = x.block_until_ready().unsafe_buffer_pointer() if x.size else 0
-        return {"version": 2, "shape": x.shape, "typestr": x.dtype.str, "strides": None, "data": (data, False)}
+        steps = strides_in_order(x.shape, x.format.layout.major_to_minor)
+        strides = None if steps == row_major_strides(x.shape) else tuple(x.dtype.itemsize * step for step in steps)
+        return {"version": 2, "shape": x.shape, "typestr": x.dtype.str, "strides": strides, "data": (data, False)}
 
     def from_interface(self, cai: dict[str, Any]) -> jax.Array:
         """A copy, since nothing keeps the memory alive."""

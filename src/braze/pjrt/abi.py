@@ -54,6 +54,9 @@ ExecuteOptions = _structure(
     "non_donatable:pointer non_donatable_count",
 )
 
+HostLayout = _structure("HostLayout", "tiled_size tiled_extension:pointer minor_to_major:pointer")
+"""The start of a `PJRT_Buffer_MemoryLayout`, in the form that jaxlib uses."""
+
 _OPTIONAL_STATISTICS = "peak_bytes_in_use num_allocs largest_alloc_size bytes_limit bytes_reserved"
 
 # Argument structures that several functions share are listed once. `subject` is the object that a function is

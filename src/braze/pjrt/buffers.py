@@ -9,8 +9,11 @@ import ctypes
 from array import array
 from contextlib import AbstractContextManager
 
+import numpy as np
+
 from braze.errors import UnsupportedError
-from braze.ir.types import TOKEN, TensorType, dtype_name, dtype_named
+from braze.ir.packing import unpacked
+from braze.ir.types import TOKEN, Shape, TensorType, dtype_name, dtype_named
 from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ELEMENT_TYPES, ErrorCode
@@ -22,14 +25,16 @@ from braze.runtime.memory.free_lists import Block, free_lists
 
 Buffer = record(
     "Buffer",
-    """block:pointer ready:pointer device:pointer memory:pointer holds
-    deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag packed:flag
+    """block:pointer ready:pointer device:pointer memory:pointer layout:pointer holds
+    deleted:flag destroyed:flag donating:flag doubtful:flag borrowed:flag converted:flag
     size host_size element_type:int rank""",
 )
 """Its dimensions follow it in memory. `ready` is always an event of its device. `donating` says that a launch is about
 to overwrite it, and `doubtful` that a callback may fail while it is computed. The block of a `borrowed` one is
-another library's. If it is `packed`, NumPy holds it in another form, of `host_size` bytes.
+another library's. If it is `converted`, NumPy may hold it in another form, of `host_size` bytes.
 """
+Layout = record("Layout", "text:pointer text_size order:pointer")
+"""`order` has the axes from major to minor. A buffer has one only if it is not row-major."""
 _Guard = record("Guard", "lock")
 
 _ELEMENT_CODES = {name: code for code, name in ELEMENT_TYPES.items()}
@@ -46,16 +51,31 @@ def tensor_type(code: int, shape: tuple[int, ...]) -> TensorType:
     return TOKEN if name == "token" else TensorType(shape, dtype_named(name))
 
 
-def prototype(type: TensorType, local: LocalDevice, doubtful: bool = False, on_host: bool = False) -> bytes:
+def prototype(
+    type: TensorType, local: LocalDevice, doubtful: bool = False, on_host: bool = False, layout: int | None = None
+) -> bytes:
     """The record of a new buffer that has no block yet."""
     header = Buffer(doubtful=doubtful, size=type.nbytes, element_type=element_code(type), rank=len(type.shape))
-    header.packed, header.host_size = type.is_packed, type.unpacked_bytes
+    header.host_size, header.layout = type.unpacked_bytes, layout
+    header.converted = type.is_packed or bool(layout)
     header.ready, header.device, header.memory = first_event(local.index), local.handle, local.memories[on_host]
     return bytes(header) + array("q", type.shape).tobytes()
 
 
 def type_of(buffer: ctypes.Structure) -> TensorType:
     return tensor_type(buffer.element_type, read_words(ctypes.addressof(buffer) + ctypes.sizeof(Buffer), buffer.rank))
+
+
+def order_of(buffer: ctypes.Structure) -> Shape:
+    """Its axes from major to minor."""
+    layout, rank = buffer.layout, buffer.rank
+    return read_words(Layout.from_address(layout).order, rank) if layout else tuple(range(rank))
+
+
+def elements_in(memory: np.ndarray, buffer: ctypes.Structure) -> np.ndarray:
+    """The array that a copy of the buffer's bytes holds."""
+    order = order_of(buffer)
+    return unpacked(memory, type_of(buffer).transposed(order)).transpose(np.argsort(order))
 
 
 def address_of(buffer: ctypes.Structure) -> int:

@@ -23,12 +23,12 @@ from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.clock import clock
 from braze.native.memory import memory_at
 from braze.native.records import View, is_clear, is_set, record
-from braze.pjrt.abi import ErrorCode
-from braze.pjrt.buffers import Buffer, address_of, device_address, hold_or_fail, type_of
+from braze.pjrt.abi import ErrorCode, HostLayout
+from braze.pjrt.buffers import Buffer, address_of, device_address, elements_in, hold_or_fail, order_of, type_of
 from braze.pjrt.devices import MOST_DEVICES, Devices
 from braze.pjrt.errors import error_from
 from braze.pjrt.failures import has_not_failed
-from braze.pjrt.memory import free
+from braze.pjrt.memory import free, read_words
 from braze.pjrt.table import Table
 from braze.pjrt.timelines import EVENT_STEP, Progress, Timeline, device_index, first_event, this_thread
 from braze.pjrt.trampoline import python_api
@@ -43,7 +43,10 @@ _GLANCE_NANOSECONDS = 30_000
 """A download may be meant to go on in the background, so it is polled only for what waking a thread would cost."""
 
 Waiter = record("Waiter", "event callback:pointer user_data:pointer next:pointer source:pointer destination:pointer")
-"""If it has a `source`, that buffer is held, and is to be downloaded."""
+"""If it has a `source`, that buffer is held, and is to be downloaded.
+
+If that buffer has a layout, the destination's axes follow the record, from minor to major.
+"""
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -57,16 +60,27 @@ def _is_count(f: Function, event: Value) -> Value:
     return f.cast("trunc", f.cast("ptrtoint", event, "i64"), "i1")
 
 
-def _new_waiter(f: Function) -> View:
-    return View(f, Waiter, f.call("calloc", "ptr", constant("i64", 1), constant("i64", ctypes.sizeof(Waiter))))
+def _new_waiter(f: Function, more_bytes: Value | int = 0) -> View:
+    size = f.add(constant("i64", ctypes.sizeof(Waiter)), more_bytes)
+    return View(f, Waiter, f.call("calloc", "ptr", constant("i64", 1), size))
 
 
-def _download(source: ctypes.Structure, destination: int, copy: Callable[[int, int, int], None]) -> None:
-    if not (source.packed and source.size):
-        return copy(destination, address_of(source), source.size)
-    memory = np.empty(source.size, np.uint8)
+def _download(waiter: ctypes.Structure, copy: Callable[[int, int, int], None]) -> None:
+    source = Buffer.from_address(waiter.source)
+    if not (source.converted and source.size):
+        return copy(waiter.destination, address_of(source), source.size)
+    type, stored, memory = type_of(source), order_of(source), np.empty(source.size, np.uint8)
+    wanted = (
+        read_words(ctypes.addressof(waiter) + ctypes.sizeof(Waiter), source.rank)[::-1] if source.layout else stored
+    )
+    if wanted == stored and not type.is_packed:
+        return copy(waiter.destination, address_of(source), source.size)
     copy(memory.ctypes.data, address_of(source), source.size)
-    unpack_into(np.frombuffer(memory_at(destination, source.host_size), type_of(source).dtype), memory)
+    array = np.ndarray(type.transposed(wanted).shape, type.dtype, memory_at(waiter.destination, source.host_size))
+    if wanted == stored:
+        unpack_into(array, memory)
+    else:
+        array[...] = elements_in(memory, source).transpose(wanted)
 
 
 class Events:
@@ -168,8 +182,13 @@ class Events:
                 f.ret(NULL)
             with f.when(f.compare("slt", arguments["size"], source["host_size"])):
                 f.ret(too_small)
+            with f.when(is_set(f, source["layout"])), f.when(is_clear(f, arguments["layout"])):
+                f.ret(self._table.error(ErrorCode.INVALID_ARGUMENT, "The host buffer needs a layout"))
             hold_or_fail(source)
-            waiter = _new_waiter(f)
+            waiter = _new_waiter(f, order_bytes := f.mul(source["rank"], 8))
+            with f.when(is_set(f, source["layout"])):
+                order = arguments.follow("layout", HostLayout)["minor_to_major"]
+                f.call("memcpy", "ptr", f.offset(waiter.address, ctypes.sizeof(Waiter)), order, order_bytes)
             waiter["source"], waiter["destination"] = source.address, arguments["destination"]
             arguments["event"] = waiter.address
 
@@ -200,7 +219,7 @@ class Events:
         """Emit an attempt that returns if it succeeds."""
         f, source, argument = waiter.function, waiter.follow("source", Buffer), progress["download_argument"]
         with (
-            f.when(is_clear(f, source["packed"])),
+            f.when(is_clear(f, source["converted"])),
             f.when(f.compare("ult", f.sub(source["size"], 1), QUICK_DOWNLOAD_BYTES)),
             f.when(self._poll(progress, constant("i1", 1), "glanced", _GLANCE_NANOSECONDS)),
             f.when(self._is_complete(f, source["ready"])),
@@ -256,7 +275,7 @@ class Events:
         report = None
         try:
             if waiter.source:
-                _download(Buffer.from_address(waiter.source), waiter.destination, partial(serve, waiter.event))
+                _download(waiter, partial(serve, waiter.event))
             else:
                 serve(waiter.event, 0, 0, 0)
         except Exception as error:

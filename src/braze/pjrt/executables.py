@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from braze.pjrt.callbacks import CallingProgram, may_fail
 from braze.pjrt.devices import MEMORY_KINDS, Devices, LocalDevice
 from braze.pjrt.events import Events
 from braze.pjrt.launches import GroupLaunch, Part
+from braze.pjrt.layouts import Layouts, layout_record
 from braze.pjrt.memory import Storage
 from braze.pjrt.table import Table
 from braze.runtime.cache.store import digest
@@ -49,7 +51,8 @@ Loaded = record(
     parameters:pointer parameter_count results:pointer result_count first_result call_words
     devices:pointer device_count replica_count partition_count assignment:pointer assignment_size is_sharded:flag
     name:pointer name_size fingerprint:pointer fingerprint_size code_size
-    element_types:pointer dimensions:pointer ranks:pointer memory_kinds:pointer memory_kind_sizes:pointer""",
+    element_types:pointer dimensions:pointer ranks:pointer memory_kinds:pointer memory_kind_sizes:pointer
+    result_layouts:pointer""",
 )
 """Serves as both `PJRT_LoadedExecutable` and `PJRT_Executable`, which jaxlib destroys together.
 
@@ -74,25 +77,31 @@ def _describe(executable: Executable, devices: Sequence[LocalDevice], fingerprin
     assert all(results[result].nbytes == parameters[given].nbytes for result, given in aliases.items())
     donated, doubtful = executable.donated.union(aliases.values()), may_fail(executable)
     on_host = [len(executable.parameters) + index in executable.host_arrays for index in range(len(results))]
-    forms = {*((type, False) for type in parameters), *zip(results, on_host)}
+    layouts = {position: layout_record(order) for position, order in executable.layouts}
+    taken = [(type, False, layouts.get(position)) for position, type in enumerate(parameters)]
+    made = list(zip(results, on_host, map(layouts.get, itertools.count(len(executable.parameters)))))
     prototypes = [
-        {form: storage.string(prototype(form[0], local, doubtful, form[1])) for form in forms} for local in devices
+        {form: storage.string(prototype(form[0], local, doubtful, *form[1:])) for form in {*taken, *made}}
+        for local in devices
     ]
 
-    def parameter(index: int, type: TensorType) -> ctypes.Structure:
-        return Parameter(prototypes[0][type, False][0], index in donated)
+    def parameter(index: int) -> ctypes.Structure:
+        return Parameter(prototypes[0][taken[index]][0], index in donated)
+
+    def result(index: int, local: LocalDevice, own: tuple[int, int]) -> ctypes.Structure:
+        size_class = local.device.pool_for(on_host[index]).size_class(results[index].nbytes)
+        return Result(*own, size_class, aliases.get(index, NO_ALIAS))
 
     loaded = Loaded(code_size=_code_size(executable), is_sharded=bool(executable.partitioning))
     if devices:  # a process may compile a program that only others run
-        loaded.parameters, _ = storage.array((parameter(*item) for item in enumerate(parameters)), Parameter)
+        loaded.parameters, _ = storage.array(map(parameter, range(len(parameters))), Parameter)
     loaded.results, _ = storage.array(
-        (
-            Result(*own[type, host], local.device.pool_for(host).size_class(type.nbytes), aliases.get(index, NO_ALIAS))
-            for local, own in zip(devices, prototypes)
-            for index, (type, host) in enumerate(zip(results, on_host))
-        ),
+        (result(index, local, own[form]) for local, own in zip(devices, prototypes) for index, form in enumerate(made)),
         Result,
     )
+    if any(layout for *_, layout in made):
+        orders = (layout or layout_record(range(len(type.shape))) for type, _, layout in made)
+        loaded.result_layouts = storage.numbers(orders)
     loaded.parameter_count, loaded.result_count = len(parameters), len(results)
     loaded.first_result = len(executable.parameters)
     loaded.call_words = executable.constants_allocation + 1 + len(parameters)
@@ -113,6 +122,7 @@ class Executables:
     def __init__(self, table: Table, devices: Devices, events: Events, compiler: Compiler) -> None:
         self._devices, self._events, self._compiler = devices, events, compiler
         self._loaded: dict[int, tuple[Executable, Storage, Assignment]] = {}
+        self._layouts = Layouts(table, Loaded)
         self._compiling: set[threading.Event] = set()
         atexit.register(self._await_compilations)
         os.register_at_fork(after_in_child=self._compiling.clear)
@@ -172,6 +182,8 @@ class Executables:
             rank: devices[devices.handles[id]] for rank, id in enumerate(ids) if places[rank].process == devices.process
         }
         loaded = _describe(executable, list(own.values()), fingerprint, storage)
+        if loaded.result_layouts:
+            self._layouts.announce()
         loaded.assignment, loaded.assignment_size = storage.string(assignment.serialised)
         loaded.replica_count, loaded.partition_count = assignment.replicas, count // assignment.replicas
         parts, has_effects = [], TOKEN in executable.results

@@ -10,7 +10,17 @@ from braze.errors import BrazeError
 from braze.native.builder import NULL, Function, Value, constant, pointer
 from braze.native.records import View, is_clear, is_set, record
 from braze.pjrt.abi import ErrorCode, ExecuteOptions
-from braze.pjrt.buffers import Buffer, Buffers, device_address, dimensions, is_unusable, let_go, settle, type_of
+from braze.pjrt.buffers import (
+    Buffer,
+    Buffers,
+    device_address,
+    dimensions,
+    is_unusable,
+    let_go,
+    order_of,
+    settle,
+    type_of,
+)
 from braze.pjrt.devices import DeviceRecord, Devices
 from braze.pjrt.errors import Error
 from braze.pjrt.events import READY, Events, next_event
@@ -113,7 +123,7 @@ class _Part:
         wrong = f.variable(f.compare("ne", self.arguments["argument_count"], self.parameter_count))
         with f.when(is_clear(f, wrong.get())), self._each_input() as (index, buffer):
             expected = self._item("parameters", Parameter, index).follow("prototype", Buffer)
-            differences = [f.compare("ne", buffer[field], expected[field]) for field in ("element_type", "rank")]
+            differences = [f.compare("ne", buffer[name], expected[name]) for name in ("element_type", "rank", "layout")]
             for fault in (is_unusable(buffer), f.compare("ne", buffer["device"], self.device.address), *differences):
                 wrong.set(f.binary("or", wrong.get(), fault))
             with f.when(is_clear(f, wrong.get())), f.loop(0, buffer["rank"]) as axis:
@@ -293,6 +303,9 @@ class Execution:
                     raise BrazeError(f"Buffer has been deleted or donated: argument {index} of {name}")
                 if type_of(buffer) != expected[index]:
                     raise BrazeError(f"Argument {index} of {name} must be {expected[index]}, but is {type_of(buffer)}")
+                if order_of(buffer) != (order := dict(executable.layouts).get(index, tuple(range(buffer.rank)))):
+                    found = f"major_to_minor={order}, but has {order_of(buffer)}"
+                    raise BrazeError(f"Argument {index} of {name} must have the layout {found}")
                 if buffer.device != device:
                     raise BrazeError(f"Argument {index} of {name} is on another device than the program")
         raise BrazeError(f"An argument of {name} is being donated by another thread")

@@ -4,13 +4,15 @@ import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from braze.errors import DeviceError
+from braze.ir.types import strides_in_order
 from braze.native.builder import NULL, pointer
 from braze.native.records import View, is_clear
-from braze.pjrt.buffers import Buffer, address_of, hold_or_fail, prototype, tensor_type, type_of
+from braze.pjrt.buffers import Buffer, address_of, hold_or_fail, order_of, prototype, tensor_type, type_of
 from braze.pjrt.devices import Devices
 from braze.pjrt.events import Events, next_event
 from braze.pjrt.memory import heap_copy, read_words
@@ -68,6 +70,8 @@ class Exchange:
         timeline = self._events.timeline_of(buffer.ready)
         sharing = timeline.device.sharing
         shared = SharedArray.lent(address_of(buffer), type_of(buffer), partial(self._end_loan, handle))
+        if buffer.layout:
+            shared = replace(shared, strides=strides_in_order(shared.type.shape, order_of(buffer)))
         if sharing.stream is None or buffer.doubtful:
             timeline.verify(buffer.ready)
         timeline.failures.check(buffer.ready)

@@ -115,6 +115,10 @@ class Table:
             self.redirect(slot, self.library.address(function))
         return ctypes.addressof(self._api)
 
+    def extend(self, extension: int) -> None:
+        """Give the finished table its one extension, which jaxlib looks for anew at each use."""
+        self._api.header.extension = extension
+
     def redirect(self, slot: str, address: int) -> None:
         """Change the finished table, which jaxlib reads anew for each call."""
         self._api.slots[SLOTS.index(slot)] = address

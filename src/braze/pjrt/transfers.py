@@ -14,7 +14,7 @@ from braze.ir.types import TensorType, row_major_strides
 from braze.native.builder import NULL, Function, Value
 from braze.native.memory import memory_at
 from braze.native.records import View, is_clear, is_set
-from braze.pjrt.buffers import Buffer, address_of, hold_or_fail, prototype, tensor_type, type_of
+from braze.pjrt.buffers import Buffer, address_of, elements_in, hold_or_fail, prototype, tensor_type, type_of
 from braze.pjrt.devices import Devices, LocalDevice
 from braze.pjrt.events import READY, Events, next_event
 from braze.pjrt.memory import heap_copy, read_words
@@ -103,9 +103,17 @@ class Transfers:
     def _copy(self, arguments: Any) -> None:
         source = Buffer.from_address(arguments.subject)
         sender, receiver = self._devices[source.device], self._devices[arguments.memory]
-        record = prototype(type_of(source), receiver, on_host=receiver.is_host(arguments.memory))
-        destination = self._new_buffer(arguments, record)
-        if source.size and sender is receiver:
+        on_host = receiver.is_host(arguments.memory)
+        # jaxlib takes an array that moves to another kind of memory to be row-major from then on.
+        layout = source.layout if on_host == sender.is_host(source.memory) else None
+        destination = self._new_buffer(arguments, prototype(type_of(source), receiver, on_host=on_host, layout=layout))
+        if source.size and layout != source.layout:
+            memory = np.empty(source.size, np.uint8)
+            self._events.timeline_of(source.ready).verify(source.ready)
+            sender.device.download(memory.ctypes.data, address_of(source), source.size)
+            memory = packed(elements_in(memory, source))
+            receiver.device.upload(destination, memory.ctypes.data, source.size)
+        elif source.size and sender is receiver:
             receiver.device.copy(destination, address_of(source), source.size)
         elif source.size:
             if sender.device.sharing.stream is None:

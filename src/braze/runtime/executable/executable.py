@@ -5,7 +5,7 @@ from functools import cached_property
 
 from braze.ir.partitioning import Partitioning
 from braze.ir.sizes import round_up
-from braze.ir.types import DType, TensorType
+from braze.ir.types import DType, Shape, TensorType
 from braze.runtime.executable.kernel import LoaderSpec, Slice
 from braze.runtime.executable.thunks import Thunk
 from braze.runtime.target import Target
@@ -41,6 +41,8 @@ class Executable:
     """The positions, among the parameters and then the results, of those in host memory."""
     host_arena_bytes: int = 0
     """Temporary memory on the host, for what the program offloads."""
+    layouts: tuple[tuple[int, Shape], ...] = ()
+    """For each array that is not row-major, its position as in `host_arrays`, and its axes from major to minor."""
 
     @property
     def constants_allocation(self) -> int:

@@ -101,10 +101,11 @@ class SharedArray:
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        """Shows it to NumPy as a dense array of some type of the same width, or as its bytes if it is packed."""
+        """Shows it to NumPy as an array of some type of the same width, or as its bytes if it is packed."""
         width, shape = self.type.dtype.itemsize, (self.type.nbytes,) if self.type.is_packed else self.type.shape
         spelled = np.dtype(f"u{width}" if width <= 8 else f"c{width}").str
-        return {"version": 3, "shape": shape, "typestr": spelled, "data": (self.address, False)}
+        strides = None if self.is_dense else tuple(width * stride for stride in self.strides or ())
+        return {"version": 3, "shape": shape, "typestr": spelled, "strides": strides, "data": (self.address, False)}
 
     def capsule(self, location: tuple[int, int]) -> object:
         """NumPy makes it, without touching the memory, and supplies a deleter that any thread may call at any time."""

@@ -77,6 +77,24 @@ def test_kernels_leave_neighbours_alone(place, name, dtype, shape):
     assert_as_with_bytes(MOVES[name], place, codes(shape, dtype))
 
 
+def test_every_way_to_load_and_store_is_assembled():
+    def function(odd, even):
+        return [MOVES[name](x) for name in ("transpose", "update", "colliding sums", "loop") for x in (odd, even)]
+
+    text = jax.jit(function).lower(codes((515, 517), UINT2), codes((520, 512), INT4)).as_text()
+    ptx = b"".join(kernel.ptx for kernel in braze.compile(text, "sm_75").saved.executable.kernels)
+    assert b"global.and.b32" in ptx and b"cas.b32" in ptx
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_product_loads_packed_weights_a_word_or_more_at_a_time(batch):
+    types = [((batch, 4096), BF16), ((4096, 14336), INT4), ((32, 1, 14336), BF16)]
+    text = jax.jit(layer).lower(*(jax.ShapeDtypeStruct(*each) for each in types)).as_text()
+    executable = braze.compile(text, "sm_90").saved.executable
+    assert not executable.arena_bytes
+    assert not any(re.search(rb"ld\.global\S*\.[bus]8\b", kernel.ptx) for kernel in executable.kernels)
+
+
 @every_width
 def test_one_of_colliding_updates_wins_whole(place, dtype):
     updates = np.resize(np.array([1, 2], dtype), (4096, 3))

@@ -174,3 +174,10 @@ def test_a_product_with_packed_weights(place, batch):
         x.astype(float) @ (weights.astype(float).reshape(4, 128, -1) * scales.astype(float)).reshape(512, -1)
     )
     np.testing.assert_allclose(jax.jit(layer)(place(x), weights, scales).astype(np.float32), wanted, atol=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [(INT4, np.int32), (FLOAT4, np.float32)], ids=str)
+def test_a_product_of_two_packed_matrices(place, dtype, result):
+    left, right = codes((256, 512), dtype), codes((384, 512), dtype, 1)
+    product = jax.jit(lambda a, b: lax.dot(a, b.T, preferred_element_type=result))(place(left), right)
+    np.testing.assert_array_equal(product, left.astype(float) @ right.astype(float).T)

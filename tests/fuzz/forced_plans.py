@@ -38,6 +38,8 @@ CHOICES = {
     "smallest_tiled_domain": [0],
     "smallest_blocked_domain": [0, 1 << 19],
     "reuse_unroll": [1, 4],
+    "fewest_classes": [2, 2, 128],
+    "smallest_one_hot": [0, 0, 1 << 22],
     "tiled_products": [None, True, False],
     "loop_scope": [None, "graph", "thread", "warp", "block", "cluster", "grid"],
     "updates_per_bin": [0, 4],

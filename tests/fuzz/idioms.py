@@ -252,6 +252,35 @@ def compaction(pool):
     _add(pool, None, lambda x: [jnp.apply_along_axis(compacted, -1, x)], pool.operand(shape, I32))
 
 
+def one_hot_product(pool):
+    """Some indices are out of range, and the other operand may have infinities and NaN."""
+    rng, dtype = pool.rng, pool.rng.choice([F32, F32, F64, BF16])
+    batch, rows, classes, columns = map(rng.choice, ([1, 1, 3], [2, 7, 40], [3, 9], [1, 8]))
+    spelling = rng.choice(["brk,bkc->brc", "brk,bck->bcr", "brk,brc->bkc", "brk,bcr->bck"])
+    extents = {"b": batch, "r": rows, "k": classes, "c": columns}
+
+    def product(indices, table):
+        return [jnp.einsum(spelling, jax.nn.one_hot(indices, classes, dtype=dtype), table)]
+
+    table = pool.operand(tuple(map(extents.get, spelling[4:7])), dtype)
+    _add(pool, 4 * rows, product, pool.operand((batch, rows), I32), table)
+
+
+def mapped_scan(pool):
+    """It returns its stacked outputs with the batch in front, and draws on the counter alone for part of each step."""
+    rng = pool.rng
+    shape, reverse = (rng.choice([2, 5]), rng.choice([3, 9, 16]), rng.choice([3, 16, 20])), pool.chance(0.3)
+
+    def step(state, given):
+        noise = jax.random.bits(jax.random.fold_in(jax.random.key(1), given[1]), dtype=U32) % 5
+        return (state := (jnp.roll(state, 1) + given[0] + noise.astype(I32)) % 7), state
+
+    def scanned(xs):
+        return lax.scan(step, xs[0], (xs, jnp.arange(len(xs), dtype=I32)), reverse=reverse)[1]
+
+    _add(pool, 7, lambda xs: [jax.vmap(scanned)(xs)], pool.operand(shape, I32))
+
+
 def _joined(parts):
     """An array with a leading axis of two holds complex numbers."""
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
@@ -410,6 +439,8 @@ WEIGHTS = {
     updated_rows: 0.6,
     running_totals: 0.3,
     compaction: 0.3,
+    one_hot_product: 0.3,
+    mapped_scan: 0.3,
 }
 INEXACT_WEIGHTS = {attention: 1, named_attention: 1, long_variance: 0.3, gelu: 0.2}
 """These add only results."""

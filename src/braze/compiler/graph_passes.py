@@ -24,6 +24,7 @@ from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.linear_algebra.triangular_products import cut_triangular_products
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.offloading import lower_moves
+from braze.passes.one_hot import index_one_hot_products
 from braze.passes.online_sums import sum_pairs_online
 from braze.passes.products import lower_products
 from braze.passes.quiet_loops import split_quiet_loops
@@ -116,6 +117,7 @@ PASSES = (
     Pass("counted-loops", _lighten_loops),
     Pass("branching-loops", lambda g, s: unroll_branching_loops(g, s.target, s.budget)),
     Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
+    Pass("one-hot-products", lambda g, s: index_one_hot_products(g, s.target, s.tuning, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("product-pieces", lambda g, s: split_into_pieces(g, s.target, s.tuning) if s.generate is None else g),

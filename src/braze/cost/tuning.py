@@ -109,6 +109,9 @@ class Tuning:
     """In a loop, a scan or sort up to this length is decomposed, so that a thread or a warp can run it."""
     most_consumed_cost: int = 96
     """A scan or a sort applies maps up to this cost to its results before it stores them."""
+    fewest_classes: int = 128
+    smallest_one_hot: int = 1 << 22
+    """A one-hot matrix of this size, with so many classes and so many rows, is indexed with rather than multiplied."""
     tiled_products: bool | None = None
     """Whether products and sweeps run on tensor cores wherever they can, or nowhere. None: where that pays."""
     finisher_cost: int = 160

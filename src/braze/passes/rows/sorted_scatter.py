@@ -22,7 +22,7 @@ from braze.runtime.target import Target
 def sort_scatters(graph: Graph, target: Target, tuning: Tuning) -> Graph:
     nodes = graph.all_nodes() if target.is_gpu and tuning.deterministic else ()
     found = {node: op for node in nodes if isinstance(op := node.op, ops.Scatter) and _needs_sorting(op, node, tuning)}
-    return replace_nodes(graph, found, lambda node, op, new: [_by_runs(op, new.of(node.operands), target, tuning)])
+    return replace_nodes(graph, found, lambda node, op, new: [by_runs(op, new.of(node.operands), target, tuning)])
 
 
 def _needs_sorting(op: ops.Scatter, node: Node, tuning: Tuning) -> bool:
@@ -39,7 +39,7 @@ def _needs_sorting(op: ops.Scatter, node: Node, tuning: Tuning) -> bool:
     return colliding > tuning.most_ordered_updates
 
 
-def _by_runs(op: ops.Scatter, operands: Sequence[Value], target: Target, tuning: Tuning) -> Value:
+def by_runs(op: ops.Scatter, operands: Sequence[Value], target: Target, tuning: Tuning) -> Value:
     """The axes of a window are those along which an update's place moves evenly, and meets no other's."""
     (base,), (update,), (mask, *starts) = op.partition(operands)
     shape, position, variables = op.map.shape, op.map.position, axis_variables(op.map.shape)

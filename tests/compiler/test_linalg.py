@@ -122,6 +122,20 @@ def test_cholesky_of_a_batch_that_fills_the_device(device, dtype, monkeypatch):
     check(device, partial(jnp.linalg.cholesky, symmetrize_input=False), a)
 
 
+def test_host_rotates_a_large_batch_of_tiny_matrices():
+    def values(a):
+        return jnp.linalg.svd(a, compute_uv=False), jnp.linalg.eigvalsh(a)
+
+    a, host = definite((256, 3, 3), F32), open_device("host")
+    assert not library_calls(lower_routines(read_module(lowered(values, a)).graph, host.target))
+    check(host, values, a)
+
+
+def test_transforms_without_scipys_extension(monkeypatch):
+    monkeypatch.setattr("braze.ir.lapack._fft_module", lambda: None)
+    check_evaluated(lambda x: (y := jnp.fft.rfft2(x), jnp.fft.irfft2(y), jnp.fft.ifft(y)), sample((2, 6, 10), F32))
+
+
 def test_cholesky_of_a_large_batch_allows_an_infinite_variance(monkeypatch):
     monkeypatch.setattr(elimination, "_FILLS_THE_DEVICE", 0)
     a = definite((2, 7, 7), F32)

@@ -15,6 +15,7 @@ from braze.compiler import Options
 from braze.compiler.graph_passes import optimise
 from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
+from braze.devices import open_device
 from braze.ir import ops
 from braze.passes.memory_budget import MemoryBudget
 from braze.plan.kernels import prefetch
@@ -186,3 +187,26 @@ def test_a_team_draws_the_noise_of_several_iterations_at_once(gpu, scope, trips,
     executable = compiled(noisy, [STATE], gpu.target, tuning=Tuning(loop_scope=scope))
     assert any(call.args[1] for call in computed.call_args_list)
     np.testing.assert_array_equal(run(executable, gpu, [STATE])[0], noisy(STATE))
+
+
+@pytest.mark.parametrize(("width", "is_one_kernel"), [(1, True), (3, True), (64, False)])
+def test_on_host_a_loop_of_scalar_work_is_one_kernel(width, is_one_kernel):
+    def smoothed(xs):
+        def step(state, x):
+            return (state := jax.lax.cond(x[0] > 4, stir, lambda state: state + x, state)), state
+
+        return jax.lax.scan(step, xs[0], xs)[1]
+
+    host, xs = open_device("host"), RNG.integers(0, 9, (301, width), dtype=np.int32)
+    executable = compiled(smoothed, [xs], host.target, tuning=Tuning(largest_scalar_step=9))
+    assert any("braze_loop" in kernel.entry for kernel in executable.kernels) == is_one_kernel
+    np.testing.assert_array_equal(run(executable, host, [xs])[0], smoothed(xs))
+
+
+@pytest.mark.parametrize("trips", [None, 1 << 30])
+def test_on_host_a_loop_that_may_run_for_long_can_be_interrupted(trips):
+    def looped(x, count):
+        return jax.lax.fori_loop(0, trips or count, lambda _, x: jnp.cos(x), x)
+
+    executable = compiled(looped, [shaped(), shaped(dtype=np.int32)], open_device("host").target)
+    assert not any("braze_loop" in kernel.entry for kernel in executable.kernels)

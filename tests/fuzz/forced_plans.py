@@ -59,6 +59,7 @@ CHOICES = {
     "largest_merged_rows": [1 << 20, 0],
     "longest_looped_row": [64, 2],
     "most_consumed_cost": [96, 96, 0],
+    "largest_scalar_step": [0, 4, 1000],
     "task_cost": [16, 4096, 1 << 20],
     "smallest_streamed_value": [0, 0, 1 << 19],
     "chunk_iterations": [0, 4, 32],

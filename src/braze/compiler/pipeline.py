@@ -27,7 +27,7 @@ from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.schedules.spills import SpillScheduler
 from braze.plan.verify import plan_faults
 from braze.runtime.executable.executable import Executable
-from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.executable.kernel import ALIGNMENT, LoaderSpec
 from braze.runtime.executable.thunks import Thunk
 from braze.runtime.target import Target
 
@@ -107,7 +107,8 @@ def _plan(module: Module, graph: Graph, scheduler: Scheduler) -> _Planned:
     offloaded = [buffer.root for buffer in assignment.temporaries if buffer.on_host]
     host_bytes = pack_arena(list(dict.fromkeys(offloaded)), shell.host_arena_allocation)
     shell = replace(shell, host_arrays=module.host_arrays, host_arena_bytes=host_bytes, layouts=module.layouts)
-    arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation)
+    # Arrays that lie a power of two apart would compete for the same few sets of a processor's caches.
+    arena_bytes = pack_arena(assignment.temporaries, shell.arena_allocation, ALIGNMENT * (1 if target.is_gpu else 3))
     if target.is_gpu and scheduler.tuning.fuse:
         assignment.actions = fuse_horizontally(assignment.actions, scheduler)
     if verifies():

@@ -129,5 +129,7 @@ class Tuning:
     """If a team's temporaries do not all fit in shared memory, up to this much of those that it uses most lie there."""
     task_cost: int = 1 << 17
     """The work that is worth a task of its own on `host`."""
+    largest_scalar_step: int = 4
+    """On `host`, a counted loop whose operations have no more elements than this is one kernel."""
     smallest_turned_domain: int = 512
     """From this size, `host` may lay its vectors across short rows, which takes more code."""

@@ -11,6 +11,7 @@ import numpy as np
 from braze.errors import DeviceError
 from braze.ir.capsules import address_in
 from braze.ir.types import I32, DType
+from braze.native.batches import call_in_turn
 
 LARGEST_INTEGER = 2**31 - 1
 
@@ -72,6 +73,7 @@ def call_each(library: str, name: str, count: int, *arguments: Argument) -> None
         for each, arrays in zip(arguments, held)
         for _ in arrays
     ]
-    columns = (range(at, at + count * step, step) if step else [at] * count for at, step in zip(addresses(), steps))
-    for member in zip(*columns):
-        function(*member)
+    if count == 1:  # which needs no native loop to be compiled
+        function(*addresses())
+    else:
+        call_in_turn(routine_address(library, name), addresses(), steps, count)

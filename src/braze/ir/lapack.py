@@ -1,6 +1,10 @@
 """Runs the routines of `linalg` on NumPy arrays, through SciPy."""
 
+import importlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
 
 import numpy as np
 
@@ -33,11 +37,24 @@ def run_routine(op: Routine, memory: Sequence[np.ndarray]) -> None:
         _fft(op, **arrays)
 
 
-def _fft(op: Fft, x: np.ndarray, y: np.ndarray) -> None:
-    import scipy.fft  # slow to import
+@cache
+def _fft_module() -> ModuleType | None:
+    """The extension behind `scipy.fft`. Called directly it writes in place, and takes two thirds of the time."""
+    for name in "_duccfft.pyduccfft", "_pocketfft.pypocketfft":
+        with suppress(ImportError):
+            return importlib.import_module(f"scipy.fft.{name}")
+    return None
 
-    transform = getattr(scipy.fft, f"{op.kind.lower()}n")
-    y[...] = transform(x, op.lengths, norm="forward" if op.kind.startswith("I") else "backward")
+
+def _fft(op: Fft, x: np.ndarray, y: np.ndarray) -> None:
+    module, axes, is_forward = _fft_module(), range(len(op.batch), x.ndim), not op.kind.startswith("I")
+    if not module:
+        transform = getattr(importlib.import_module("scipy.fft"), f"{op.kind.lower()}n")
+        y[...] = transform(x, op.lengths, norm="backward" if is_forward else "forward")
+    elif op.kind == "IRFFT":
+        module.c2r(x, axes, op.lengths[-1], forward=False, out=y)
+    else:
+        (module.r2c if op.kind == "RFFT" else module.c2c)(x, axes, forward=is_forward, out=y)
 
 
 def _call(op: Linalg, *arguments: Argument, routine: str = "") -> None:

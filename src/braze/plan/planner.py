@@ -20,12 +20,13 @@ from braze.plan.kernels.persistent import plan_team
 from braze.plan.kernels.prologues import absorb_prologues
 from braze.plan.kernels.records import gather_records
 from braze.plan.kernels.rows import RowStep, absorb_consumers
-from braze.plan.kernels.scopes import ranked_teams
+from braze.plan.kernels.scopes import lone_thread, ranked_teams
 from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, unroll_by_two
 from braze.plan.memory.order import order_steps
 from braze.plan.schedules.gpu import GpuScheduler
 from braze.plan.schedules.host import HostScheduler
 from braze.plan.schedules.scheduler import Scheduler
+from braze.plan.schedules.team import TeamScheduler
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs
 from braze.runtime.target import Target
 
@@ -71,7 +72,9 @@ def _step_for(stage: Stage) -> Step:
 
 def as_one_kernel(loop: Node, unused: Set[int], scheduler: Scheduler, free_arithmetic: bool = False) -> CallStep | None:
     """The loop's best plan as one kernel, if any fits and beats a kernel a step. See `ranked_teams`."""
-    options = ranked_teams(loop, unused, scheduler.target, scheduler.tuning, free_arithmetic)[:_MOST_TRIED_TEAMS]
+    target, tuning = scheduler.target, scheduler.tuning
+    teams = ranked_teams(loop, unused, target, tuning, free_arithmetic) if target.is_gpu else lone_thread(loop, tuning)
+    options = teams[:_MOST_TRIED_TEAMS]
     return next(filter(None, (plan_team(loop, sliced, team, scheduler, make_plan) for sliced, team in options)), None)
 
 
@@ -79,7 +82,7 @@ def _call(node: Node, graph: Graph, scheduler: Scheduler, inner_plan: Callable[.
     """`inner_plan` takes a graph, and then its aliases."""
     if isinstance(node.op, ops.While):
         unused = {result.index for result in node.results if not graph.users.get(result)}
-        if isinstance(scheduler, GpuScheduler) and (step := as_one_kernel(node, unused, scheduler)):
+        if not isinstance(scheduler, TeamScheduler) and (step := as_one_kernel(node, unused, scheduler)):
             return step
         carries = [(index, index) for index in range(len(node.results))]
         counted = node.op.trip_count is not None

@@ -23,6 +23,7 @@ _SOME_SIDES, _SIDES_TO_FILL, _LARGEST_SUBSTITUTED = 16, 4096, 256
 _BATCHED_SVD = range(29, 33)
 """The orders at which cuSOLVER's batched routine is the quicker."""
 _LARGEST_LONE_LU = 384
+_LARGEST_ROTATED_ON_HOST = 4
 _STEPS_PER_MEMBER = 16
 _MOST_STEPS = {"getrf": 512, "geqrf": 512, "orgqr": 512, "ormqr": 512, "gesvd": 256, "syevd": 32}
 """cuSOLVER takes these one matrix a call, or is slow on small ones. So a larger batch is generated to a larger size."""
@@ -116,7 +117,9 @@ def _is_generated(op: Linalg, target: Target) -> bool:
         return False
     if not target.is_gpu:
         size = op.order if op.routine in ("trsm", "ormqr") else max(op.rows, op.columns)
-        return size <= _SMALL and op.routine not in _ITERATIVE
+        if op.routine in _ITERATIVE:
+            return size <= _LARGEST_ROTATED_ON_HOST and op.count >= _HUGE_BATCH
+        return size <= _SMALL
     steps = _steps(op)
     if op.routine == "syevd" and op.count >= _HUGE_BATCH:  # the library then has the quicker method
         return steps <= _TINY

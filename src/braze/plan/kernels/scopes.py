@@ -22,6 +22,7 @@ from braze.runtime.target import WARP, Target
 
 _MOST_CODE = 60_000
 _MOST_SPREAD_COST = 300
+_MOST_UNINTERRUPTED_COST = 1 << 30
 _SMALL_TEAMS = 8
 """A team is small if this many of it would fit the multiprocessors."""
 _CLEAR_GAIN, _CLEAR_LOSS = 1.5, 2
@@ -134,6 +135,24 @@ def ranked_teams(
     for _, sliced, team in options:  # if one team of blocks fails, so would its like
         best.setdefault((id(sliced), team.meeting) if team.blocks > 1 else (id(sliced), team), (sliced, team))
     return list(best.values())
+
+
+def lone_thread(node: Node, tuning: Tuning) -> list[tuple[Sliced, Team]]:
+    """On `host`, a loop is one kernel if its steps are too small to use vectors, and so to repay their calls.
+
+    Nothing can interrupt a kernel, so the loop must be sure to end soon.
+    """
+    if not tuning.fuse or is_unbounded(node.op) or not all(map(_can_run_in_kernel, node.op.graphs)):
+        return []
+    inner, most = [each for graph in node.op.graphs for each in graph.all_nodes()], tuning.largest_scalar_step
+    maps = (each.results[0] for each in inner if isinstance(each.op, ops.Elementwise))
+    if any(isinstance(each.op, RowOp) for each in inner) or any(value.type.size > most for value in maps):
+        return []
+    sliced, team = _whole(node), Team(1, 1, 1)
+    profile = Profile(team_tuning(tuning, 1)).add(sliced.graph)
+    is_small = all(task.domain <= most for task in profile.tasks) and _can_run(team, profile)
+    is_short = sum(task.runs * task.domain * task.cost for task in profile.tasks) <= _MOST_UNINTERRUPTED_COST
+    return [(sliced, team)] if is_small and is_short else []
 
 
 def _saved_by_inner_kernels(loop: ops.While, target: Target, tuning: Tuning) -> float:

@@ -1,5 +1,7 @@
 """Common ways to write a computation pass over memory once, and give the right results."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -335,3 +337,18 @@ def test_rows_that_a_cluster_holds_are_normalised_by_one_kernel():
         lambda x: (x - x.mean((1, 2), keepdims=True)) / x.std((1, 2), keepdims=True), [(256, 200, 200)]
     ).actions
     assert placed.step.schedule.clustered
+
+
+def test_a_fill_waits_for_the_scatter_that_updates_it():
+    """The last copy shares the first kernel, which must not put all the fills before that."""
+
+    def layers(x, index):
+        index, first = abs(index).astype(int), jnp.tanh(x)
+        y = first
+        for _ in range(6):
+            y = jnp.zeros_like(x).at[index].add(y)
+        return y, jnp.exp(first)
+
+    order = list(placed_steps(assigned(layers, [(4096, 64), (4096,)]).actions))
+    assert sum(not placed.step.reads for placed in order) == 6
+    assert all(later.step.updates for step, later in itertools.pairwise(order) if not step.step.reads)

@@ -9,6 +9,7 @@ from braze.passes.offloading import is_store
 from braze.plan.steps import (
     MOST_PAIRS,
     CallStep,
+    KernelStep,
     Step,
     dependencies_of,
     inputs,
@@ -21,7 +22,7 @@ from braze.plan.steps import (
 
 
 def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[tuple[Value, Value]]) -> list[Step]:
-    """The program's order, but a step that frees memory runs as soon as it can.
+    """The program's order, but a step that frees memory runs as soon as it can, and a fill as late as it can.
 
     A step that needs a collective's result waits until the next collective has started, if that can go first. So
     there is work to do while each is under way.
@@ -44,7 +45,9 @@ def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[t
         freed = sum(value.type.nbytes for value in step.reads if uses_left[value] == 1 and value not in lasting)
         return freed > sum(value.type.nbytes for value in outputs(step) if value not in lasting)
 
-    waiting = {step: len(before) for step, before in dependencies.before.items()}
+    sources = (step for step in steps if not dependencies.before[step] and dependencies.after[step])
+    fills = {step for step in sources if isinstance(step, KernelStep) and not inputs(step)}
+    waiting = {step: sum(each not in fills for each in before) for step, before in dependencies.before.items()}
     ready: list[tuple[bool, float, int, Step]] = []
     arrivals = itertools.count()
 
@@ -64,12 +67,13 @@ def order_steps(steps: list[Step], lasting: Set[Value], replacements: Sequence[t
             if not waiting[step]:
                 heapq.heappush(ready, (*rank(step), next(arrivals), step))
 
-    release(steps)
+    release([step for step in dependencies.before if step not in fills])
     ordered = []
     while ready:
         step = heapq.heappop(ready)[-1]
-        ordered.append(step)
-        done.add(step)
+        due = [*(each for each in dependencies.before[step] if each in fills and each not in done), step]
+        ordered += due
+        done.update(due)
         for value in set(inputs(step)):
             uses_left[value] -= 1
         for later in dependencies.after[step]:

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from devices.cuda.programs import Rig
 
 from braze.errors import InvalidProgramError
@@ -160,6 +161,26 @@ def test_geqrf_and_geqp3(rig, dtype):
         assert (found["pivots"][:, 0] == 4).all(), call
         moved = np.take_along_axis(a, found["pivots"].mT - 1, -1)
         assert_close(call, reflections(found["a"], found["tau"]) @ np.triu(found["a"]), moved)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("indices", "starts", "is_solvable"),
+    [
+        ([0, 2, 1, 0, 2], [0, 2, 3, 5], True),
+        ([2, 0, 1, 2, 2], [0, 2, 3, 5], True),  # out of order, and repeated
+        ([0, 1, 2, 9, 9], [0, 1, 2, 3], True),  # with unused entries
+        ([0, 1, 0, 1, 2], [0, 2, 2, 5], False),
+        ([0, 3, 1, 0, 2], [0, 2, 3, 5], False),
+        ([0, 2, 1, 0, 2], [0, 900, 3, 0], False),
+    ],
+)
+def test_csrlsvqr(rig, dtype, indices, starts, is_solvable):
+    call, a, b = Linalg("csrlsvqr", dtype, (), 3, 5, "1"), noise(rig, (5, 1), dtype), noise(rig, (3, 1), dtype)
+    found = solve(rig, call, a, np.int32([indices]).T, np.int32([starts]).T, b)
+    assert found["info"].any() != is_solvable
+    if is_solvable:
+        assert_close(call, scipy.sparse.csr_array((a[:, 0], indices, starts), (3, 3)) @ found["x"], b)
 
 
 def some_reflectors(rig, call, rows, columns):

@@ -5,10 +5,11 @@ Each function is described by the names of its parameters. An `int` is read from
 
 import ctypes
 import inspect
-from ctypes import c_int
+from ctypes import c_double, c_int
 
 import numpy as np
 import scipy.fft
+import scipy.sparse
 from mocks.cublaslt import LibraryKernel
 from mocks.driver import export
 from mocks.gpu import memory
@@ -17,6 +18,7 @@ from mocks.library import c_function, load_as_library, put, words
 
 from braze.ir.lapack import run_routine
 from braze.ir.linalg import Linalg, typed_name
+from braze.ir.types import I32
 
 DTYPES = [np.dtype(name) for name in ("f4", "f8", "c8", "c16")]
 WORK_LENGTH, FFT_WORK_BYTES = 1000, 4096
@@ -25,11 +27,11 @@ _INTEGERS = set("m n k lda ldb ldu ldv lwork count side uplo trans diag jobz eco
 
 _libraries = {"libcusolver.so.12": {}, "libcublas.so.13": {}, "libcufft.so.12": {}}
 _solver, _blas, _fft = _libraries.values()
-_streams, fft_plans = {}, {}
+_sparse, _streams, fft_plans = {}, {}, {}
 
 
 def install(directory):
-    dependencies = {"libnvJitLink.so.13": {}, "libcusparse.so.12": {}}  # the bindings load these too
+    dependencies = {"libnvJitLink.so.13": {}, "libcusparse.so.12": _sparse}  # the bindings load these too
     for name, functions in (dependencies | _libraries).items():
         load_as_library(directory / name, functions)
 
@@ -56,7 +58,11 @@ def _enqueue(given, work):
 for _name in ("Create", "CreateParams", "CreateSyevjInfo", "CreateGesvdjInfo"):
     _define(_solver, f"cusolverDn{_name}", "out", lambda given, name=_name: put(given["out"], register(name)))
 _define(_blas, "cublasCreate_v2", "out", lambda given: put(given["out"], register(None)))
-for _library, _name in (_solver, "cusolverDnSetStream"), (_blas, "cublasSetStream_v2"):
+for _library, _name in (
+    (_solver, "cusolverDnSetStream"),
+    (_solver, "cusolverSpSetStream"),
+    (_blas, "cublasSetStream_v2"),
+):
     _define(_library, _name, "handle stream", lambda given: _streams.update({given["handle"]: given["stream"]}))
 _solver["cusolverGetProperty"] = c_function(lambda part, out: put(out, (12, 0, 4)[c_int(part).value], c_int), 1)
 _fft["cufftGetProperty"] = c_function(lambda part, out: put(out, (12, 1, 3)[c_int(part).value], c_int), 1)
@@ -147,7 +153,28 @@ def _adjoint(dtype, given):
     _enqueue(given, work)
 
 
+def _define_sparse_solve(dtype):
+    def solve(handle, m: c_int, count: c_int, kind, a, starts, indices, b, tol: c_double, order: c_int, x, singular):
+        assert (objects[handle], objects[kind]) == ("SpCreate", "MatDescr") and handle in _streams and order in range(4)
+        parts = (a, count, dtype), (indices, count, I32), (starts, m + 1, I32), (b, m, dtype), (x, m, dtype)
+        *parts, b, x = (memory.view(at, length * type.itemsize).view(type) for at, length, type in parts)
+        matrix = scipy.sparse.csr_array(tuple(parts), (m, m))
+        assert matrix.has_canonical_format
+        rank = np.linalg.matrix_rank(matrix.toarray())
+        put(singular, rank if rank < m else -1, c_int)
+        x[:] = np.linalg.lstsq(matrix.toarray(), b)[0]
+
+    solve.__name__ = f"cusolverSp{typed_name('csrlsvqr', dtype).capitalize()}"
+    _solver[solve.__name__] = export(solve)
+
+
+_define(_solver, "cusolverSpCreate", "out", lambda given: put(given["out"], register("SpCreate")))
+_define(_sparse, "cusparseCreateMatDescr", "out", lambda given: put(given["out"], register("MatDescr")))
+
+
 def _define_typed(dtype):
+    _define_sparse_solve(dtype)
+
     def define(library, prefix, name, parameters):
         routine = name[:5].rstrip("_B").replace("syevj", "syevd")
         typed = typed_name(name, dtype)

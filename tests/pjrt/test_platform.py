@@ -172,9 +172,11 @@ def test_a_missing_branch_is_the_error_that_it_is_on_any_platform():
         jax.jit(lambda x: lax.platform_dependent(x, tpu=lambda x: x + 1))(put(X))
 
 
-def test_a_sparse_solve_runs_on_the_host():
+def test_a_sparse_solve_and_its_gradient():
     matrix = put((np.float32([2, 1, 4]), np.int32([0, 1, 1]), np.int32([0, 2, 3])))
     np.testing.assert_allclose(spsolve(*matrix, put(np.float32([4, 8]))), [1, 2])
+    np.testing.assert_allclose(jax.grad(lambda b: spsolve(*matrix, b).sum())(put(np.float32([4, 8]))), [0.5, 0.125])
+    assert np.isnan(spsolve(0 * matrix[0], *matrix[1:], put(np.float32([4, 8])))).all()
 
 
 def test_a_primitive_without_a_rule_is_refused_by_name():

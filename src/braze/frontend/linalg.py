@@ -1,6 +1,7 @@
 """Factorisations and solves: StableHLO's own, XLA's custom calls for QR, and those of `jax_compat.linalg`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf, nan
 
 from braze.frontend.importer import Instruction, Rule, Rules
@@ -151,6 +152,15 @@ def _tridiagonal(op: Instruction, a: Matrices) -> list[Matrices]:
     return [results["a"], results["d"], results["e"][:-1, :], results["tau"][:-1, :]]
 
 
+def _sparse_solve(op: Instruction, a: Matrices, indices: Matrices, starts: Matrices, b: Matrices) -> list[Matrices]:
+    """A matrix that is singular, or whose indices are out of range, gives NaN."""
+    routine = replace(_routine("csrlsvqr", b, str(op.value("reorder"))), columns=a.shape[-2])
+    if not routine.columns:
+        return [_or_nan(b.filled(0).equals(1), b)]
+    results = run(routine, a=a, indices=indices.converted(I32), starts=starts.converted(I32), b=b)
+    return [_or_nan(results["info"].equals(0), results["x"])]
+
+
 def _on_matrices(function: Callable[..., list[Matrices]], vectors: tuple[int, ...] = ()) -> Rule:
     """`vectors` has the positions of the operands that are such. Narrow floats are widened."""
 
@@ -169,6 +179,7 @@ RULES: Rules = {
     "stablehlo.triangular_solve": _on_matrices(_triangular_solve),
     "@Qr": _on_matrices(_geqrf),
     "@ProductOfElementaryHouseholderReflectors": _on_matrices(_householder_product, (1,)),
+    "@cusolver_csrlsvqr_ffi": _on_matrices(_sparse_solve, (0, 1, 2, 3)),
     "@braze_eig": _on_matrices(_eig),
     "@braze_eigh": _on_matrices(_eigh),
     "@braze_geqp3": _on_matrices(_geqp3, (1,)),

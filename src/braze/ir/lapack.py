@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -142,6 +143,26 @@ def _gees(op: Linalg, a: np.ndarray, info: np.ndarray, **vectors: np.ndarray) ->
     _call(op, op.modes, "N", unused, n, a, n, unused, *values, z, n, *work, unused, info)
 
 
+def sparse_matrix(op: Linalg, a: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> Any:
+    """A copy for SciPy, or None if the indices describe no matrix."""
+    import scipy.sparse  # slow to import
+
+    with suppress(ValueError):
+        matrix = scipy.sparse.csr_array((a.ravel(), indices.ravel(), starts.ravel()), (op.rows, op.rows), copy=True)
+        matrix.check_format()
+        return matrix if np.diff(starts.ravel()).min() >= 0 else None
+    return None
+
+
+def _csrlsvqr(op: Linalg, b: np.ndarray, x: np.ndarray, info: np.ndarray, **parts: np.ndarray) -> None:
+    from scipy.sparse.linalg import splu
+
+    info.fill(1)
+    if (matrix := sparse_matrix(op, **parts)) is not None:
+        with suppress(RuntimeError):  # which says that it is singular
+            x[...], info[...] = splu(matrix.tocsc()).solve(b.ravel()), 0
+
+
 _ROUTINES: dict[str, Callable[..., None]] = {
     "potrf": lambda op, a, info: _call(op, "L", op.rows, a, op.rows, info),
     "trsm": _trsm,
@@ -156,6 +177,7 @@ _ROUTINES: dict[str, Callable[..., None]] = {
     "syevd": _syevd,
     "sytrd": _sytrd,
     "gesvd": _gesvd,
+    "csrlsvqr": _csrlsvqr,
     "geev": _geev,
     "gees": _gees,
     "gehrd": lambda op, a, tau, info: _call(op, op.rows, 1, op.rows, a, op.rows, tau, Work(op.dtype), info),

@@ -161,6 +161,12 @@ def _geev(op: Linalg) -> tuple[Buffers, Buffers]:
     return _in_place(op, w=_diagonal(op, vectors.dtype), **wanted)
 
 
+def _csrlsvqr(op: Linalg) -> tuple[Buffers, Buffers]:
+    """cuSOLVER's sparse solve. The matrix has compressed rows and `columns` entries, and the mode is a reordering."""
+    structure = {"indices": op.matrices(op.columns, dtype=I32), "starts": op.matrices(op.rows + 1, dtype=I32)}
+    return {"a": op.matrices(op.columns), **structure, "b": op.matrices(op.rows)}, {"x": op.matrices(op.rows)}
+
+
 # Vectors of n - 1 elements have room for n, so that none is empty.
 _SIGNATURES: dict[str, Callable[[Linalg], tuple[Buffers, Buffers]]] = {
     "potrf": _in_place,  # of the lower triangle
@@ -175,6 +181,7 @@ _SIGNATURES: dict[str, Callable[[Linalg], tuple[Buffers, Buffers]]] = {
     "syevd": lambda op: _in_place(op, w=_real_diagonal(op)),
     "sytrd": lambda op: _in_place(op, d=_real_diagonal(op), e=_real_diagonal(op), tau=_diagonal(op)),
     "gesvd": _gesvd,
+    "csrlsvqr": _csrlsvqr,
     "geev": _geev,
     "gees": lambda op: _in_place(op, **({"z": op.matrices(op.rows, op.rows)} if op.modes == "V" else {})),
     "gehrd": lambda op: _in_place(op, tau=_diagonal(op)),

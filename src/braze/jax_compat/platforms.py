@@ -19,7 +19,7 @@ with private_names():
     from jax._src.lax.control_flow import conditionals
     from jax.interpreters import mlir as public_mlir
 
-_BORROWED = {"check": "cpu", "debug_callback": "cpu", "debug_print": "cpu", "pbroadcast": "cuda", "spsolve": "cpu"}
+_BORROWED = {"check": "cpu", "debug_callback": "cpu", "debug_print": "cpu", "pbroadcast": "cuda", "spsolve": "cuda"}
 """Primitives that have only rules for particular platforms, and the platform whose rule suits every device."""
 
 Choices = tuple[tuple[str, ...] | None, ...]

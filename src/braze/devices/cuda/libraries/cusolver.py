@@ -8,7 +8,7 @@ import numpy as np
 from braze.devices.cuda.libraries.cublaslt.library import DATA_TYPES
 from braze.devices.cuda.libraries.dispatch import RoutineLibrary
 from braze.devices.cuda.libraries.math_libraries import cublas, cusolver
-from braze.devices.cuda.libraries.solver_plans import Handles, HostPlan, Place, SolverPlan
+from braze.devices.cuda.libraries.solver_plans import Handles, HostPlan, Place, SolverPlan, SparsePlan
 from braze.ir.fortran import LARGEST_INTEGER
 from braze.ir.linalg import Linalg
 from braze.ir.types import component_type
@@ -154,6 +154,8 @@ class Cusolver(RoutineLibrary[Linalg]):
         return Handles(self.context)
 
     def make_plan(self, call: Linalg) -> SolverPlan | HostPlan:
+        if call.routine == "csrlsvqr":
+            return SparsePlan(call, self._handles, self.device)
         if call.routine not in _ROUTINES:
             return HostPlan(call, self.device)
         plan = SolverPlan(call, self._handles, self.device)

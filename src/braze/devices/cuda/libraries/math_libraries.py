@@ -1,4 +1,4 @@
-"""cuBLAS, cuFFT and cuSOLVER through nvmath's bindings, with their failures as `DeviceError`."""
+"""cuBLAS, cuFFT, cuSOLVER and cuSPARSE through nvmath's bindings, with their failures as `DeviceError`."""
 
 import importlib
 from dataclasses import dataclass
@@ -26,3 +26,5 @@ class MathLibrary:
 cublas = MathLibrary("cuBLAS", "cublas")
 cufft = MathLibrary("cuFFT", "cufft")
 cusolver = MathLibrary("cuSOLVER", "cusolverDn")
+cusolver_sparse = MathLibrary("cuSOLVER", "cusolverSp")
+cusparse = MathLibrary("cuSPARSE", "cusparse")

@@ -13,8 +13,8 @@ import numpy as np
 
 from braze.devices.cuda.driver.context import Context
 from braze.devices.cuda.libraries.dispatch import DirectPlan
-from braze.devices.cuda.libraries.math_libraries import MathLibrary, cublas, cusolver
-from braze.ir.lapack import run_routine
+from braze.devices.cuda.libraries.math_libraries import MathLibrary, cublas, cusolver, cusolver_sparse, cusparse
+from braze.ir.lapack import run_routine, sparse_matrix
 from braze.ir.linalg import Linalg, typed_name
 from braze.runtime.device import Device
 from braze.runtime.executable.kernel import ALIGNMENT
@@ -128,3 +128,31 @@ class HostPlan(DirectPlan):
         run_routine(self._call, memory)
         for array, address in pairs[operands:]:
             self._device.upload(address, array.ctypes.data, array.size)
+
+
+class SparsePlan(HostPlan):
+    """cuSOLVER trusts that each row's indices are in range, in order and distinct. Other matrices go to the host."""
+
+    def __init__(self, call: Linalg, handles: Handles, device: Device) -> None:
+        super().__init__(call, device)
+        self._handles = handles
+
+    def _is_canonical(self, *addresses: int) -> bool:
+        call = self._call
+        indices, starts = np.empty(call.columns, np.int32), np.empty(call.rows + 1, np.int32)
+        for array, address in zip((indices, starts), addresses):
+            self._device.download(array.ctypes.data, address, array.nbytes)
+        matrix = sparse_matrix(call, np.ones(call.columns, bool), indices, starts)
+        return matrix is not None and matrix.nnz == call.columns and matrix.has_canonical_format
+
+    def enqueue(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
+        (a, indices, starts, b, x, info), call, handles = addresses, self._call, self._handles
+        if not self._is_canonical(indices, starts):
+            return super().enqueue(addresses, workspace, stream)
+        handle, description = handles.get(cusolver_sparse), handles.get(cusparse, "create_mat_descr")
+        singular_row, name = np.zeros(1, np.int32), typed_name(call.routine, call.dtype)
+        problem = call.rows, call.columns, description, a, starts, indices, b
+        with handles.context.capture_lock:
+            cusolver_sparse(name, handle, *problem, 0.0, int(call.modes), x, singular_row.ctypes.data)
+        singular_row += 1  # it is -1 if there is none
+        self._device.upload(info, singular_row.ctypes.data, singular_row.nbytes)

@@ -166,6 +166,12 @@ def test_a_concatenation_is_whole_before_any_user_reads_it(device, most_pairs, m
     np.testing.assert_array_equal(np.concatenate(got), np.concatenate(arrays) / 16)
 
 
+def test_a_histogram_may_have_one_bin(device):
+    arguments = [np.ones(1, np.int32), np.arange(9000, dtype=np.int32) % 3]
+    (got,) = run(compiled(lambda x, at: x.at[at].add(at + 2), arguments, device.target), device, arguments)
+    assert got.tolist() == [6001]
+
+
 def test_a_histogram_of_floats_keeps_the_signs_of_zeros(device):
     places = np.arange(9000, dtype=np.int32) % 3
     arguments = [np.full(4, -0.0, np.float32), places, np.float32([0.0, -0.0, 1])[places]]

@@ -35,7 +35,11 @@ def _fill_and_flush(value: Value, slices: int) -> tuple[Graph, Graph]:
         changed = build.apply(Fn.NE, build.bitcast(bins, word), build.constant(np.asarray(neutral, dtype).view(word)))
         return make(ops.Scatter(IndexMap(shape, identity_position(shape)), combiner, True), whole, bins, changed)
 
-    return trace([], lambda: [build.full(shape, neutral, dtype)]), trace([TensorType(shape, dtype)] * 2, flush)
+    def fill() -> list[Value]:
+        """A lone bin would be a mere reshape of the constant, which no stage writes, so this is a bitcast of it."""
+        return [build.apply(Fn.BITCAST, build.full(shape, neutral, dtype), dtype=dtype)]
+
+    return trace([], fill), trace([TensorType(shape, dtype)] * 2, flush)
 
 
 def _by_each_block(graph: Graph, homes: dict[Value, Home], like: Leaf) -> Leaf:

@@ -134,12 +134,14 @@ class Scheduler:
     def _grant_requests(self):
         if self._alone:
             return
-        for worker in self._workers:
+        is_draining = any(each.wants == "alone" for each in self._workers)
+        for worker in () if is_draining else self._workers:
             if worker.wants == "turn" and sum(each.has_turn for each in self._workers) < self._options.turns:
                 worker.has_turn, worker.wants = True, None
                 worker.send(None)
-        # The driver cleans up after a process that is ending, and no signal stops that.
-        if not self._ending and (worker := next((each for each in self._workers if each.wants == "alone"), None)):
+        # No signal stops the driver's cleaning up after a process, or a kernel that spins while XLA autotunes.
+        is_quiet = not self._ending and all(each.wants for each in self._workers if each.has_turn)
+        if is_quiet and (worker := next((each for each in self._workers if each.wants == "alone"), None)):
             self._alone, self._stopped_at, worker.wants = worker, time.monotonic(), None
             self._signal_others(signal.SIGSTOP)
             worker.send(None)

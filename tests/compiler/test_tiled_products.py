@@ -27,10 +27,13 @@ def launches(executable):
     return len(thunks), sum("tiled_dot" in thunk.spec.name or "sweep" in thunk.spec.name for thunk in thunks)
 
 
-def check(tensor_cores, function, arguments, kernels=None, tolerance=6e-3, cores=None):
+def check(tensor_cores, function, arguments, kernels=None, tolerance=6e-3, cores=None, **tuning):
     with jax.default_matmul_precision("tensorfloat32"):
         executable = compiled(
-            function, arguments, replace(tensor_cores.target, cores=cores or tensor_cores.target.cores), tuning=FORCED
+            function,
+            arguments,
+            replace(tensor_cores.target, cores=cores or tensor_cores.target.cores),
+            tuning=replace(FORCED, **tuning),
         )
     for got, wanted in zip(run(executable, tensor_cores, arguments), in_float64(function, arguments), strict=True):
         assert error(got, wanted) < tolerance
@@ -196,6 +199,29 @@ def test_bytes_are_multiplied_as_they_are(gpu, works, left, right, result, shape
     (got,) = run(compiled(scaled, arguments, replace(gpu.target, cores=cores), tuning=FORCED), gpu, arguments)
     np.testing.assert_array_equal(got, (x.astype(float) @ w.astype(float)).astype(result) * arguments[2])
     assert [work.itemsize for work in works] == [1]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_odd_rows_are_widened_for_all_that_follows(gpu, works, dtype):
+    def loss(w, bias, x, labels):
+        logits = (x @ w + bias).astype(float).reshape(3, -1, len(bias))
+        picked = jnp.take_along_axis(logits, labels, 2)[..., 0]
+        return (jax.nn.logsumexp(logits, 2) - picked).sum(), (logits.min(2), logits.max(0))
+
+    arguments = [normal(*shape, dtype=dtype, spread=0.2) for shape in ((264, 131), (131,), (300, 264))]
+    labels, step = np.arange(300, dtype=np.int32).reshape(3, -1, 1) % 131, jax.value_and_grad(loss, (0, 1), True)
+    check(gpu, step, [*arguments, labels], tolerance=1e-2, smallest_widened_bytes=0)
+    assert {work.widths[0] for work in works if work.depth == 264} == {144 if dtype == BF16 else 136}
+
+
+def test_the_gradient_of_a_relu_keeps_only_its_result(gpu):
+    def loss(w, bias, u, x):
+        return jnp.square(jax.nn.relu(x @ w + bias) @ u).astype(float).sum()
+
+    step, shapes = jax.grad(loss, (0, 1, 2)), [(264, 272), (272,), (272, 264), (256, 264)]
+    check(gpu, step, [np.round(normal(*shape, dtype=BF16)) for shape in shapes])
+    large = [shaped(*({264: 512, 272: 8192, 256: 8192}[n] for n in shape), dtype=BF16) for shape in shapes]
+    assert compiled(step, large, H100).arena_bytes < 2.3 * 2 * 8192**2
 
 
 def test_a_paged_operand_is_read_in_place(tensor_cores):

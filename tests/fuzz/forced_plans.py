@@ -40,6 +40,7 @@ CHOICES = {
     "reuse_unroll": [1, 4],
     "fewest_classes": [2, 2, 128],
     "smallest_one_hot": [0, 0, 1 << 22],
+    "smallest_widened_bytes": [0, 1 << 22],
     "tiled_products": [None, True, False],
     "loop_scope": [None, "graph", "thread", "warp", "block", "cluster", "grid"],
     "updates_per_bin": [0, 4],

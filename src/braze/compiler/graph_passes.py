@@ -14,6 +14,7 @@ from braze.passes.attention.lower import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
 from braze.passes.contractions.direct import tile_products
+from braze.passes.contractions.odd_widths import widen_products
 from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
@@ -28,6 +29,7 @@ from braze.passes.one_hot import index_one_hot_products
 from braze.passes.online_sums import sum_pairs_online
 from braze.passes.products import lower_products
 from braze.passes.quiet_loops import split_quiet_loops
+from braze.passes.rectifiers import mask_by_results
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.scan_trees import recognise_scans
@@ -113,6 +115,7 @@ PASSES = (
         on_plain_graphs=True,
         rounds_differently=True,
     ),
+    Pass("rectifiers", lambda g, s: mask_by_results(g)),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", _lighten_loops),
     Pass("branching-loops", lambda g, s: unroll_branching_loops(g, s.target, s.budget)),
@@ -125,6 +128,7 @@ PASSES = (
     Pass(
         "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
     ),
+    Pass("odd-widths", lambda g, s: widen_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("tiled-products", lambda g, s: tile_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),

@@ -24,7 +24,7 @@ LOADER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 PROMOTED_COLUMNS = 128
 """The most columns of float8 products whose sums over one step are kept apart, before they join the totals."""
 
-_CORE_BYTES_PER_CLOCK = 82
+_CORE_BYTES_PER_CLOCK = 74
 _LATENCY, _START, _TURNING = 800, 3500, 300
 _SPARE_REGISTERS = 36
 _RESERVED_BYTES = 1024

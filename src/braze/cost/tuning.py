@@ -114,6 +114,8 @@ class Tuning:
     """A one-hot matrix of this size, with so many classes and so many rows, is indexed with rather than multiplied."""
     tiled_products: bool | None = None
     """Whether products and sweeps run on tensor cores wherever they can, or nowhere. None: where that pays."""
+    smallest_widened_bytes: int = 1 << 22
+    """From this size, a product whose rows would not be aligned is made wider."""
     finisher_cost: int = 160
     """The most work for each element that follows a product in its kernel."""
     loop_scope: Literal["graph", "thread", "warp", "block", "cluster", "grid"] | None = None

@@ -34,6 +34,7 @@ from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, function_of, only_user
 from braze.passes.products import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
+from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.libraries.matmul import FLOAT8
 from braze.runtime.target import Target
 
@@ -132,6 +133,12 @@ def _ways(operand: Value, axis: int, target: Target) -> Iterator[tuple[_Way, flo
         yield _Way.TURNED, storing if is_light else relaying / 2 * (not is_in_place(operand, 3 - axis))
 
 
+def _rereads_narrow_lines(left: Value, right: Value) -> bool:
+    """Whether every block loads a left operand whose lines are mostly past its end, which TMA is slow to fill."""
+    is_narrow = contiguous_axis(left) == 1 and left.shape[1] * left.dtype.itemsize < LINE_BYTES
+    return is_narrow and left.dtype.itemsize == 2 and right.shape[2] >= 8 * GRANULE and not is_light_conversion(right)
+
+
 def _choose(node: Node, operands: Sequence[Value], graph: Graph, target: Target) -> _Choice:
     (batch, m, n, k), dtype = dimensions(node), operands[0].dtype
     product, user = node.results[0], only_user(node.results[0], graph)
@@ -166,7 +173,7 @@ def _choose(node: Node, operands: Sequence[Value], graph: Graph, target: Target)
         slowing = _LIBRARY_SLOWING[len(unplaced)] * batch * m * n * k / (_TF32_PRODUCTS_PER_CLOCK * target.cores)
         library = priced((copied, copied), slowing)[0]
     else:
-        return choice
+        return choice._replace(beats_library=bool(unaligned) or not _rereads_narrow_lines(*operands))
     return choice._replace(beats_library=clocks <= library + finishing)
 
 

@@ -14,6 +14,7 @@ from braze.ir import ops
 from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32, F64
 from braze.ir.verify import verify
+from braze.passes import simplify
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.scan_trees import recognise_scans
 
@@ -155,3 +156,69 @@ def test_a_scan_is_rounded_once(device, shape, axis):
 def test_a_tree_of_float64_stays_if_it_rounds(combiner, scans):
     with jax.enable_x64():
         assert scans_in(partial(associative_scan, combiner), [inputs(37)[1].astype(F64)]) == scans
+
+
+def states(a, x, combine=affine, **keywords):
+    return associative_scan(combine, (a, x), **keywords)[1]
+
+
+def gradient_of(function, loss=lambda h: jnp.sin(h).sum()):
+    return jax.grad(lambda a, x: loss(function(a, x)), (0, 1))
+
+
+def pads_left(function, arguments):
+    """Whether any of a tree remains, once the results are seen to be right."""
+    scans_in(function, arguments)
+    graph = simplify(recognise_scans(imported(function, arguments), MemoryBudget()), MemoryBudget())
+    return any(result.shape[:1] == (len(arguments[0]) // 2,) for node in graph.all_nodes() for result in node.results)
+
+
+GRADIENTS = {
+    "plain": gradient_of(states),
+    "of a sum": jax.value_and_grad(lambda a, x: states(a, x).sum(), (0, 1)),
+    "residual": gradient_of(lambda a, x: a * states(a, x) + x),
+    "rematerialised": gradient_of(jax.checkpoint(lambda a, x: jnp.tanh(states(a, x)))),
+    "of the last state": gradient_of(states, lambda h: jnp.sin(h[-1]).sum()),
+    "reversed": gradient_of(partial(states, reverse=True)),
+    "along rows": gradient_of(lambda a, x: states(a.T, x.T, axis=1)),
+    "one decay": gradient_of(lambda a, x: states(jnp.broadcast_to(a[0], a.shape), x)),
+    "gated": gradient_of(lambda a, x: states(jax.nn.sigmoid(a), (1 - a) * x)),
+    "two layers": gradient_of(lambda a, x: states(a, jnp.tanh(states(a, x)))),
+    "complex": gradient_of(lambda a, x: abs(states(a * jnp.exp(1j * x), x + 1j * a))),
+    "real part": gradient_of(lambda a, x: states(a * jnp.exp(1j * x), x + 1j * a).real),
+    "terms only": jax.grad(lambda a, x: jnp.sin(states(a, x)).sum(), 1),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_the_gradient_of_a_linear_recurrence_is_a_scan(name):
+    assert not pads_left(GRADIENTS[name], inputs(37, 3))
+
+
+@pytest.mark.parametrize("length", [12, 13, 16, 100])
+def test_lengths_of_gradients(length):
+    assert not pads_left(GRADIENTS["plain"], inputs(length, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x: sum(associative_scan(affine, (a, x))),
+        partial(states, combine=lambda p, q: (p[0] * jax.lax.stop_gradient(q[0]), p[1] * q[0] + q[1])),
+    ],
+)
+def test_other_gradients_stay(function):
+    assert pads_left(gradient_of(function), inputs(37, 3))
+
+
+@pytest.mark.parametrize(("dtype", "decay"), [(F32, 1), (F32, 1e-3), (BF16, 0.1), (F32, -3)], ids=str)
+def test_error_of_a_gradient(device, dtype, decay):
+    """With a negative decay the states overflow, after the last that has a cotangent."""
+
+    def pulled_back(a, x, cotangent):
+        return jax.vjp(partial(states, axis=1), a, x)[1](cotangent)
+
+    a, x = inputs(2, 300, 8)
+    cotangent = x[::-1] * (np.arange(300)[:, None] < (20 if decay < 0 else 300))
+    arguments = [each.astype(dtype) for each in (1 - decay * a, x, cotangent)]
+    check_error(device, pulled_back, arguments, in_float64(pulled_back, arguments))

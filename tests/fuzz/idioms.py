@@ -151,6 +151,20 @@ def scan_tree(pool):
     _add(pool, 4 * length**2, tree, *(pool.finite(pool.operand(shape, dtype)) for _ in range(2)))
 
 
+def linear_recurrence(pool):
+    rng = pool.rng
+    length, axis, reverse = rng.choice([9, 6, 12, 17]), rng.randint(0, 1), pool.chance(0.3)
+    shape = (length, rng.choice([1, 3, 33]))[:: -1 if axis else 1]
+
+    def states(*elements):
+        return lax.associative_scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), elements, reverse, axis)[1]
+
+    def operand():
+        return pool.finite(pool.operand(shape, F32, 1))
+
+    _add(pool, length**2, *_with_gradients(pool, states, [operand(), operand()], operand))
+
+
 def ranking(pool):
     """Sorts with JAX's comparators, and its cumulative extremes."""
     rng, dtype = pool.rng, pool.rng.choice([F32, F32, BF16, I32, I8, F64])
@@ -431,6 +445,7 @@ WEIGHTS = {
     convolution: 2.5,
     pooling: 0.7,
     scan_tree: 0.7,
+    linear_recurrence: 0.3,
     linear_system: 0.5,
     ranking: 0.5,
     recurrence: 0.4,

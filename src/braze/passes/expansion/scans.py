@@ -69,7 +69,7 @@ def _widened(operand: Value, op: ops.Scan) -> Value:
     return make(ops.Barrier(), wide)[0] if wide is not operand and is_computed and compounds else wide
 
 
-def _along(values: Sequence[Value], axis: int, length: int, index: Callable[[Expr], Expr]) -> list[Value]:
+def views_along(values: Sequence[Value], axis: int, length: int, index: Callable[[Expr], Expr]) -> list[Value]:
     """Returns views with `length` elements along `axis`, of which element i is the one at `index(i)`."""
     shape = (*values[0].shape[:axis], length, *values[0].shape[axis + 1 :])
     coordinates = axes(shape)
@@ -88,10 +88,10 @@ def _prefixes(combiner: Graph, values: Sequence[Value], axis: int) -> Sequence[V
         return [build.select(wanted, *pair) for pair in zip(build.map_scalars(combiner, [*left, *right]), right)]
 
     def earlier(distance: int) -> list[Value]:
-        return _along(values, axis, length, lambda i: i - minimum(i, const(distance)))
+        return views_along(values, axis, length, lambda i: i - minimum(i, const(distance)))
 
     def block_elements(place: int) -> list[Value]:
-        return _along(values, axis, whole_blocks, lambda block: block * _BLOCK + place)
+        return views_along(values, axis, whole_blocks, lambda block: block * _BLOCK + place)
 
     prefixes = values
     for distance in range(1, min(_BLOCK, length)):
@@ -101,5 +101,5 @@ def _prefixes(combiner: Graph, values: Sequence[Value], axis: int) -> Sequence[V
     totals = block_elements(0)
     for place in range(1, _BLOCK):
         totals = build.map_scalars(combiner, [*totals, *block_elements(place)])
-    carried = _along(_prefixes(combiner, totals, axis), axis, length, lambda i: (i // _BLOCK - 1) % whole_blocks)
+    carried = views_along(_prefixes(combiner, totals, axis), axis, length, lambda i: (i // _BLOCK - 1) % whole_blocks)
     return combined_from(_BLOCK, position, carried, prefixes)

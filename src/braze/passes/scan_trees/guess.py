@@ -62,7 +62,7 @@ def _matches(
         (pattern, value), *rest = pending
         if leaf := combiner.leaves.get(pattern):
             shape = combiner.resized(combiner.types[leaf.operand].shape, length)
-            whole = _unsliced(value, shape, combiner.axis, leaf.side) if value.dtype == pattern.dtype else None
+            whole = unsliced(value, shape, combiner.axis, leaf.side) if value.dtype == pattern.dtype else None
             if whole and elements.get(leaf.operand, whole) is whole:
                 states.append((rest, seen, elements | {leaf.operand: whole}))
         elif pattern in seen:
@@ -89,7 +89,7 @@ def _extended(combiner: Combiner, pairs: Elements, elements: Elements, length: i
         source = as_view(value)[0]
         if can_spread(source.shape, shape) and source.shape[axis : axis + 1] == (length,):
             shape = source.shape
-        sides = ((side, _unsliced(value, shape, axis, side)) for side in (0, 1))
+        sides = ((side, unsliced(value, shape, axis, side)) for side in (0, 1))
         side, whole = next(((side, whole) for side, whole in sides if whole), (0, None))
         if whole is None:
             return None
@@ -110,7 +110,7 @@ def _is_inside(value: Value, axis: int) -> bool:
     return isinstance(value.op, ops.Elementwise) or (isinstance(value.op, ops.Constant) and not value.shape)
 
 
-def _unsliced(half: Value, shape: Shape, axis: int, side: int) -> Value | None:
+def unsliced(half: Value, shape: Shape, axis: int, side: int) -> Value | None:
     """The tensor of `shape` whose elements at even (side 0) or odd (side 1) places `half` holds."""
     if not isinstance(half.op, ops.View | ops.Iota) or not axis < len(shape) <= len(half.shape):
         return None

@@ -1,7 +1,9 @@
 """Finds the trees in a graph, proves each guess, and puts a Scan in their place."""
 
-from collections.abc import Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from functools import cache, partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 from braze.ir import build, ops
@@ -12,7 +14,9 @@ from braze.passes.expansion.scans import gains_from_float64, rounds_in
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.replacement import replace_nodes
 from braze.passes.scan_trees.associativity import is_associative
+from braze.passes.scan_trees.gradients import Gradient, Recurrence, sums_of_pads
 from braze.passes.scan_trees.guess import guesses
+from braze.passes.scan_trees.residues import Lanes
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
 
 _MOST_GUESSES = 8
@@ -25,11 +29,21 @@ class _Found(NamedTuple):
     """The results of the tree."""
 
 
+class _Replacement(NamedTuple):
+    build: Callable[..., Value]
+    operands: Sequence[Sequence[Value]]
+    """It takes a list of values for each of these."""
+
+
+_Replacements = dict[Value, _Replacement]
+
+
 def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
     """Takes the graph as it was imported, because simplifying gives the deepest levels other forms."""
     if not any(type(node.op) is ops.Elementwise and level_of(node.results[0]) for node in graph.all_nodes()):
         return graph
-    scans: dict[Value, _Found] = {}
+    scans: _Replacements = {}
+    gradients: dict[Value, _Replacements] = defaultdict(dict)  # by a value that their trees need
 
     def copy_and_search(*parameters: Value) -> list[Value]:
         levels: dict[Value, Level] = {}
@@ -39,33 +53,75 @@ def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
             levels.update((result, level) for result in results if (level := level_of(result)))
             return results
 
-        results = inline(graph, parameters, copy)
-        scans.update(_proven(levels, budget))
+        results = inline(graph, parameters, copy, copies := Rebuilt())
+        sums, lanes = sums_of_pads(list(copies.values())), cache(Lanes)
+        for found in _proven(levels, budget):
+            scans.update(_as_scan(found))
+            if sums and (recurrence := Recurrence.of(found.op, found.operands)):
+                own_lanes = lanes(found.operands[0].shape, found.op.axis)
+                gradients[recurrence.odd_factors] |= _with_gradients(found, recurrence, sums, own_lanes)
         return results
 
     def moved(operand: Value, new: Rebuilt) -> Value:
         """The operands of a tree need not be live: only their slices are."""
         return new.get(operand) or build.remake(operand.op, [moved(source, new) for source in operand.operands])[0]
 
-    def as_scan(node: Node, found: _Found, new: Rebuilt) -> list[Value]:
-        return [make(found.op, *(moved(each, new) for each in found.operands))[found.prefixes.index(node.results[0])]]
+    def as_scan(node: Node, replacement: _Replacement, new: Rebuilt) -> list[Value]:
+        return [replacement.build(*([moved(each, new) for each in group] for group in replacement.operands))]
 
     copied = trace([parameter.type for parameter in graph.parameters], copy_and_search)
+    for needed, replacements in gradients.items():
+        scans.update({} if _outlives(needed, replacements, copied) else replacements)
     return replace_nodes(copied, {value.node: found for value, found in scans.items()}, as_scan)
 
 
-def _proven(levels: dict[Value, Level], budget: MemoryBudget) -> dict[Value, _Found]:
+def _proven(levels: dict[Value, Level], budget: MemoryBudget) -> list[_Found]:
     inner = {level.odd_prefixes for level in levels.values()}
     trees = [found for value, level in levels.items() if value not in inner and (found := _prove(value, level))]
     # A scan may store its elements in the wider type.
     trees = [found for found in trees if budget.take(2 * sum(operand.type.nbytes for operand in found.operands))]
-    scans = {}
-    for found in sorted(trees, key=lambda found: len(found.operands)):  # one result may need only some operands
-        sources = [source for operand in found.operands for source in _sources(operand)]
-        for value in found.prefixes:
-            if value.shape == found.operands[0].shape and all(s.node.serial < value.node.serial for s in sources):
-                scans[value] = found
-    return scans
+    return sorted(trees, key=lambda found: len(found.operands))  # one result may need only some operands
+
+
+def _possible(replacements: _Replacements) -> _Replacements:
+    """Those whose operands are all there in time."""
+
+    def is_possible(value: Value, operands: Sequence[Sequence[Value]]) -> bool:
+        sources = (source for operand in chain(*operands) for source in _sources(operand))
+        return value.shape == operands[0][0].shape and all(each.node.serial < value.node.serial for each in sources)
+
+    return {value: each for value, each in replacements.items() if is_possible(value, each.operands)}
+
+
+def _as_scan(found: _Found) -> _Replacements:
+    def prefix(index: int, operands: Sequence[Value]) -> Value:
+        return make(found.op, *operands)[index]
+
+    numbered = enumerate(found.prefixes)
+    return _possible({value: _Replacement(partial(prefix, index), [found.operands]) for index, value in numbered})
+
+
+def _with_gradients(found: _Found, recurrence: Recurrence, sums: Sequence[Value], lanes: Lanes) -> _Replacements:
+    gradients = list(recurrence.gradients(sums, lanes))
+    prefixes = [Gradient(value, (), (), index) for index, value in enumerate(found.prefixes) if gradients]
+    return _possible(
+        {
+            value: _Replacement(partial(recurrence.built, index=index), [found.operands, cotangents, added])
+            for value, cotangents, added, index in prefixes + gradients
+        }
+    )
+
+
+def _outlives(start: Value, replaced: Container[Value], graph: Graph) -> bool:
+    """Whether `start` is still needed once those values are replaced."""
+    seen, pending = {start}, [start]
+    for value in pending:
+        for user in graph.users[value]:
+            if not user or user.op.is_effectful:
+                return True
+            pending += (new := [each for each in user.results if each not in seen and each not in replaced])
+            seen.update(new)
+    return False
 
 
 def _sources(operand: Value) -> Sequence[Value]:

@@ -26,7 +26,7 @@ from jax import lax
 from scipy.optimize import least_squares
 
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.compiler.pipeline import compilation_of
 from braze.compiler.targets import resolve_target
 from braze.cost.machine import Machine

@@ -7,7 +7,7 @@ from graphs import assert_identical, census
 from jax import lax
 
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.runtime.target import H100
 
 INTEGERS = np.random.default_rng(0).integers(-(2**31), 2**31, (700, 3), np.int32)

@@ -12,7 +12,7 @@ from compiled_functions import compiled, imported, run, shaped
 from graphs import only
 
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.compiler.targets import resolve_target
 from braze.cost.tuning import Tuning
 from braze.devices import open_device

@@ -11,7 +11,7 @@ from graphs import assert_identical, numbers
 from jax import lax
 
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.ir import ops
 from braze.passes import simplify
 from braze.runtime.executable.thunks import sequences

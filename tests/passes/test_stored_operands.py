@@ -8,7 +8,7 @@ from compiled_functions import compiled, imported, normal, run, shaped
 from graphs import checked, counted_loop, numbers, traced
 
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn

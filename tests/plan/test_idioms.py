@@ -15,7 +15,8 @@ from braze.cost.tuning import Tuning
 from braze.devices import open_device
 from braze.ir import ops
 from braze.ir.graph import Module
-from braze.passes import lighten_loops, simplify
+from braze.passes import simplify
+from braze.passes.counted_loops import lighten_loops
 from braze.passes.memory_budget import MemoryBudget
 from braze.plan.kernels import tree
 from braze.plan.kernels.persistent import TeamStep

@@ -12,7 +12,7 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.verify import kernel_faults
 from braze.compiler import Options
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.cost.tuning import Tuning
 from braze.ir.expr import ZERO, const, var
 from braze.ir.types import F32

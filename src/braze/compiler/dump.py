@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from braze.codegen.tile.ir import TileKernel
-from braze.compiler.graph_passes import PASSES, Setting, graphs_after_passes
+from braze.compiler.graph_passes import PASSES
+from braze.compiler.optimiser import Setting, graphs_after_passes
 from braze.compiler.options import Options
 from braze.compiler.pipeline import compilation_of
 from braze.compiler.sources import read_program

@@ -1,15 +1,17 @@
 """The passes that rewrite a program's graph, in order. `braze dump` prints the graph after each, or runs one alone."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
-from braze import passes
-from braze.compiler.options import Options, verifies
-from braze.cost.tuning import Tuning
-from braze.ir import ops
+from braze.compiler.optimiser import (
+    EXPAND,
+    ONLINE_SUMS,
+    PRECISION,
+    SIMPLIFY,
+    VARIANCE,
+    Pass,
+    Setting,
+    graphs_after_passes,
+)
 from braze.ir.custom import Custom
-from braze.ir.graph import Graph, Parameter
-from braze.ir.verify import verify
+from braze.ir.graph import Graph
 from braze.passes.attention.lower import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
@@ -18,6 +20,7 @@ from braze.passes.contractions.odd_widths import widen_products
 from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
+from braze.passes.counted_loops import lighten_loops
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.counted_loops.unroll import unroll_branching_loops
 from braze.passes.expansion.fills import separate_fills
@@ -26,7 +29,6 @@ from braze.passes.linear_algebra.triangular_products import cut_triangular_produ
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.offloading import lower_moves
 from braze.passes.one_hot import index_one_hot_products
-from braze.passes.online_sums import sum_pairs_online
 from braze.passes.products import lower_products
 from braze.passes.quiet_loops import split_quiet_loops
 from braze.passes.rectifiers import mask_by_results
@@ -36,42 +38,8 @@ from braze.passes.scan_trees import recognise_scans
 from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
-from braze.passes.variance import one_pass_variance
 from braze.plan.kernels.scopes import ranked_teams
 from braze.plan.resident_products import generate_resident_products
-from braze.runtime.target import Target
-
-_PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})
-
-
-class Setting(NamedTuple):
-    """All that a pass may know besides its graph."""
-
-    target: Target
-    options: Options
-    budget: MemoryBudget
-    """Rewrites that store more than the program does draw on this."""
-
-    @property
-    def tuning(self) -> Tuning:
-        return self.options.tuning
-
-    @property
-    def rewrites(self) -> bool:
-        return self.options.algorithm_rewrites
-
-    @property
-    def generate(self) -> bool | None:
-        return self.options.generate_products
-
-
-class Pass(NamedTuple):
-    name: str
-    run: Callable[[Graph, Setting], Graph]
-    on_plain_graphs: bool = False
-    """Whether it runs on a graph of only maps and reductions. Eager operations cannot spare the time for every pass."""
-    rounds_differently: bool = False
-    """Whether it is an algorithm rewrite, which users can turn off."""
 
 
 def _run_user_emitters(graph: Graph, setting: Setting) -> Graph:
@@ -83,12 +51,12 @@ def _run_user_emitters(graph: Graph, setting: Setting) -> Graph:
 
 
 def _lighten_loops(graph: Graph, s: Setting) -> Graph:
-    return passes.lighten_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
+    return lighten_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
 
 
 def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
     def finish(trial: Graph) -> Graph:
-        later = [each.run for each in PASSES].index(_generate_resident_products) + 1
+        later = PASSES[[each.run for each in PASSES].index(_generate_resident_products) + 1 :]
         return [*graphs_after_passes(trial, s._replace(budget=MemoryBudget(s.budget.limit)), later)][-1][1]
 
     return generate_resident_products(graph, s.target, s.tuning, finish) if s.generate is None else graph
@@ -105,16 +73,9 @@ PASSES = (
     Pass("scan-trees", lambda g, s: recognise_scans(g, s.budget), rounds_differently=True),
     Pass("linear-algebra", lambda g, s: lower_routines(g, s.target)),
     Pass("convolutions", lambda g, s: lower_convolutions(g, s.target, generate=s.generate)),
-    Pass("simplify", lambda g, s: passes.simplify(g, s.budget), on_plain_graphs=True),
+    SIMPLIFY,
     Pass("updates", lambda g, s: localise_updates(g, s.budget, rewrites=s.rewrites)),
-    Pass(
-        "variance",
-        lambda g, s: one_pass_variance(
-            g, s.budget, has_clusters=s.target.cluster_blocks > 1, widens=not s.target.is_gpu
-        ),
-        on_plain_graphs=True,
-        rounds_differently=True,
-    ),
+    VARIANCE,
     Pass("rectifiers", lambda g, s: mask_by_results(g)),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", _lighten_loops),
@@ -134,29 +95,11 @@ PASSES = (
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),
     Pass("sorted-scatters", lambda g, s: sort_scatters(g, s.target, s.tuning)),
     Pass("rows", lambda g, s: lower_rows(g, s.target, s.tuning)),
-    Pass("expand", lambda g, s: passes.expand(g), on_plain_graphs=True),
-    Pass("online-sums", lambda g, s: sum_pairs_online(g, s.budget), on_plain_graphs=True, rounds_differently=True),
-    Pass("precision", lambda g, s: passes.precision(g), on_plain_graphs=True),
+    EXPAND,
+    ONLINE_SUMS,
+    PRECISION,
     Pass("stored-operands", lambda g, s: hoist_stored_operands(g, s.budget)),
     Pass("quiet-loops", _split_quiet_loops),
     Pass("offloading", lambda g, s: lower_moves(g)),
     Pass("fills", lambda g, s: separate_fills(g)),
 )
-
-
-def graphs_after_passes(graph: Graph, setting: Setting, first: int = 0) -> Iterator[tuple[str, Graph]]:
-    """Runs the passes that apply, from number `first` on, and yields the name and the result of each."""
-    is_plain, checks = _PLAIN_OPS.issuperset([type(node.op) for node in graph.nodes]), verifies()
-    for each in PASSES[first:]:
-        if (each.on_plain_graphs or not is_plain) and (setting.rewrites or not each.rounds_differently):
-            before, graph = graph, each.run(graph, setting)
-            if checks and graph is not before:
-                verify(graph)
-            yield each.name, graph
-
-
-def optimise(graph: Graph, target: Target, options: Options, budget: MemoryBudget | None = None) -> Graph:
-    """The graph after all passes. Without a `budget`, rewrites may store as much as they like."""
-    for _, result in graphs_after_passes(graph, Setting(target, options, budget or MemoryBudget())):
-        graph = result
-    return graph

@@ -9,7 +9,7 @@ from braze.codegen.scopes import leaf_scopes
 from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
 from braze.codegen.tile.verify import kernel_faults
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.compiler.options import Options, verifies
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.compiler.spills import Spills, spills_much

@@ -3,7 +3,7 @@
 from braze.codegen.assembly import KernelCache, assemble_kernels
 from braze.codegen.generic.kernel import launch_of
 from braze.codegen.generic.recipe import is_small, separate
-from braze.compiler.graph_passes import optimise
+from braze.compiler.optimiser import optimise
 from braze.compiler.options import Options
 from braze.ir.flops import count_arithmetic
 from braze.ir.graph import Module

@@ -25,6 +25,7 @@ from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, un
 from braze.plan.memory.order import order_steps
 from braze.plan.schedules.gpu import GpuScheduler
 from braze.plan.schedules.host import HostScheduler
+from braze.plan.schedules.schedule import Schedule
 from braze.plan.schedules.scheduler import Scheduler
 from braze.plan.schedules.team import TeamScheduler
 from braze.plan.steps import CallStep, KernelStep, Plan, Step, inputs
@@ -124,12 +125,14 @@ def _merged(steps: list[Step], scheduler: Scheduler) -> list[Step]:
 
 def _scheduled(steps: list[Step], scheduler: Scheduler) -> list[Step]:
     """The stages that finish split reductions get a round of merging of their own."""
+    chosen: dict[Step, tuple[Region, Schedule]] = {}
     while True:
         unsplit, finishers = [], []
         for step in steps:
             if isinstance(step, KernelStep) and not step.schedule:
-                coalesced = step.region.coalesced()
-                schedule = scheduler.schedules[coalesced]
+                if step not in chosen:
+                    chosen[step] = (coalesced := step.region.coalesced()), scheduler.schedules[coalesced]
+                coalesced, schedule = chosen[step]
                 region, more = split_off_partials(coalesced, schedule)
                 if more:
                     step.region, step.schedule = region, schedule

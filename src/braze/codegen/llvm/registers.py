@@ -32,7 +32,10 @@ def _settings(dims: tuple[Var, ...]) -> list[Point]:
 
 
 def vector_of(dims: Iterable[Var]) -> Var | None:
-    return next(filter(ir.is_vector, dims), None)
+    for dim in dims:
+        if dim.name[0] == ir.VECTOR:
+            return dim
+    return None
 
 
 def each_element_of(point: Point, element: Var | None) -> list[Point]:

@@ -13,6 +13,7 @@ _SIBLINGS = 4  # how many earlier readers of a value each reader is paired with
 _NEGLIGIBLE = 1 << 16  # bytes; below it launches count, and chains merge best in the program's order
 _NEAR = 24  # stages further apart in the program stay apart, or one's results would be held for long
 _MOST_SEARCHED = 16  # steps, for those that lie between a pair
+_APART = "another step must run between them"
 
 
 def _candidates(kernels: list[KernelStep]) -> list[tuple[tuple[KernelStep, KernelStep], int]]:
@@ -91,14 +92,13 @@ def merge_regions(steps: list[Step], scheduler: Scheduler) -> list[Step]:
         merges = len(merged_into)
         for pair, saved in candidates:
             first, second = map(current, pair)
-            if first is second or (first, second) in refused:
+            if first is second or first.refusals.get(second, _APART) is not _APART:  # which holds for good
                 continue
             if not dependencies.can_merge(first, second):
-                first.refusals[second] = "another step must run between them"
+                first.refusals[second] = _APART
                 if saved >= scheduler.tuning.least_spanned_bytes:
                     merge_span(first, second)
             elif isinstance(outcome := _joined(first.region, second.region, scheduler), str):
-                refused.add((first, second))
                 first.refusals[second] = outcome
             else:
                 merge((first, second), outcome)

@@ -1,6 +1,5 @@
 """The measures of a region on a GPU that all its rules use."""
 
-from dataclasses import replace
 from functools import cached_property
 
 from braze.cost.tuning import Tuning
@@ -14,7 +13,9 @@ from braze.runtime.target import Target
 
 
 def shared_out(split: Split, blocks: int) -> Split:
-    return replace(split, loop=ceil_div(split.tiles, max(blocks, 1)))
+    return Split(
+        split.axes, ceil_div(split.tiles, max(blocks, 1)), split.unroll, split.threads, split.width, split.peel
+    )
 
 
 class Measures:

@@ -101,7 +101,8 @@ class Reductions(Spread):
         room = 2 * self.target.cores if self.splits else 0
 
         def finish(schedule: Schedule) -> Schedule:
-            return replace(schedule, inner=shared_out(schedule.inner, room // schedule.outer_blocks))
+            inner = shared_out(schedule.inner, room // schedule.outer_blocks)
+            return Schedule(schedule.outer, inner, schedule.inner_is_minor)
 
         estimator = Estimator(self.region, self.target.cores, lambda access: False)
         return best_blocked(estimator, self.tuning.code_budget, 512, finish)
@@ -173,8 +174,9 @@ class Reductions(Spread):
     def _streamed(self, split: Split) -> Split:
         """Keep several loads in flight on each iteration of a loop."""
         most = min(self.most_elements // split.width, max(4, 8 // split.width))
-        split = replace(split, unroll=max(1, min(most, split.extent // (split.threads * split.width))))
-        return replace(split, loop=split.tiles)
+        unroll = max(1, min(most, split.extent // (split.threads * split.width)))
+        loop = ceil_div(split.extent, unroll * split.threads * split.width)
+        return Split(split.axes, loop, unroll, split.threads, split.width, split.peel)
 
     def _row_candidates(self, whole: Split) -> list[Split]:
         candidates = []
@@ -182,8 +184,8 @@ class Reductions(Spread):
         for split in (whole, *narrower):
             for threads in powers_of_two(self.target.max_group_items):
                 if (WARP if split.peel else 1) <= threads < 2 * split.extent // split.width:
-                    spread = replace(split, threads=threads)
-                    candidates.append(replace(spread, unroll=spread.tiles))
+                    unroll = ceil_div(split.extent, threads * split.width)
+                    candidates.append(spread := Split(split.axes, 1, unroll, threads, split.width, split.peel))
                     candidates += [] if self.region.column_reductions else [self._streamed(spread)]
         return candidates
 

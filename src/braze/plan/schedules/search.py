@@ -207,18 +207,21 @@ def best_blocked(
     along_inner = cache(lambda threads, most_registers: list(inner_splits(inner, [threads], most_registers)))
 
     @cache
+    def estimate(outer: tuple[Split, ...], along: Split, inner_is_minor: bool) -> tuple[float, Schedule]:
+        schedule = finish(Schedule(outer, along, inner_is_minor))
+        return estimator.cycles(schedule), schedule
+
+    @cache
     def outcome(threads: int, most_inner: int, inner_is_minor: bool, *splits: Split) -> tuple[float, Schedule]:
         kept, across = math.prod(split.registers for split in splits), math.prod(split.threads for split in splits)
         count = min(max(threads // across, 1), most_inner)
         room = min(threads // (across * count), ceil_power_of_two(rest.extent))
         filler = Split(rest.axes, threads=max(1, room, min(WARP, most_threads) // (across * count)))
         alongs = along_inner(count, max(1, min(32, elements // kept)))
-        schedules = [finish(Schedule((filler, *splits), along, inner_is_minor)) for along in alongs]
         held = sum(math.prod(s.registers for s in splits if not axes.isdisjoint(s.axes)) for axes in invariants)
         excess = max(kept / min(_MOST_TOTALS, max(elements, 4)), across / most_threads, held / most_held, 1)
-        scored = [
-            (estimator.cycles(schedule) * (1 if excess == 1 else 1e6 * excess), schedule) for schedule in schedules
-        ]
+        estimates = (estimate((filler, *splits), along, inner_is_minor) for along in alongs)
+        scored = [(cycles * (1 if excess == 1 else 1e6 * excess), schedule) for cycles, schedule in estimates]
         return min(scored, key=lambda pair: pair[0])
 
     totals = [total for total in (256, 32, 64, 128, 512, 1024) if total <= most_threads] or [most_threads]

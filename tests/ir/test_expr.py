@@ -42,6 +42,20 @@ def test_simplified_expressions_keep_their_values_and_ranges(seed):
         assert expr.low <= wanted.min() and wanted.max() <= expr.high, expr
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_substituting_variables_for_variables_keeps_values(seed):
+    """They may be exchanged, or become one, which no mere renaming could simplify."""
+    rng, variables = random.Random(seed), [Var(name, 12) for name in "abc"]
+    points = dict(zip(variables, np.indices([12] * 3)))
+    for _ in range(200):
+        expr, _ = random_expression(rng, [(v.expr, p) for v, p in points.items()], rng.randrange(1, 6))
+        names = {variable: rng.choice(variables) for variable in rng.sample(variables, rng.randrange(1, 4))}
+        changed = expr.substitute({old: new.expr for old, new in names.items()})
+        wanted = expr.evaluate(points | {old: points[new] for old, new in names.items()})
+        assert np.all(changed.evaluate(points) == wanted), (expr, names)
+        assert len({atom for atom, _ in changed.terms}) == len(changed.terms)
+
+
 @pytest.mark.parametrize("shape", [(6, 4, 5), (2, 3, 4, 5), (120,), (1, 120, 1), (15, 8)])
 @pytest.mark.parametrize("position", [var("i", 120), var("i", 30) * 4 + var("j", 4), var("i", 5) * 24 + var("j", 24)])
 def test_a_reshape_and_its_inverse_cancel(shape, position):

@@ -35,6 +35,9 @@ class Atom(_Keyed):
     def rebuilt(self, *operands: Expr) -> Expr:
         return self.expr
 
+    def renamed(self, names: Mapping[Any, Atom]) -> Atom:
+        raise NotImplementedError
+
     @property
     def expr(self) -> Expr:
         try:
@@ -64,6 +67,9 @@ class _Division(Atom):
         self.key, self.low, self.high = f"(({operand.key}) {self.symbol} {divisor})", low, high
         self.operands = (operand,)
 
+    def renamed(self, names: Mapping[Any, Atom]) -> Atom:
+        return type(self)(self.operand.renamed(names), self.divisor, self.low, self.high)
+
 
 class Quotient(_Division):
     __slots__ = ()
@@ -92,6 +98,9 @@ class Minimum(Atom):
     def rebuilt(self, *operands: Expr) -> Expr:
         return minimum(*operands)
 
+    def renamed(self, names: Mapping[Any, Atom]) -> Atom:
+        return Minimum(self.left.renamed(names), self.right.renamed(names))
+
 
 class Lookup(Atom):
     """An index that depends on data: the element of `source` at `position`, clamped into `extent`."""
@@ -105,6 +114,9 @@ class Lookup(Atom):
 
     def rebuilt(self, *operands: Expr) -> Expr:
         return Lookup(self.source, operands[0], self.extent).expr
+
+    def renamed(self, names: Mapping[Any, Atom]) -> Atom:
+        return Lookup(self.source, self.position.renamed(names), self.extent)
 
 
 class Expr(_Keyed):
@@ -190,9 +202,9 @@ class Expr(_Keyed):
             return self
         return _substituted(self, tuple(map(values.get, self.variables)))
 
-    def renamed(self, names: Mapping[Any, Var]) -> Expr:
-        """`substitute`, for an affine expression, and variables of the same extents whose keys sort the same way."""
-        return Expr(tuple([(names[atom], factor) for atom, factor in self.terms]), self.constant)
+    def renamed(self, names: Mapping[Any, Atom]) -> Expr:
+        """`substitute` without its algebra: `names` gives every variable another of the same extent, each its own."""
+        return _ordered([(names.get(atom) or atom.renamed(names), k) for atom, k in self.terms], self.constant)
 
     def at(self, numbers: Mapping[Var, int]) -> Expr:
         """`substitute`, for numbers."""
@@ -291,6 +303,9 @@ def coordinate_of(position: Expr, shape: Sequence[int], start: int, stop: int) -
 @memoised
 def _substituted(expr: Expr, news: tuple[Expr | None, ...]) -> Expr:
     """`news` is in the order of `expr.variables`."""
+    names: dict[Var, Any] = {old: _only_atom(new) if new else old for old, new in zip(expr.variables, news)}
+    if len({new for old, new in names.items() if type(new) is Var and new.high == old.high}) == len(names):
+        return expr.renamed(names)
     values: dict[Any, Expr] = {old: new for old, new in zip(expr.variables, news) if new}
 
     def replaced(atom: Atom) -> Expr:

@@ -14,9 +14,6 @@ from braze.ir.expr import ZERO, Expr, Var, coordinate_of, linearise
 from braze.ir.interning import Record, memoised
 from braze.ir.types import Shape
 
-_MOST_RENAMED = 10
-"""Past this, the names of axes no longer sort as their numbers do."""
-
 
 @memoised
 def axis_variables(shape: Shape) -> tuple[Var, ...]:
@@ -90,12 +87,9 @@ class IndexMap(Record):
 @memoised
 def _at_any_names(index_map: IndexMap, point: Expr) -> Expr:
     """Equal layers ask about points that differ only in the names of their variables, and so share the algebra."""
-    if point.is_affine and len(point.terms) <= _MOST_RENAMED:
-        own = sorted(point.variables, key=attrgetter("key"))
-        standard = axis_variables(tuple([variable.extent for variable in own]))
-        if (position := _at(index_map, point.renamed(dict(zip(own, standard))), ())).is_affine:
-            return position.renamed(dict(zip(standard, own)))
-    return _at(index_map, point, ())
+    own = sorted(point.variables, key=attrgetter("key"))
+    standard = axis_variables(tuple([variable.extent for variable in own]))
+    return _at(index_map, point.renamed(dict(zip(own, standard))), ()).renamed(dict(zip(standard, own)))
 
 
 @memoised

@@ -1,7 +1,7 @@
 """Merges regions greedily, those that save the most memory traffic first."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from braze.ir.graph import Value
 from braze.plan.fusion.region import Region, join
@@ -11,6 +11,7 @@ from braze.plan.steps import KernelStep, Step, dependencies_of, without_junction
 
 _SIBLINGS = 4  # how many earlier readers of a value each reader is paired with
 _NEGLIGIBLE = 1 << 16  # bytes; below it launches count, and chains merge best in the program's order
+_HUGE = 1 << 26  # bytes; a launch is nothing beside the time that they take
 _NEAR = 24  # stages further apart in the program stay apart, or one's results would be held for long
 _MOST_SEARCHED = 16  # steps, for those that lie between a pair
 _APART = "another step must run between them"
@@ -40,7 +41,15 @@ def _candidates(kernels: list[KernelStep]) -> list[tuple[tuple[KernelStep, Kerne
             if key in pieces:
                 saved.setdefault((pieces[key], step), 0)
             pieces[key] = step
-    return sorted(saved.items(), key=lambda candidate: -max(candidate[1], _NEGLIGIBLE))
+    worthwhile = ((pair, size) for pair, size in saved.items() if not _only_costs_memory(pair, size, producers))
+    return sorted(worthwhile, key=lambda candidate: -max(candidate[1], _NEGLIGIBLE))
+
+
+def _only_costs_memory(pair: tuple[KernelStep, KernelStep], saved: int, producers: Mapping[Value, KernelStep]) -> bool:
+    """Whether they have huge results of their own, which would then be held at once, and share next to nothing."""
+    smaller = min(sum(value.type.nbytes for value in step.writes) for step in pair)
+    is_huge = smaller >= max(_HUGE, 64 * saved)
+    return is_huge and saved > 0 and not any(producers.get(value) is pair[0] for value in pair[1].reads)
 
 
 def _joined(first: Region, second: Region, scheduler: Scheduler) -> Region | str:

@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, error, in_float64, normal, run, shaped
+from compiled_functions import compiled, error, imported, in_float64, normal, run, shaped
 
+from braze.compiler import Options
+from braze.compiler.pipeline import optimise
 from braze.cost.tuning import Tuning
+from braze.ir import ops
 from braze.ir.types import BF16, F16, F32
+from braze.passes.contractions.ops import Sweep
 from braze.runtime.executable.thunks import KernelThunk, leaves
 from braze.runtime.target import H100
 
@@ -113,6 +117,37 @@ def test_hidden_tiles_are_skipped_only_if_they_add_nothing(tensor_cores, change)
     attend = attention(lambda s: jax.nn.softmax(jnp.where(jnp.tri(384, k=shift, dtype=bool), s, -1e4)))
     (got,), (wanted,) = swept(tensor_cores, attend, [q, k, v], 1), in_float64(attend, [q, k, v])
     np.testing.assert_allclose(got.astype(np.float64), wanted, atol=0.03)
+
+
+def decode(keys, values, new, start):
+    def step(carry, token):
+        *caches, at = carry
+        k, v = (cache.at[jnp.arange(len(at)), at].set(token[:, 0, :2]) for cache in caches)
+        mask = (jnp.arange(k.shape[1]) <= at[:, None])[:, None, None]
+        return (k, v, at + 1), jax.nn.dot_product_attention(token, k, v, mask=mask)
+
+    return jax.lax.scan(step, (keys, values, start), new)[1]
+
+
+@pytest.mark.parametrize("change", ["none", "a NaN in the cache", "an infinity in a new row"])
+def test_decoding_in_a_loop_skips_only_what_adds_nothing(gpu, change):
+    keys, values = (normal(2, 1024, 2, 16, dtype=BF16, mean=mean) for mean in (0.0, 1.0))
+    arguments = keys, values, normal(3, 2, 1, 4, 16, dtype=BF16), np.array([126, 700], np.int32)
+    if change == "a NaN in the cache":
+        values[0, -1, 0, 3] = np.nan
+    elif change == "an infinity in a new row":
+        arguments[2][1, 1, 0, 0, 5] = np.inf
+    (got,), (wanted,) = swept(gpu, decode, arguments, 1), in_float64(decode, arguments)
+    np.testing.assert_allclose(got.astype(np.float64), wanted, atol=0.03)
+
+
+def test_a_decoding_loop_reads_its_cache_only_in_bounded_sweeps():
+    cache = shaped(32, 4096, 2, 128, dtype=BF16)
+    arguments = cache, cache, shaped(64, 32, 1, 4, 128, dtype=BF16), shaped(32, dtype=np.int32)
+    graph = optimise(imported(decode, arguments), H100, Options())
+    (body,) = (node.op.body for node in graph.nodes if isinstance(node.op, ops.While))
+    assert [node.op.bounded for node in body.nodes if isinstance(node.op, Sweep)] == [True]
+    assert all(node.operands[0].type.size < 1 << 20 for node in body.nodes if isinstance(node.op, ops.Reduce))
 
 
 def test_a_row_that_is_hidden_by_infinities_is_nan(gpu):

@@ -16,6 +16,7 @@ from braze.passes.attention.lower import lower_attention
 from braze.passes.checks import join_checks
 from braze.passes.collectives import lower_collectives
 from braze.passes.contractions.direct import tile_products
+from braze.passes.contractions.magnitudes import carry_bounds
 from braze.passes.contractions.odd_widths import widen_products
 from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
@@ -89,6 +90,7 @@ PASSES = (
     Pass(
         "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
     ),
+    Pass("carried-bounds", lambda g, s: carry_bounds(g)),
     Pass("odd-widths", lambda g, s: widen_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("tiled-products", lambda g, s: tile_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),

@@ -1,6 +1,7 @@
 """Builds the sweep for a group of ends, its bounds, and from its results those of the ends."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from braze.cost.tensor_cores import GRANULE
@@ -10,7 +11,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, inline, make, trace
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
-from braze.ir.types import BF16
+from braze.ir.types import BF16, I32
 from braze.passes.contractions.extremes import first_extreme
 from braze.passes.contractions.families import End
 from braze.passes.contractions.functions import part_of, variation
@@ -106,18 +107,22 @@ def _bounds(
     family, frame, count = group.family, group.frame, len(group.family.transients)
     read = {index: family.sides[kept[index] - count] for index in parameters_read([mask.condition.node], set())}
     small = frame.only(frozenset().union(*(position.variables for _, position in read.values())))
+    small = replace(small, parts=1)
     condition = _tensor_of(mask.condition, function, lambda at: small.side(new[read[at][0]], read[at][1]), small.shape)
     has_peak = any(end.function is Fn.MAX for end in group.ends)
     is_open = condition if mask.open_if else build.apply(Fn.NOT, condition)
     bounds = open_columns(is_open, empty_rows_are_open=has_peak)
 
-    proof, tests, first = Proof(function, mask, inputs), [], 0
+    proof, tests, first = Proof(function, mask, inputs, {new[each] for each in family.caches if each in new}), [], 0
     for end in group.ends:
         term, first = function.results[first], first + len(end.results) + group.is_split(end)
         tests += proof.is_never_greatest(term) if end.function is Fn.MAX else proof.adds_nothing(term, rights.get(end))
     holds = reduce(lambda a, b: build.apply(Fn.AND, a, b), dict.fromkeys(tests))
     member, granule = axes(shape := (frame.shape[0], ceil_div(frame.shape[1], GRANULE)))
     spread = [movement.view(bound, shape, [small.member_of(frame, member), granule]) for bound in bounds]
+    if frame.parts > 1:
+        start = build.iota(shape, member // (frame.shape[0] // frame.parts) * frame.shape[2], I32)
+        spread = [build.apply(Fn.SUB, bound, start) for bound in spread]
     return [*spread[:2], *(build.select(holds, bound, whole) for bound, whole in zip(spread[2:], (0, frame.shape[2])))]
 
 

@@ -5,7 +5,7 @@ follow them, up to its *ends*. In attention and its gradient, the transients are
 family's axes are taken apart into *digits*, until the position of an element in each of its values is affine in those.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,6 +86,8 @@ class Family:
     ends: list[End]
     members: set[Node]
     """The transients, and what follows them before the ends."""
+    caches: Collection[Value]
+    """The arrays whose size of elements is known without reading them."""
 
 
 class _Refused(Exception):
@@ -153,7 +155,7 @@ class _Search:
         if is_whole and self._is_transient(value.node):
             self._follow(value, position)
 
-    def family(self) -> Family | None:
+    def family(self, caches: Collection[Value]) -> Family | None:
         products = [value for value in self.positions if isinstance(value.op, ops.Dot)]
         placed = [*products, *self.ends.values()]
         coordinates = {value: delinearise(self.positions[value], value.shape) for value in placed}
@@ -190,6 +192,7 @@ class _Search:
             precision(function),
             ends,
             {value.node for value in self.positions},
+            caches,
         )
 
     def _is_valid_end(self, node: Node) -> bool:
@@ -218,9 +221,11 @@ def is_shallow(node: Node, target: Target) -> bool:
     )
 
 
-def find_family(product: Node, graph: Graph, target: Target, taken: Container[Node]) -> Family | None:
+def find_family(
+    product: Node, graph: Graph, target: Target, taken: Container[Node], caches: Collection[Value]
+) -> Family | None:
     """`taken` are the products that other families have."""
     try:
-        return _Search(product, graph, target, taken).family()
+        return _Search(product, graph, target, taken).family(caches)
     except _Refused:
         return None

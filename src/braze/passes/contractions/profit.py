@@ -12,10 +12,11 @@ from braze.passes.contractions.direct import direct_clocks
 from braze.passes.contractions.families import End, Family
 from braze.passes.contractions.frames import Frame, frame_for
 from braze.passes.contractions.functions import Varies, part_of, side_variation, variation, with_function
+from braze.passes.contractions.magnitudes import elements
 from braze.passes.contractions.skipping import find_mask
 from braze.passes.contractions.softmax import Softmax, find_softmax, quickened
 from braze.passes.library_products import dimensions
-from braze.passes.patterns import parameters_read
+from braze.passes.patterns import parameters_read, without_reshape
 from braze.runtime.target import Target
 
 _SHORTEST_PART = 2 * GRANULE
@@ -96,16 +97,20 @@ def _settled(frame: Frame, family: Family, ends: Sequence[End], target: Target, 
             if end.is_product or not has_product
         )
 
-    has_product, (batch, rows, columns) = any(end.is_product for end in ends), frame.shape
-    most = min(columns // _SHORTEST_PART, 4 * target.cores // (batch * ceil_div(rows, GRANULE)))
-    counts = [parts for parts in range(2, most + 1) if columns % (8 * parts) == 0]
-    best = min((replace(frame, parts=parts) for parts in (1, *counts[:: -max(len(counts) // 4, 1)])), key=clocks)
-    single = frame.with_single_digits()
-    mask = find_mask(family.function, variation(family.function, sides_in(family, single)))
-    if not mask or min(single.shape[1:]) < _SHORTEST_PART:
+    def in_best_parts(whole: Frame) -> Frame:
+        batch, rows, columns = whole.shape
+        most = min(columns // _SHORTEST_PART, 4 * target.cores // (batch * ceil_div(rows, GRANULE)))
+        counts = [parts for parts in range(2, most + 1) if columns % (8 * parts) == 0]
+        return min((replace(whole, parts=parts) for parts in (1, *counts[:: -max(len(counts) // 4, 1)])), key=clocks)
+
+    has_product, single = any(end.is_product for end in ends), frame.with_single_digits()
+    best, mask = in_best_parts(frame), find_mask(family.function, variation(family.function, sides_in(family, single)))
+    if not mask or single.shape[2] < _SHORTEST_PART:
         return best, False
-    operands = sum(operand.type.nbytes for each in family.transients for operand in each.node.operands)
-    bounded = (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * operands, target) + pass_clocks(0, target)
+    single = in_best_parts(single)
+    operands = (operand for each in family.transients for operand in each.node.operands)
+    unknown = sum(each.type.nbytes for each in operands if without_reshape(elements(each)) not in family.caches)
+    bounded = (1 - _SKIPPED_SHARE) * clocks(single) + pass_clocks(1.5 * unknown, target) + pass_clocks(0, target)
     return (single, True) if forced or bounded < clocks(best) else (best, False)
 
 

@@ -6,8 +6,8 @@ takes them through the function by interval arithmetic. If that proves nothing, 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Container, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,10 @@ from braze.cost.tensor_cores import GRANULE
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, make, trace
-from braze.ir.indexing import axes, identity_position
+from braze.ir.indexing import axes
 from braze.ir.types import BOOL, F32, I32, TensorType, is_float
-from braze.passes.contractions.boxes import source_of
 from braze.passes.contractions.functions import Varies, part_of
+from braze.passes.contractions.magnitudes import elements, magnitude, over_all
 from braze.passes.contractions.ops import Pivot
 from braze.passes.patterns import function_of, number
 
@@ -136,26 +136,15 @@ _RULES: dict[Fn, Callable[..., Interval]] = {
 }
 
 
-def _elements(tensor: Value) -> Value:
-    """A tensor that holds all of its elements, and not many more, with as few repeats as are easy to avoid."""
-    base = source_of(tensor, identity_position(tensor.shape))[0].value
-    return base if base.type.size <= 4 * tensor.type.size else tensor
-
-
-def _over_all(fn: Fn, tensor: Value) -> Value:
-    return build.reduce(fn, build.convert(tensor, F32), range(len(tensor.shape)))
-
-
-def _magnitude(tensor: Value) -> Value:
-    return _over_all(Fn.MAX, build.apply(Fn.ABS, build.convert(_elements(tensor), F32)))
-
-
 class Proof:
     """Builds the test that a sweep may leave out the elements that its mask closes."""
 
-    def __init__(self, function: Graph, mask: Mask, inputs: Sequence[tuple[Value, Value] | Value]) -> None:
+    def __init__(
+        self, function: Graph, mask: Mask, inputs: Sequence[tuple[Value, Value] | Value], caches: Container[Value]
+    ) -> None:
         """`inputs` are the operands of each transient, and then the sides."""
         self.mask, self._inputs = mask, dict(zip(function.parameters, inputs, strict=True))
+        self._magnitude = partial(magnitude, caches=caches)
         self._known: dict[tuple[Value, bool], Interval] = {}
 
     def interval(self, value: Value, is_open: bool) -> Interval:
@@ -171,9 +160,9 @@ class Proof:
         if (fill := number(value)) is not None:
             return _exactly(fill)
         if isinstance(given := self._inputs.get(value), Value):
-            return Interval(*(_over_all(fn, _elements(given)) for fn in (Fn.MIN, Fn.MAX)))
+            return Interval(*(over_all(fn, elements(given)) for fn in (Fn.MIN, Fn.MAX)))
         if given:  # Twice the bound of the exact product allows for its rounding.
-            most = build.apply(Fn.MUL, build.apply(Fn.MUL, *map(_magnitude, given)), 2 * given[0].shape[2])
+            most = build.apply(Fn.MUL, build.apply(Fn.MUL, *map(self._magnitude, given)), 2 * given[0].shape[2])
             return self._rounded(Interval(build.apply(Fn.NEG, most), most), value)
         if isinstance(value.op, Pivot):  # It ends as the greatest of a row that has an open element.
             return self.interval(operands[0], True)
@@ -193,7 +182,7 @@ class Proof:
     def adds_nothing(self, term: Value, factor: Value | None) -> list[Value]:
         """The tests for a sum of `term`, or of its products with the elements of `factor`."""
         tests = [build.apply(Fn.EQ, end, 0) for end in self.interval(term, False)]
-        return tests + ([build.apply(Fn.LT, _magnitude(factor), np.inf)] if factor else [])
+        return tests + ([build.apply(Fn.LT, self._magnitude(factor), np.inf)] if factor else [])
 
     def is_never_greatest(self, term: Value) -> list[Value]:
         return [build.apply(Fn.LE, self.interval(term, False).high, self.interval(term, True).low)]

@@ -22,12 +22,20 @@ from braze.passes.contractions.building import Swept, build_sweep, results_of
 from braze.passes.contractions.exposure import expose
 from braze.passes.contractions.families import End, Family, find_family, is_shallow
 from braze.passes.contractions.frames import Frame
+from braze.passes.contractions.magnitudes import caches_of
 from braze.passes.contractions.profit import Group, first_groups
+from braze.passes.patterns import is_broadcast
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.target import Target
 
 _SMALLEST, _SMALLEST_IN_LOOP = 1 << 19, 1 << 21
 """Below so many elements, ordinary kernels are as quick, and leave a loop free to become one kernel."""
+
+
+def _size(product: Node) -> int:
+    """The scores of a decoding step are few beside the keys that it reads."""
+    read = (operand.type.size // 8 for operand in product.operands if not is_broadcast(operand))
+    return max([product.results[0].type.size, *read])
 
 
 def _grouped(graph: Graph, openers: Mapping[Node, tuple[End, Group]], target: Target) -> dict[Node, Group]:
@@ -77,7 +85,9 @@ def _in_order(graph: Graph, groups: Mapping[Node, Group]) -> Graph:
     return graph.in_order(list(placed))
 
 
-def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False) -> Graph:
+def sweep_products(
+    graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False, is_body: bool = False
+) -> Graph:
     """`rewrites` allows a softmax to be taken online."""
     if not (
         target.has_asynchronous_copies
@@ -89,12 +99,14 @@ def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bo
     smallest = 0 if tuning.tiled_products else _SMALLEST_IN_LOOP if in_loop else _SMALLEST
 
     def candidates() -> list[Node]:
-        return [node for node in graph.nodes if is_shallow(node, target) and node.results[0].type.size >= smallest]
+        shallow = (node for node in graph.nodes if is_shallow(node, target))
+        return [node for node in shallow if _size(node) >= smallest]
 
     graph = expose(graph, {node.results[0] for node in candidates()}, rewrites=rewrites)
+    caches = caches_of(graph) if is_body else set()
     taken, openers = set[Node](), dict[Node, tuple[End, Group]]()
     for node in candidates():
-        family = None if node in taken else find_family(node, graph, target, taken)
+        family = None if node in taken else find_family(node, graph, target, taken, caches)
         nodes = family.members | {end.node for end in family.ends} if family else set()
         if family and taken.isdisjoint(nodes) and (found := first_groups(family, target, tuning, rewrites)):
             openers |= {end.node: (end, group) for end, group in found.items()}
@@ -117,6 +129,6 @@ def sweep_products(graph: Graph, target: Target, tuning: Tuning, *, rewrites: bo
         return results
 
     def lowered(inner: Graph, looped: bool) -> Graph:
-        return sweep_products(inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped)
+        return sweep_products(inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped, is_body=looped)
 
     return rebuild_with_inner(_in_order(graph, groups) if groups else graph, rule if groups else None, lowered)

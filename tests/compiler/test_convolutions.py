@@ -17,6 +17,7 @@ from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.convolution import lower as convolutions
 from braze.passes.expansion import piecewise
+from braze.passes.library import LibraryOp
 from braze.runtime.executable.kernel import Slice
 from braze.runtime.executable.thunks import LibraryThunk
 from braze.runtime.libraries.contraction import Contraction
@@ -40,6 +41,7 @@ CASES = {
     "transposed": (BF16, (2, 8, 5, 5), (8, 8, 3, 4), [1, 1], [(2, 1), (2, 2)], {"lhs_dilation": [2, 2]}),
     "transposed, apart": (F32, (2, 3, 6), (2, 3, 2), [1], [(1, 1)], {"lhs_dilation": [2]}),
     "transposed, long": (F32, (2, 3, 30), (2, 3, 35), [1], [(3, 4)], {"lhs_dilation": [2]}),
+    "small image": (F32, (2, 4, 3, 2), (6, 2, 9, 8), [1, 2], [(7, 8), (6, 7)], {"feature_group_count": 2}),
     "spaced and strided": (F32, (2, 3, 7), (2, 3, 3), [3], [(1, 1)], {"lhs_dilation": [2], "rhs_dilation": [2]}),
 }
 
@@ -209,6 +211,17 @@ def test_the_filter_gradient_of_a_transposed_convolution_multiplies_no_zeros():
     executable = compiled(jax.grad(loss), [jax.ShapeDtypeStruct(shape, BF16) for shape in shapes], H100)
     (thunk,) = library_thunks(executable.thunks, Conv)
     assert thunk.call.strides == (2, 2)
+
+
+def test_the_second_derivative_of_a_depthwise_convolution_slides_the_small_operand():
+    def loss(x, kernel):
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=NHWC, feature_group_count=48)
+        return (y * y).sum()
+
+    function = jax.grad(lambda x, kernel: (jax.grad(loss, 1)(x, kernel) ** 2).sum())
+    graph = optimise(imported(function, [sample((16, 40, 40, 48)), sample((3, 3, 1, 48))]), H100, Options())
+    assert not any(isinstance(node.op, LibraryOp) for node in graph.nodes)
+    assert max(result.type.size for node in graph.nodes for result in node.results) <= 9 * 16 * 42 * 42 * 48
 
 
 def test_a_buffer_that_is_too_small_is_refused():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_functions import compiled, imported, run, shaped
-from graphs import only
+from graphs import census, only
 
 from braze.compiler import Options
 from braze.compiler.optimiser import optimise
@@ -210,3 +210,36 @@ def test_on_host_a_loop_that_may_run_for_long_can_be_interrupted(trips):
 
     executable = compiled(looped, [shaped(), shaped(dtype=np.int32)], open_device("host").target)
     assert not any("braze_loop" in kernel.entry for kernel in executable.kernels)
+
+
+def test_a_mapped_function_of_elements_needs_no_loop(device):
+    def mapped(xs):
+        return jax.lax.map(lambda x: (x.T * 3 + 1) % 7 // (x.T + 1) + x.T % 5, xs)
+
+    xs = RNG.integers(0, 9, (3, 20, 17), dtype=np.int32)
+    assert "while" not in census(optimise(imported(mapped, [xs]), device.target, Options()))
+    np.testing.assert_array_equal(run(compiled(mapped, [xs], device.target), device, [xs])[0], mapped(xs))
+
+
+@pytest.mark.parametrize("scope", ["graph", "block"])
+@pytest.mark.parametrize("function", [jnp.cumsum, jnp.sort])
+def test_a_scan_or_a_sort_writes_its_stacked_output_itself(gpu, function, scope):
+    def stacked(x):
+        return jax.lax.scan(lambda x, _: (jnp.roll(x, 1) + 1, function(x)), x, length=3)[1]
+
+    x = RNG.integers(0, 9, 700).astype(np.float32)
+    executable = compiled(stacked, [x], gpu.target, tuning=Tuning(loop_scope=scope))
+    assert not any(kernel.entry.startswith("braze_scatter") for kernel in executable.kernels)
+    np.testing.assert_array_equal(run(executable, gpu, [x])[0], stacked(x))
+
+
+@pytest.mark.parametrize("function", [jnp.cumsum, jnp.sort, lambda x: jax.lax.cummax(x, 0, reverse=True)])
+def test_a_scan_or_a_sort_may_write_over_what_it_reads(device, function):
+    def shifted(x):
+        def step(i, x):
+            return jax.lax.dynamic_update_slice(x, function(jax.lax.dynamic_slice(x, [i], [20_000]) % 9), [i + 5000])
+
+        return jax.lax.fori_loop(0, 3, step, x)
+
+    x = RNG.integers(0, 9, 30_000).astype(np.float32)
+    np.testing.assert_array_equal(run(compiled(shifted, [x], device.target), device, [x])[0], shifted(x))

@@ -26,6 +26,8 @@ _SMALL = {True: 1 << 22, False: 1 << 19}
 """Multiplications below which a generated kernel is as good as a library, on a GPU and on `host`."""
 _LARGE = 1 << 24
 """From so many, a generated kernel is worth the longer code of strips."""
+_FEW_MET = 4
+"""An image so many times smaller than its kernel, as in a second derivative, slides over the kernel instead."""
 _MOST_SHARES = 16
 """The most shares for each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
@@ -52,9 +54,10 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
     work = image.shape[0] * kernel.type.size * math.prod(sweep.positions / sweep.spacing for sweep in op.sweeps)
     pays = channel_pairs >= FEW_CHANNEL_PAIRS and work > _SMALL[target.is_gpu]
     wanted = pays if generate is None else not generate
-    if unknown == "filter" and spaced and all(sweep.dilation == 1 for sweep in op.sweeps):
+    meets_few_taps = (unknown == "filter" and spaced) or _FEW_MET * math.prod(space) <= math.prod(taps)
+    if meets_few_taps and all(sweep.dilation == 1 for sweep in op.sweeps):
         exact = not is_float(image.dtype) or all(map(_stays_on_kernel, op.sweeps, space, taps))
-        if exact or wanted:
+        if exact or wanted or work > _LARGE:
             exchanged = _with_operands_exchanged(op, image, kernel, target, generate)
             return exchanged if exact else _without_stray_nans(op, image, kernel, exchanged)
     if not (wanted and is_float(image.dtype)):
@@ -107,7 +110,7 @@ def _without_stray_nans(op: Convolution, image: Value, kernel: Value, exchanged:
 def _with_operands_exchanged(
     op: Convolution, image: Value, kernel: Value, target: Target, generate: bool | None
 ) -> Value:
-    """Slide the image over the kernel instead, so that its spacing is only a dilation."""
+    """Slide the image over the kernel instead, so that its padding takes no work and its spacing is a dilation."""
     space = range(1, len(op.sweeps) + 1)
     sweeps = tuple(Sweep(s.positions, s.stride, s.spacing, (s.positions - 1) * s.stride - s.low) for s in op.sweeps)
     new_image = movement.transpose(kernel, [1, *(axis + 1 for axis in space), 0, len(space) + 2])

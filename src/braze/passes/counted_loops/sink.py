@@ -137,7 +137,8 @@ def _choose(loop: CountedLoop, returned: Set[int], wider: WiderTypes) -> tuple[l
             # Keeping a value that is made from work below would bring that work back into the loop.
             sources = {operand.node for node in nodes for operand in node.operands} & cut.below
             follows = not new and any(map(work, sources - cut.inside))
-            if (follows or _pays(value, nodes, new, index in returned)) and cut.fits(nodes, new):
+            is_mapped = not new and not any(operand in cut.stored for node in nodes for operand in node.operands)
+            if (follows or is_mapped or _pays(value, nodes, new, index in returned)) and cut.fits(nodes, new):
                 cut.move(nodes, new)
                 stacks.add(index)
             else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
-from braze.ir.expr import Expr, Var
+from braze.ir.expr import Atom, Expr, Var
 from braze.ir.graph import Value
 from braze.ir.types import is_float
 from braze.passes.rows.ops import RowOp, ScanTiles
@@ -75,11 +75,15 @@ def _solved(position: Expr, size: int) -> dict[Var, Expr] | None:
     return digits if unit == size else None
 
 
-def _may_scatter(step: RowStep, stage: Stage, tuning: Tuning) -> bool:
-    """Only a scan of integers takes in a scatter. It yields the indices of a compaction, which come in order."""
+def _may_scatter(step: RowStep, stage: Stage, strides: set[tuple[Atom, int]], tuning: Tuning) -> bool:
+    """It may write the results to a window, as of a stacked output. A scan of integers takes in any scatter, since it
+    yields the indices of a compaction, which come in order.
+    """
     op = stage.node.op
     if not isinstance(op, ops.Scatter) or len(stage.outputs) > 1 or storage(stage.bases[0]) in step.made:
         return False
+    if op.unique and {(atom, abs(stride)) for atom, stride in stage.destination.terms if atom.variables} == strides:
+        return True
     counts = isinstance(step.op, ScanTiles) and not any(is_float(result.dtype) for result in step.node.results)
     return counts and not (tuning.deterministic and colliding_axes(stage))
 
@@ -93,7 +97,7 @@ def _as_consumers(step: RowStep, region: Region, tuning: Tuning, scatters: bool)
         return None
     strides = {(axis, abs(stride)) for axis, stride in position.terms}
     for stage in region.stages:
-        if scatters and stage.axes == region.axes and _may_scatter(step, stage, tuning):
+        if scatters and stage.axes == region.axes and _may_scatter(step, stage, strides, tuning):
             continue
         if stage.kind != "map" or {(axis, abs(stride)) for axis, stride in stage.destination.terms} != strides:
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +20,7 @@ from braze.ir.graph import Value
 from braze.ir.sizes import round_up
 from braze.ir.types import TensorType
 from braze.passes.library import LibraryOp
-from braze.plan.kernels.launches import is_generated, launch_of, launches_in, outline_of, slices_of
+from braze.plan.kernels.launches import Launch, is_generated, launch_of, launches_in, outline_of, slices_of
 from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.scopes import is_unbounded
 from braze.plan.memory.buffers import Action, Copy, Joint, Placed
@@ -44,13 +43,35 @@ class _Generated(NamedTuple):
     """The words that the kernel's name is made of."""
 
 
-class ThunkEmitter(KernelTable):
-    """The context of the compiler's own emitters, for one program."""
+class KernelGenerator:
+    """Emits once for equal layers, and for a step that is placed or planned again, as in an unrolled loop."""
 
     def __init__(self, target: Target) -> None:
+        self._target = target
+        self._by_key: dict[Hashable, _Generated] = {}
+        self._unkeyed: dict[Hashable, list[tuple[Launch, _Generated]]] = {}
+        """The first launch with each outline, which needs no key until there is a second."""
+
+    def generated(self, action: Placed | Joint) -> _Generated:
+        launch, outline = launch_of(action), outline_of(action)
+        if outline not in self._unkeyed:
+            self._unkeyed[outline] = [(launch, generated := self._emitted(launch))]
+            return generated
+        while self._unkeyed[outline]:
+            first, generated = self._unkeyed[outline].pop()
+            self._by_key[first.key()] = generated
+        return self._by_key.get(key := launch.key()) or self._by_key.setdefault(key, self._emitted(launch))
+
+    def _emitted(self, launch: Launch) -> _Generated:
+        return _Generated(*emit_kernel(launch, self._target), launch.kernel.blocks, words_for(launch.kernel))
+
+
+class ThunkEmitter(KernelTable):
+    """The context of the compiler's own emitters, for one plan."""
+
+    def __init__(self, target: Target, generator: KernelGenerator | None = None) -> None:
         super().__init__(target)
-        self._generated: dict[Hashable, _Generated] = {}
-        self._outlines: Counter[Hashable] = Counter()
+        self.generator = generator or KernelGenerator(target)
         self.atomic_buffers: dict[int, set[int]] = {}
         """The buffers that each kernel updates with atomics, by the number of the kernel."""
         self.actions: dict[int, Action] = {}
@@ -59,23 +80,10 @@ class ThunkEmitter(KernelTable):
 
     def prepare(self, actions: Sequence[Action]) -> Iterator[tuple[str, TileKernel | LoaderSpec]]:
         """Makes kernels as they are asked for. The largest come first, to be assembled while the rest are made."""
-        launched = list(launches_in(actions))
-        self._outlines.update(map(outline_of, launched))
-        for action in sorted(launched, key=_rough_length, reverse=True):
+        for action in sorted(launches_in(actions), key=_rough_length, reverse=True):
             known = len(self.kernels)
             self._prepared[id(action)] = FusionEmitter(action, self)
             yield from self.kernels[known:]
-
-    def generated(self, action: Placed | Joint) -> _Generated:
-        """Emits once for equal layers, and for a step that is placed again, as in an unrolled loop."""
-        launch = launch_of(action)
-        key = launch.key() if self._outlines[outline_of(action)] > 1 else object()
-        if not (generated := self._generated.get(key)):
-            kernel, scalars = emit_kernel(launch, self.target)
-            generated = self._generated[key] = _Generated(
-                kernel, scalars, launch.kernel.blocks, words_for(launch.kernel)
-            )
-        return generated
 
     def emitter_for(self, action: Action) -> Emitter[ThunkEmitter]:
         if isinstance(action, Copy):
@@ -106,7 +114,7 @@ class FusionEmitter(KernelEmitter[ThunkEmitter]):
         """The step whose roots and operands these are: the first, if several share the launch."""
         are_equal = isinstance(action, Joint) and action.are_equal
         self._copies = [[placed] for placed in action.members] if are_equal else [action.members]
-        self.kernel, self._scalars, self._blocks, words = context.generated(action)
+        self.kernel, self._scalars, self._blocks, words = context.generator.generated(action)
         if len(self._copies) > 1:
             self.kernel = replace(self.kernel, copies=ir.Copies(len(self._copies), self._blocks))
         self._number = context.number(self.kernel, lambda: context.names.unique(suggested_name(self.kernel, words)))

@@ -59,17 +59,16 @@ def compilation_of(module: Module, target: Target, options: Options, cache: Kern
     scheduler = scheduler_for(target, options.tuning)
     with one_program():
         planned = within_memory_rule(lambda cap: _plan(module, optimise(module.graph, target, options, cap), scheduler))
-    first = _generate(module, planned, cache)
+    first = _generate(module, planned, ThunkEmitter(target), cache)
     if not any(map(spills_much, first.executable.kernels)):
         return first
-    spills = Spills(first.assignment, first.emitter, first.executable.kernels, cache)
+    spills = Spills(first.executable, first.emitter, cache)
     if spills.spilling:
         limit = spills.bytes_in(spills.spilling) // 2
         with suppress(RegisterSpillError):
-            retry = SpillScheduler(target, options.tuning, spills.spilling)
-            second = _generate(module, _plan(module, planned.graph, retry), spills, limit)
-            remaining = Spills(second.assignment, second.emitter, second.executable.kernels, None)
-            if remaining.bytes_in(spills.spilling) <= limit:
+            retry = _plan(module, planned.graph, SpillScheduler(scheduler, spills.spilling))
+            second = _generate(module, retry, ThunkEmitter(target, first.emitter.generator), spills, limit)
+            if Spills(second.executable, second.emitter, None).bytes_in(spills.spilling) <= limit:
                 return second
     return first
 
@@ -118,10 +117,9 @@ def _plan(module: Module, graph: Graph, scheduler: Scheduler) -> _Planned:
 
 
 def _generate(
-    module: Module, planned: _Planned, cache: KernelCache | None, spill_limit: int | None = None
+    module: Module, planned: _Planned, emitter: ThunkEmitter, cache: KernelCache | None, spill_limit: int | None = None
 ) -> Compilation:
     target, assignment = planned.shell.target, planned.assignment
-    emitter = ThunkEmitter(target)
     thunks: list[Thunk] = []
 
     def emitted_kernels() -> Iterator[tuple[str, TileKernel | LoaderSpec]]:

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from braze.codegen.assembly import KernelCache
-from braze.codegen.thunks import FusionEmitter, ThunkEmitter
+from braze.codegen.thunks import ThunkEmitter
 from braze.codegen.tile.ir import TileKernel
-from braze.plan.kernels.launches import launches_in
-from braze.plan.memory.buffers import Assignment
+from braze.plan.memory.buffers import Joint, Placed
 from braze.plan.schedules.spills import Identity, identity
 from braze.plan.steps import KernelStep
+from braze.runtime.executable.executable import Executable
 from braze.runtime.executable.kernel import LoaderSpec
+from braze.runtime.executable.thunks import KernelThunk, leaves
 
 _CACHED_BYTES = 512
 """So much for each of 512 threads fits the first-level cache, and can cost less than a smaller plan does."""
@@ -22,17 +23,14 @@ def spills_much(kernel: LoaderSpec) -> bool:
 class Spills:
     """Finds the regions whose kernels spill much. It also caches the compilation's kernels, in front of `cache`."""
 
-    def __init__(
-        self, assignment: Assignment, emitter: ThunkEmitter, loaders: Sequence[LoaderSpec], cache: KernelCache | None
-    ) -> None:
-        made = zip((kernel for _, kernel in emitter.kernels), loaders)
-        self._loaders = {kernel.text: loader for kernel, loader in made if isinstance(kernel, TileKernel)}
-        self._cache = cache
+    def __init__(self, executable: Executable, emitter: ThunkEmitter, cache: KernelCache | None) -> None:
+        texts = {number: each.text for number, (_, each) in enumerate(emitter.kernels) if type(each) is TileKernel}
+        self._loaders, self._cache = {text: executable.kernels[number] for number, text in texts.items()}, cache
         self._kernels: list[tuple[Identity, str]] = []
-        for action in launches_in(assignment.actions):
-            if steps := [placed.step for placed in action.members if isinstance(placed.step, KernelStep)]:
-                text = FusionEmitter(action, emitter).kernel.text
-                self._kernels += [(identity(step.region), text) for step in steps]
+        for thunk in leaves(executable.thunks):
+            if isinstance(thunk, KernelThunk) and isinstance(action := emitter.actions.get(id(thunk)), Placed | Joint):
+                steps = [placed.step for placed in action.members if isinstance(placed.step, KernelStep)]
+                self._kernels += [(identity(step.region), texts[thunk.kernel]) for step in steps]
         self.spilling = {region for region, text in self._kernels if spills_much(self._loaders[text])}
 
     def bytes_in(self, regions: Collection[Identity]) -> int:

@@ -9,7 +9,7 @@ from braze.ir.graph import Value
 from braze.plan.fusion.region import Region
 from braze.plan.schedules.gpu import GpuScheduler
 from braze.plan.schedules.schedule import Schedule
-from braze.runtime.target import Target
+from braze.plan.schedules.scheduler import Scheduler
 
 Identity = frozenset[Value]
 
@@ -28,12 +28,12 @@ def _smaller(tuning: Tuning) -> Tuning:
 class SpillScheduler(GpuScheduler):
     """Every region but the `spilling` ones is planned as before, so that its kernel need not be compiled again."""
 
-    def __init__(self, target: Target, tuning: Tuning, spilling: Collection[Identity]) -> None:
-        super().__init__(target, tuning)
-        self._spilling, self._frugal = spilling, GpuScheduler(target, _smaller(tuning))
+    def __init__(self, first: Scheduler, spilling: Collection[Identity]) -> None:
+        super().__init__(first.target, first.tuning)
+        self._first, self._spilling, self._frugal = first, spilling, GpuScheduler(first.target, _smaller(first.tuning))
 
     def schedule(self, region: Region) -> Schedule:
         if identity(region) not in self._spilling:
-            return super().schedule(region)
+            return self._first.schedules[region]
         schedule = self._frugal.schedule(region)
         return replace(schedule, min_blocks=schedule.min_blocks or 1)  # or `ptxas` may spill to raise the occupancy

@@ -290,7 +290,7 @@ def tfp_item_response_hmc(inputs):
 
 @science(3e-2)
 def brainpy_balanced_network(inputs):
-    """100 ms of the COBA network of 4,000 spiking neurons, with dense synapses. Spiking is chaotic, hence means."""
+    """100 ms of the COBA network of 4,000 neurons, with dense synapses. Past 10 ms, chaos leaves only a mean."""
     import brainpy as bp
     import brainpy.math as bm
 
@@ -315,7 +315,7 @@ def brainpy_balanced_network(inputs):
             return cells(20.0), cells.V.value
 
         spikes, voltages = bm.for_loop(step, jnp.arange(steps))
-        return spikes.mean(), voltages.mean()
+        return spikes[:100].mean(), voltages[:100].mean(1), voltages.mean()
 
     connected = (inputs.uniform(neurons, neurons) < 0.02).astype(F32)
     return simulate, (-55 + inputs.normal(neurons, scale=2), 0.6 * connected[:excitatory], 6.7 * connected[excitatory:])
@@ -340,7 +340,7 @@ def jaxley_parameter_sweep_f64(inputs):
     return jax.vmap(simulate), (np.array([0.12, 0.036]) * (0.7 + 0.6 * inputs.uniform(cells, 2)),)
 
 
-@science(5e-3)
+@science(2e-2)  # With TF32 products, the spline's coefficients cancel to an error of 3e-3.
 def interpax_tricubic(inputs):
     """Cubic interpolation of a field of 128 x 128 x 128 at 2 million scattered points."""
     import interpax

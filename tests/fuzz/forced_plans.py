@@ -38,6 +38,8 @@ CHOICES = {
     "smallest_tiled_domain": [0],
     "smallest_blocked_domain": [0, 1 << 19],
     "reuse_unroll": [1, 4],
+    "smallest_sampled_product": [0, 0, 1 << 22],
+    "smallest_unrolled_map": [0, 1 << 17, 1 << 17],
     "fewest_classes": [2, 2, 128],
     "smallest_one_hot": [0, 0, 1 << 22],
     "smallest_widened_bytes": [0, 1 << 22],

@@ -280,6 +280,40 @@ def one_hot_product(pool):
     _add(pool, 4 * rows, product, pool.operand((batch, rows), I32), table)
 
 
+def sampled_product(pool):
+    rng = pool.rng
+    batch, order, depth = rng.choice([1, 3]), rng.choice([4, 130]), rng.choice([1, 5])
+    sample = rng.choice(
+        [
+            lambda y, i: y[:, -1],
+            lambda y, i: (y.mT + 1)[:, ::3, 1:3],
+            lambda y, i: y[jnp.arange(batch), i[:, 0]],
+            lambda y, i: jnp.take_along_axis(y, abs(i[..., None]) % order, 2),
+            lambda y, i: jnp.trace(y, axis1=1, axis2=2),
+            lambda y, i: jax.vmap(jnp.diag)(2 * y),
+        ]
+    )
+    operands = [pool.operand(shape, F32) for shape in ((batch, order, depth), (batch, depth, order))]
+    _add(pool, 32 * depth * order, lambda a, b, i: [sample(a @ b, i)], *operands, pool.operand((batch, order), I32))
+
+
+def large_windows(pool):
+    rng, dtype = pool.rng, pool.rng.choice([F32, I32])
+    sizes, (fn, identity) = rng.choice([(1, 61), (64, 1), (9, 11)]), rng.choice([(lax.add, 0), (lax.max, -4)])
+    settings = rng.choices([1, 1, 2], 2), [(rng.choice([size, size // 2]), 2 * size) for size in sizes]
+    dilations, shape = [rng.choices([1, 1, 1, 2], 2) for _ in range(2)], rng.choices([3, 40], 2)
+
+    def pooled(x):
+        return [lax.reduce_window(x, np.asarray(identity, dtype), fn, sizes, *settings, *dilations)]
+
+    _add(pool, 4 * math.prod(sizes), pooled, pool.operand(tuple(shape), dtype))
+
+
+def search(pool):
+    table, wanted = pool.operand((pool.rng.choice([1, 9, 70]),), I32), pool.operand((pool.extent(300),), I32)
+    _add(pool, 70, lambda table, wanted: [jnp.searchsorted(jnp.sort(table), wanted)], table, wanted)
+
+
 def mapped_scan(pool):
     """It returns its stacked outputs with the batch in front, and draws on the counter alone for part of each step."""
     rng = pool.rng
@@ -456,6 +490,9 @@ WEIGHTS = {
     compaction: 0.3,
     one_hot_product: 0.3,
     mapped_scan: 0.3,
+    sampled_product: 0.3,
+    large_windows: 0.2,
+    search: 0.2,
 }
 INEXACT_WEIGHTS = {attention: 1, named_attention: 1, long_variance: 0.3, gelu: 0.2}
 """These add only results."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, error, in_float64, normal, run, shaped
+from compiled_functions import compiled, error, in_float64, library_thunks, normal, run, shaped
 from graphs import numbers
 
 from braze.cost.tuning import Tuning
@@ -44,6 +44,23 @@ def test_the_matrix_is_not_stored(spelling):
     executable = compiled(product(spelling, 5000), arguments, SIMULATED_H100)
     assert executable.arena_bytes < 8 << 20
     assert not any("dot" in kernel.entry for kernel in executable.kernels)
+
+
+DIAGONAL = {
+    "left": lambda d, x: jnp.diag(d) @ x[0],
+    "right": lambda d, x: x @ jnp.diag(d),
+    "batch": lambda d, x: jax.vmap(jnp.diag)(d * x[:, 0]) @ x,
+}
+
+
+@pytest.mark.parametrize("name", DIAGONAL)
+def test_a_diagonal_matrix_scales(device, name):
+    d, x = numbers(40), numbers(3, 40, 40)
+    d[3], x[0, 7, 9], x[2, 5, 5] = np.inf, -np.inf, np.nan
+    executable = compiled(DIAGONAL[name], (d, x), device.target, tuning=AT_ANY_SIZE)
+    assert not any("dot" in kernel.entry for kernel in executable.kernels)
+    assert not library_thunks(executable.thunks, object)
+    np.testing.assert_array_equal(run(executable, device, (d, x))[0], DIAGONAL[name](d, x))
 
 
 def test_long_sums_stay_accurate(device):

@@ -2,19 +2,20 @@ import numpy as np
 import pytest
 from graphs import Log, census, checked, counted_loop, numbers, traced
 
+from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.build import apply
 from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.types import I32
 from braze.passes import simplify
-from braze.passes.counted_loops.unroll import unroll_branching_loops
+from braze.passes.counted_loops.unroll import unroll_short_loops
 from braze.passes.memory_budget import MemoryBudget
 from braze.runtime.target import H100
 
 
 def unrolled(graph, limit=np.inf):
-    return unroll_branching_loops(simplify(graph), H100, MemoryBudget(limit))
+    return unroll_short_loops(simplify(graph), H100, Tuning(), MemoryBudget(limit))
 
 
 def stages(count, finish, choose=lambda counter, x: apply(Fn.REM, counter, 4)):

@@ -353,3 +353,23 @@ def test_a_fill_waits_for_the_scatter_that_updates_it():
     order = list(placed_steps(assigned(layers, [(4096, 64), (4096,)]).actions))
     assert sum(not placed.step.reads for placed in order) == 6
     assert all(later.step.updates for step, later in itertools.pairwise(order) if not step.step.reads)
+
+
+def test_interpolation_is_one_map(device):
+    def interpolated(x, heights):
+        return jnp.interp(x, jnp.linspace(-3, 3, len(heights)), heights)
+
+    steps = placed_steps(assigned(interpolated, [(1 << 20,), (500,)]).actions)
+    assert sum(placed.step.region.size == 1 << 20 for placed in steps) == 1
+    check(device, interpolated, [(300,), (20,)], Tuning(smallest_unrolled_map=0))
+
+
+@pytest.mark.parametrize("sizes", [(1, 203), (15, 17), (144, 1)])
+@pytest.mark.parametrize(("fn", "identity"), [(jax.lax.add, 0.0), (jax.lax.max, -np.inf)])
+def test_large_windows_take_few_terms(device, sizes, fn, identity):
+    def pooled(x):
+        return jax.lax.reduce_window(x, identity, fn, sizes, (1, 1), "SAME")
+
+    nodes = imported(pooled, [shaped(300, 300)]).nodes
+    assert max(value.type.size for node in nodes for value in node.results) < 30 * 300 * 300
+    check(device, pooled, [(30, 70)])

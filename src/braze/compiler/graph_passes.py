@@ -23,7 +23,7 @@ from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
 from braze.passes.counted_loops import lighten_loops
 from braze.passes.counted_loops.sums import wider_types
-from braze.passes.counted_loops.unroll import unroll_branching_loops
+from braze.passes.counted_loops.unroll import unroll_short_loops
 from braze.passes.expansion.fills import separate_fills
 from braze.passes.linear_algebra.routines import lower_routines
 from braze.passes.linear_algebra.triangular_products import cut_triangular_products
@@ -35,6 +35,7 @@ from braze.passes.quiet_loops import split_quiet_loops
 from braze.passes.rectifiers import mask_by_results
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
+from braze.passes.sampled_products import narrow_sampled_products
 from braze.passes.scan_trees import recognise_scans
 from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
@@ -75,12 +76,13 @@ PASSES = (
     Pass("linear-algebra", lambda g, s: lower_routines(g, s.target)),
     Pass("convolutions", lambda g, s: lower_convolutions(g, s.target, generate=s.generate)),
     SIMPLIFY,
+    Pass("sampled-products", lambda g, s: narrow_sampled_products(g, s.tuning, s.budget)),
     Pass("updates", lambda g, s: localise_updates(g, s.budget, rewrites=s.rewrites)),
     VARIANCE,
     Pass("rectifiers", lambda g, s: mask_by_results(g)),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
     Pass("counted-loops", _lighten_loops),
-    Pass("branching-loops", lambda g, s: unroll_branching_loops(g, s.target, s.budget)),
+    Pass("short-loops", lambda g, s: unroll_short_loops(g, s.target, s.tuning, s.budget)),
     Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
     Pass("one-hot-products", lambda g, s: index_one_hot_products(g, s.target, s.tuning, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),

@@ -109,6 +109,10 @@ class Tuning:
     """In a loop, a scan or sort up to this length is decomposed, so that a thread or a warp can run it."""
     most_consumed_cost: int = 96
     """A scan or a sort applies maps up to this cost to its results before it stores them."""
+    smallest_sampled_product: int = 1 << 22
+    """From so many multiplications, a product of which only a part is read computes only that part."""
+    smallest_unrolled_map: int = 1 << 17
+    """From this size, a short loop of elementwise work is unrolled, so that it fuses with its neighbours."""
     fewest_classes: int = 128
     smallest_one_hot: int = 1 << 22
     """A one-hot matrix of this size, with so many classes and so many rows, is indexed with rather than multiplied."""

@@ -1,5 +1,6 @@
 """Sliding windows, which are views of the padded input, and the reductions over them."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +18,10 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Value, make, trace
 from braze.ir.indexing import axes, identity_position
 from braze.ir.sizes import ceil_div
-from braze.ir.types import Shape, TensorType
+from braze.ir.types import Shape, TensorType, is_narrow_float
+
+_PASS_TERMS = 24
+"""Storing a value and reading it again takes about as long as combining so many terms."""
 
 
 def _dilated(extent: int, dilation: int) -> int:
@@ -61,8 +65,46 @@ def windows_of(operand: Value, fill: Value, windows: Sequence[Window]) -> Value:
 def _reduce_windows(
     combiner: Function, inputs: Sequence[Value], identities: Sequence[Value], windows: Sequence[Window]
 ) -> Sequence[Value]:
+    may_store = combiner.fn in (Fn.MAX, Fn.MIN) or (combiner.fn and not is_narrow_float(inputs[0].dtype))
+    if may_store and (staged := _in_stages(combiner, inputs, identities, windows)):
+        return staged
     views = [windows_of(value, identity, windows) for value, identity in zip(inputs, identities)]
     return _reduce_trailing(combiner, views, identities, len(windows))
+
+
+def _terms(shape: Shape, windows: Sequence[Window]) -> int:
+    return math.prod(window.count(extent) * window.size for window, extent in zip(windows, shape))
+
+
+def _in_stages(
+    combiner: Function, inputs: Sequence[Value], identities: Sequence[Value], windows: Sequence[Window]
+) -> Sequence[Value] | None:
+    """Takes overlapping windows an axis at a time, and a long one as runs of runs. None if that is no quicker."""
+    shape, sizes = inputs[0].shape, [window.size for window in windows]
+    if math.prod(sizes) < _PASS_TERMS:
+        return None
+    axis = sizes.index(max(sizes))
+    own, alone = windows[axis], [Window()] * len(windows)
+    first, second, tail = own, Window(), None
+    if math.prod(sizes) == own.size:
+        run = math.isqrt(own.size)
+        whole, left_over = own.size // run * run * own.dilation, own.size % run
+        first = own._replace(size=run, stride=1)
+        second = Window(own.size // run, own.stride, high=-left_over * own.dilation, dilation=run * own.dilation)
+        tail = own._replace(size=left_over, low=own.low - whole) if left_over else None
+
+    def with_own(others: Sequence[Window], window: Window) -> list[Window]:
+        return [*others[:axis], window, *others[axis + 1 :]]
+
+    between = tuple(window.count(extent) for window, extent in zip(with_own(alone, first), shape))
+    staged = _terms(shape, with_own(alone, first)) + _terms(between, with_own(windows, second))
+    if staged + _PASS_TERMS * math.prod(between) >= _terms(shape, windows):
+        return None
+    partials = _reduce_windows(combiner, inputs, identities, with_own(alone, first))
+    totals = _reduce_windows(combiner, partials, identities, with_own(windows, second))
+    if tail:
+        return combiner.map([*totals, *_reduce_windows(combiner, inputs, identities, with_own(windows, tail))])
+    return totals
 
 
 def _reduce_trailing(

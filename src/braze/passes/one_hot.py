@@ -2,6 +2,7 @@
 
     one_hot(i) @ w        =>      w[i]
     one_hot(i).T @ x      =>      zeros.at[i].add(x)
+    diag(d) @ x           =>      d[:, None] * x
 
 A result is still NaN where a zero of the matrix would have met an infinity or a NaN. A product repeats bit for bit, so
 the scatter adds in a fixed order.
@@ -12,13 +13,13 @@ from typing import NamedTuple
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr
+from braze.ir.expr import ZERO, Expr, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value
 from braze.ir.indexing import IndexMap, axes, axis_variables
 from braze.ir.types import F32, F64, I32, DType, is_float, is_integer
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import as_expression, as_view, function_of, number
+from braze.passes.patterns import as_expression, as_view, equated_indices, function_of, number
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.passes.rows.sorted_scatter import by_runs
 from braze.passes.simplification.simplify import simplify
@@ -65,6 +66,23 @@ def _one_hot(operand: Value, side: int) -> _OneHot | None:
     return None
 
 
+class _Diagonal(NamedTuple):
+    side: int
+    entries: Value
+    position: Expr
+    """Where `entries` has an element of the diagonal, for a batch of columns."""
+
+
+def _diagonal(operand: Value, side: int) -> _Diagonal | None:
+    (matrix, position), (batch, order, columns) = as_view(operand), operand.shape
+    equated = {IndexMap(matrix.shape, each).at(position) for each in equated_indices(matrix)}
+    if order != columns or equated != set(axes(operand.shape)[1:]):
+        return None
+    member, row, _ = axes((batch, order, 1))
+    on_diagonal = linearise([member, row, row], operand.shape)
+    return _Diagonal(side, matrix.operands[1], IndexMap(operand.shape, position).at(on_diagonal))
+
+
 def _meets_a_zero(table: Value, owners: Value, wanted: Value) -> Value:
     """For each result, whether its column of `table` is not finite in a row whose owner is not the `wanted` one."""
     (batch, _, columns), is_finite, tests = table.shape, build.is_finite(table), []
@@ -103,6 +121,13 @@ def _product(chosen: Value, classes: int, table: Value, dtype: DType, sums: Valu
     return build.select(_meets_a_zero(table, numbers, chosen), math.nan, build.apply(Fn.ADD, rows, 0))
 
 
+def _scaled(table: Value, entries: Value, position: Expr, dtype: DType) -> Value:
+    shape, wide = (*table.shape[:2], 1), F64 if F64 in (dtype, table.dtype) else F32
+    factors = (build.convert(each, wide) for each in (build.view_at(entries, shape, position), table))
+    rows, numbers = build.apply(Fn.ADD, movement.combine(Fn.MUL, *factors), 0), build.iota(shape, axes(shape)[1], I32)
+    return build.select(_meets_a_zero(table, numbers, numbers), math.nan, build.convert(rows, dtype))
+
+
 def _chosen(found: _OneHot, operand: Value, indices: Value) -> tuple[Value, int]:
     """The classes as a batch of columns, with -1 for any that is out of range; and how many classes there are."""
     along = found.class_axis
@@ -115,21 +140,25 @@ def _chosen(found: _OneHot, operand: Value, indices: Value) -> tuple[Value, int]
 
 
 def index_one_hot_products(graph: Graph, target: Target, tuning: Tuning, budget: MemoryBudget) -> Graph:
-    def find(node: Node) -> _OneHot | None:
+    def find(node: Node) -> _OneHot | _Diagonal | None:
         if not isinstance(node.op, ops.Dot) or not is_float(node.op.dtype) or not is_float(node.operands[0].dtype):
             return None
         for side, operand in enumerate(node.operands):
             is_large = operand.type.size >= tuning.smallest_one_hot and operand.dtype.itemsize > 1
-            if is_large and min(operand.shape[1:]) >= tuning.fewest_classes and (found := _one_hot(operand, side)):
+            is_large &= min(operand.shape[1:]) >= tuning.fewest_classes
+            if is_large and (found := _one_hot(operand, side) or _diagonal(operand, side)):
                 return found
         return None
 
-    def indexed(node: Node, found: _OneHot, new: Rebuilt) -> list[Value]:
-        chosen, classes = _chosen(found, node.operands[found.side], new[found.indices])
+    def indexed(node: Node, found: _OneHot | _Diagonal, new: Rebuilt) -> list[Value]:
         table = movement.transposed(new[node.operands[0]]) if found.side else new[node.operands[1]]
-        is_gather = found.class_axis == _SUMMED_AXES[found.side]
-        sums = None if is_gather else _scattered(table, chosen, classes, target, tuning)
-        result = _product(chosen, classes, table, node.results[0].dtype, sums)
+        if isinstance(found, _Diagonal):
+            result = _scaled(table, new[found.entries], found.position, node.results[0].dtype)
+        else:
+            chosen, classes = _chosen(found, node.operands[found.side], new[found.indices])
+            is_gather = found.class_axis == _SUMMED_AXES[found.side]
+            sums = None if is_gather else _scattered(table, chosen, classes, target, tuning)
+            result = _product(chosen, classes, table, node.results[0].dtype, sums)
         return [movement.transposed(result) if found.side else result]
 
     found = find_nodes(graph, find)

@@ -8,7 +8,7 @@ from braze.ir import build, movement, ops
 from braze.ir.expr import Expr, const
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value
-from braze.ir.indexing import axes, axis_variables, identity_position
+from braze.ir.indexing import IndexMap, axes, axis_variables, identity_position
 from braze.ir.types import Shape, fits, is_float, is_integer, is_narrow_float
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.ranges import Ranges
@@ -96,6 +96,16 @@ def as_expression(value: Value) -> Expr | None:
         found = iota.map.at(position)
         return found if fits((found.low, found.high), value.dtype) else None
     return None
+
+
+def equated_indices(value: Value) -> set[Expr]:
+    """If `value` is `where(i == j, x, 0)` for expressions i and j of its coordinates, those two. Otherwise none."""
+    if function_of(value) is not Fn.SELECT or number(value.operands[2]) != 0:
+        return set()
+    test, position = as_view(value.operands[0])
+    sides = map(as_expression, test.operands) if function_of(test) is Fn.EQ else ()
+    found = {IndexMap(test.shape, side).at(position) for side in sides if side}
+    return found if len(found) == 2 else set()
 
 
 def varying_axes(value: Value) -> set[int]:

@@ -16,3 +16,13 @@ def test_running_an_executable_needs_neither_jax_nor_the_compiler():
         print("jax" in sys.modules, "jaxlib" in sys.modules)
     """
     assert output_of(script) == ["devices errors ir native runtime", "False False"]
+
+
+def test_a_plain_program_imports_only_the_passes_that_it_runs():
+    script = """
+        import sys, jax, numpy
+        jax.jit(lambda x: (x + 1).sum())(numpy.arange(9.0))
+        late = ("braze.compiler.graph_passes", "braze.passes.unbatch", "braze.codegen.stages.tiled")
+        print("braze.compiler.pipeline" in sys.modules, [name for name in late if name in sys.modules])
+    """
+    assert output_of(script, BRAZE_DEVICE="host", BRAZE_CACHE_MB="0") == ["True []"]

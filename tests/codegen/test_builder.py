@@ -9,7 +9,7 @@ from compiled_functions import compiled, run
 
 from braze.errors import InvalidProgramError
 from braze.ir.types import BF16, F16, F32, F64
-from braze.native.builder import constant
+from braze.native.builder import Module, constant
 from braze.runtime import registry
 from braze.runtime.target import H100
 from braze.toolkit import emitters
@@ -74,3 +74,31 @@ def test_a_number_is_rounded_to_the_type_of_the_other_operand(device, dtype):
 def test_a_mistake_that_llvm_would_accept_is_refused(rule, message):
     with pytest.raises(InvalidProgramError, match=message):
         built(rule, np.zeros(3, F32), H100)
+
+
+def test_pasted_code_is_what_would_be_emitted():
+    def build(f, operands):
+        total = f.intrinsic("fma", *operands, constant("float", -0.0))
+        return f.add(f.emit("float", f'call float asm "{{ mov.b32 $0, $1; }}", "=f,f"({total})'), 0.0)
+
+    def module_with(step):
+        f = (module := Module()).function("f", "float", ["float"] * 2)
+        value, other = f.parameters
+        for _ in range(12):
+            value, other = step(f, [other, value]), value
+        f.ret(value)
+        return str(module)
+
+    def paste(f, operands):
+        return f.paste(f.record(build, ["float"] * 2), [operand.ref for operand in operands])
+
+    assert module_with(paste) == module_with(build)
+    assert constant("float", 0.0) != constant("float", -0.0)
+
+
+def test_code_with_a_branch_is_not_recorded():
+    def build(f, operands):
+        with f.when(operands[0]):
+            return operands[0]
+
+    assert Module().function("f", "void", []).record(build, ["i1"]) is None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from compiled_functions import compiled, error, in_float64, run
 
+from braze.codegen import thunks
 from braze.compiler import pipeline
 from braze.cost.tuning import Tuning
 from braze.devices import open_device
@@ -49,6 +50,12 @@ def test_only_the_region_that_spills_is_compiled_again(assemblies):
     assert worst_spill(executable) <= 64
     names = [name for outcome in assemblies for name in outcome]
     assert len(names) == len(executable.kernels) + 1 and "sum" in names[-1]
+
+
+def test_the_second_plan_emits_only_the_kernel_that_changes(monkeypatch):
+    emitted, emit = [], thunks.emit_kernel
+    monkeypatch.setattr(thunks, "emit_kernel", lambda *arguments: emitted.append(arguments) or emit(*arguments))
+    assert len(compiled(moments_and_a_map, HUNGRY, H100).kernels) + 1 == len(emitted)
 
 
 def test_a_second_plan_that_is_no_better_is_cancelled(assemblies, monkeypatch):

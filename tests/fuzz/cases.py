@@ -22,9 +22,9 @@ from braze.passes.library import LibraryOp
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.partials import is_partial
 from braze.plan.kernels.launches import launches_in
-from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.records import RecordStep
 from braze.plan.kernels.rows import RowStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.memory.buffers import Joint, placed_steps
 from braze.plan.steps import KernelStep
 from braze.runtime.arrays import DeviceArray

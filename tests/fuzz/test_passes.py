@@ -6,7 +6,7 @@ from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.ir.verify import verify
 from braze.passes import expand, precision, simplify
-from braze.passes.counted_loops import lighten_loops
+from braze.passes.counted_loops.lighten import lighten_loops
 from braze.passes.memory_budget import MemoryBudget
 from fuzz.programs import assert_matches, random_program
 

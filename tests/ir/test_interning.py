@@ -9,6 +9,7 @@ import numpy as np
 
 from braze.compiler.python_settings import tuned_for_compiling
 from braze.ir.expr import Var, var
+from braze.ir.interning import once_a_program, one_program
 from braze.ir.types import F32, I32, TensorType
 
 
@@ -45,3 +46,11 @@ def test_threads_agree():
     finally:
         sys.setswitchinterval(interval)
     assert others == [first] * 3
+
+
+def test_a_memo_for_one_program_ends_with_it():
+    fresh = once_a_program(lambda _: object())
+    with one_program():
+        first = fresh(1)
+        assert fresh(1) is first is not fresh(2)
+    assert first is not fresh(1) is not fresh(1)

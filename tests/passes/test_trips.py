@@ -12,7 +12,7 @@ from braze.ir.graph import make
 from braze.ir.types import BF16, F32, I32
 from braze.ir.verify import verify
 from braze.passes import simplify
-from braze.passes.counted_loops import lighten_loops
+from braze.passes.counted_loops.lighten import lighten_loops
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget

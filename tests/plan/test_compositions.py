@@ -14,7 +14,7 @@ from braze.compiler import Options
 from braze.compiler.pipeline import compilation_of
 from braze.cost.tuning import Tuning
 from braze.plan.kernels.launches import launch_of, launches_in
-from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.kernels.tree import Repeat, leaves_of
 from braze.plan.memory.buffers import placed_steps
 

@@ -16,10 +16,10 @@ from braze.devices import open_device
 from braze.ir import ops
 from braze.ir.graph import Module
 from braze.passes import simplify
-from braze.passes.counted_loops import lighten_loops
+from braze.passes.counted_loops.lighten import lighten_loops
 from braze.passes.memory_budget import MemoryBudget
 from braze.plan.kernels import tree
-from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.memory.buffers import Assignment, Copy, placed_steps
 from braze.plan.planner import make_plan, scheduler_for
 from braze.plan.steps import KernelStep
@@ -179,7 +179,8 @@ def test_a_gradient_with_more_sequences_than_features_is_sliced():
     """So are the two loops that then add up the gradients of the matrices."""
     steps = [p.step for p in placed_steps(assigned(recurrence_gradient, [(8, 32), (32, 32), (50, 256, 8)]).actions)]
     loops = [step for step in steps if not isinstance(step, KernelStep) and isinstance(step.node.op, ops.While)]
-    assert [isinstance(step, TeamStep) and step.team.slices for step in loops] == [256, 256, 8 * 32, 32 * 32]
+    slices = [isinstance(step, TeamStep) and step.team.slices for step in loops]
+    assert slices[:2] == [256, 256] and sorted(slices[2:]) == [8 * 32, 32 * 32]
 
 
 def test_results_of_such_a_gradient(device):

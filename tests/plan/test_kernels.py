@@ -14,8 +14,8 @@ from braze.compiler import Options
 from braze.compiler.pipeline import optimise
 from braze.cost.tuning import Tuning
 from braze.ir.graph import Module
-from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.records import RecordStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment, Copy
 from braze.plan.planner import make_plan, scheduler_for

@@ -12,7 +12,7 @@ import braze
 from braze.codegen.stages import tiled
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.row_kernel import RowKernel
-from braze.compiler import Options, compile_module, graph_passes, optimiser
+from braze.compiler import Options, compile_module, graph_passes, plain_passes
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make
@@ -60,9 +60,9 @@ def lower_reversals(graph, setting):
 
 @pytest.fixture(autouse=True)
 def new_stage(monkeypatch):
-    for module, table in ((graph_passes, "PASSES"), (optimiser, "PLAIN_PASSES")):
+    for module, table in ((graph_passes, "PASSES"), (plain_passes, "PLAIN_PASSES")):
         passes = list(getattr(module, table))
-        passes.insert(passes.index(optimiser.EXPAND), optimiser.Pass("reversals", lower_reversals))
+        passes.insert(passes.index(plain_passes.EXPAND), plain_passes.Pass("reversals", lower_reversals))
         monkeypatch.setattr(module, table, passes)
     monkeypatch.setitem(tiled.EMITTERS, ReverseRows, ReverseKernel)
 

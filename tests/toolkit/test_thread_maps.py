@@ -21,7 +21,7 @@ from braze.errors import BrazeError
 from braze.frontend import read_module
 from braze.ir import ops
 from braze.passes.rows.ops import CombineRuns, Distribute
-from braze.plan.kernels.persistent import TeamStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.memory.arena import pack_arena, pack_constants
 from braze.plan.memory.buffers import Assignment, placed_steps
 from braze.plan.planner import make_plan, scheduler_for

@@ -21,8 +21,7 @@ from braze.ir.sizes import round_up
 from braze.ir.types import TensorType
 from braze.passes.library import LibraryOp
 from braze.plan.kernels.launches import Launch, is_generated, launch_of, launches_in, outline_of, slices_of
-from braze.plan.kernels.persistent import TeamStep
-from braze.plan.kernels.scopes import is_unbounded
+from braze.plan.kernels.team import TeamStep, is_unbounded
 from braze.plan.memory.buffers import Action, Copy, Joint, Placed
 from braze.plan.steps import CallStep, KernelStep, outputs
 from braze.runtime.executable.kernel import KernelSpec, LoaderSpec, Slice, WorkDimensions

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from braze.codegen.tile.ir import TileKernel
 from braze.compiler.graph_passes import PASSES
-from braze.compiler.optimiser import Setting, graphs_after_passes
+from braze.compiler.optimiser import graphs_after_passes
 from braze.compiler.options import Options
 from braze.compiler.pipeline import compilation_of
+from braze.compiler.plain_passes import Setting
 from braze.compiler.sources import read_program
 from braze.compiler.targets import resolve_target
 from braze.errors import BrazeError

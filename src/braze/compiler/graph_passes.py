@@ -1,15 +1,6 @@
 """The passes that rewrite a program's graph, in order. `braze dump` prints the graph after each, or runs one alone."""
 
-from braze.compiler.optimiser import (
-    EXPAND,
-    ONLINE_SUMS,
-    PRECISION,
-    SIMPLIFY,
-    VARIANCE,
-    Pass,
-    Setting,
-    graphs_after_passes,
-)
+from braze.compiler.plain_passes import EXPAND, ONLINE_SUMS, PRECISION, SIMPLIFY, VARIANCE, Pass, Setting, graphs_after
 from braze.ir.custom import Custom
 from braze.ir.graph import Graph
 from braze.passes.attention.lower import lower_attention
@@ -21,7 +12,7 @@ from braze.passes.contractions.odd_widths import widen_products
 from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
-from braze.passes.counted_loops import lighten_loops
+from braze.passes.counted_loops.lighten import lighten_loops
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.counted_loops.unroll import unroll_short_loops
 from braze.passes.expansion.fills import separate_fills
@@ -59,7 +50,7 @@ def _lighten_loops(graph: Graph, s: Setting) -> Graph:
 def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
     def finish(trial: Graph) -> Graph:
         later = PASSES[[each.run for each in PASSES].index(_generate_resident_products) + 1 :]
-        return [*graphs_after_passes(trial, s._replace(budget=MemoryBudget(s.budget.limit)), later)][-1][1]
+        return [*graphs_after(later, trial, s._replace(budget=MemoryBudget(s.budget.limit)))][-1][1]
 
     return generate_resident_products(graph, s.target, s.tuning, finish) if s.generate is None else graph
 

@@ -16,7 +16,7 @@ from braze.runtime.device import Device
 from braze.runtime.process.service_threads import ended_by_ctrl_c, if_threads_start
 from braze.runtime.target import Target
 
-_COMPILER = ("braze.compiler.pipeline", "braze.compiler.graph_passes", "braze.codegen.stages.tiled")
+_COMPILER = ("compiler.pipeline", "compiler.graph_passes", "plan.kernels.persistent", "codegen.stages.tiled")
 """The pipeline, and the parts that it imports only when a program needs them."""
 _SAMPLE = """
 func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {
@@ -71,7 +71,7 @@ def open_warm_devices(count: int | None = None, ordinals: Sequence[int] | None =
     is_gpu = default_device_name() == "cuda"
     compiles = _expects_misses() and is_gpu
     if is_gpu:
-        _in_background(lambda: [importlib.import_module(name) for name in _COMPILER])
+        _in_background(lambda: [importlib.import_module(f"braze.{name}") for name in _COMPILER])
     devices = open_devices(count, ordinals)
     device = devices[0]
     if is_gpu:

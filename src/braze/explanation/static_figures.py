@@ -18,8 +18,8 @@ from braze.ir.source import Source
 from braze.ir.types import F32, F64
 from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.recompute import is_literal
-from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.records import RecordStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.memory.buffers import Copy, Placed
 from braze.plan.schedules.schedule import Scope
 from braze.plan.steps import CallStep, KernelStep

@@ -19,10 +19,10 @@ from braze.passes.linear_algebra.substitution import Substitute
 from braze.passes.rows.ops import CombineRuns, RowOp, ScanOp, StagedOp
 from braze.plan.fusion.partials import is_partial
 from braze.plan.fusion.partition import storage
-from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.records import RecordStep
 from braze.plan.kernels.rows import RowStep
 from braze.plan.kernels.scopes import ranked_teams
+from braze.plan.kernels.team import TeamStep
 from braze.plan.steps import CallStep, KernelStep, Step, inputs
 from braze.runtime.target import Target
 

@@ -190,6 +190,10 @@ class Expr(_Keyed):
         """A number that divides every value; 0 if the only value is 0."""
         return _alignment(self.terms, self.constant)
 
+    def alignment_after(self, shift: int) -> int:
+        """That of `self + shift`, without making it."""
+        return _alignment(self.terms, self.constant + shift)
+
     def atoms(self) -> Iterator[Atom]:
         """Every atom at any depth, inner ones first."""
         for atom, _ in self.terms:

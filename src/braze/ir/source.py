@@ -19,7 +19,7 @@ class Source(NamedTuple):
 
     def called_from(self, caller: "Source") -> "Source":
         """Joins the source of an operation in a function, which knows nothing of its callers, to that of one call."""
-        telling = max(self, caller, key=lambda source: (source.is_own, bool(source.line)))
+        telling = caller if (caller.is_own, bool(caller.line)) > (self.is_own, bool(self.line)) else self
         return Source(telling.line, telling.is_own, caller.scopes + self.scopes)
 
 

@@ -16,11 +16,9 @@ from braze.plan.fusion.partials import split_off_partials
 from braze.plan.fusion.partition import find_stages, storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
-from braze.plan.kernels.persistent import plan_team
 from braze.plan.kernels.prologues import absorb_prologues
 from braze.plan.kernels.records import gather_records
 from braze.plan.kernels.rows import RowStep, absorb_consumers
-from braze.plan.kernels.scopes import lone_thread, ranked_teams
 from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, unroll_by_two
 from braze.plan.memory.order import order_steps
 from braze.plan.schedules.gpu import GpuScheduler
@@ -73,6 +71,9 @@ def _step_for(stage: Stage) -> Step:
 
 def as_one_kernel(loop: Node, unused: Set[int], scheduler: Scheduler, free_arithmetic: bool = False) -> CallStep | None:
     """The loop's best plan as one kernel, if any fits and beats a kernel a step. See `ranked_teams`."""
+    from braze.plan.kernels.persistent import plan_team  # these are slow to import, and small programs have no loop
+    from braze.plan.kernels.scopes import lone_thread, ranked_teams
+
     target, tuning = scheduler.target, scheduler.tuning
     teams = ranked_teams(loop, unused, target, tuning, free_arithmetic) if target.is_gpu else lone_thread(loop, tuning)
     options = teams[:_MOST_TRIED_TEAMS]

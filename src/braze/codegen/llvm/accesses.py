@@ -20,6 +20,14 @@ _MOST_SELECTED = 8
 _SWIZZLE_PERIOD = 1024
 
 
+def _as_run(memory: Memory, position: Expr) -> tuple[Expr, int]:
+    """The first of the neighbouring elements that one load moves, and their count. That is zero if they lie apart."""
+    if not (element := vector_of(position.variables)):
+        return position, 1
+    is_run = position.stride(element) == 1 and memory.space != "private"
+    return (position.at({element: 0}), element.extent) if is_run else (position, 0)
+
+
 class Accesses:
     def __init__(self, item: WorkItem, registers: Registers, indices: Indices) -> None:
         self.item, self.function, self.registers, self.indices = item, item.function, registers, indices
@@ -27,20 +35,25 @@ class Accesses:
         self._private: dict[int, Value] = {}
         self._loading: Tile | None = None
         self._loaded: dict[Expr, Value] = {}
+        self._run = ZERO, 0
 
     def load(self, op: ir.Load, result: Tile, point: Point) -> Value:
         """Registers of a tile that hold the same element, as many do in a product, share one load."""
-        position = op.position.at(point)
         if result is not self._loading:
-            self._loading, self._loaded = result, {}
-        if position not in self._loaded:
-            self._loaded[position] = self._load_elements(op, position, point)
+            self._loading, self._loaded, self._run = result, {}, _as_run(op.memory, op.position)
+        start, count = self._run
+        if (position := start.at(point)) not in self._loaded:
+            loaded = (
+                self._load(op.memory, position, point, count) if count else self._load_elements(op, position, point)
+            )
+            self._loaded[position] = loaded
         return self._loaded[position]
 
     def _load_elements(self, op: ir.Load, position: Expr, point: Point) -> Value:
+        start, count = _as_run(op.memory, position)
+        if count:
+            return self._load(op.memory, start, point, count)
         element = vector_of(position.variables)
-        if element and position.stride(element) == 1 and op.memory.space != "private":
-            return self._load(op.memory, position.at({element: 0}), point, element.extent)
         return self.function.pack(
             [self._load(op.memory, position.at(at), at) for at in each_element_of(point, element)]
         )
@@ -76,15 +89,13 @@ class Accesses:
             self._private[memory.number] = self.function.stack(f"[{memory.size} x i8]")
         bases = self._private if memory.space == "private" else self.item.buffers
         base = self.item.scratch if memory.space in ("shared", "exchange") else bases[memory.number]
-        position += memory.offset // size
+        shift = memory.offset // size
+        align = math.gcd(position.alignment_after(shift) * size, 16)
         if memory.swizzled:  # The pattern repeats, so whole periods can be an immediate offset.
-            periods = position.constant * size // _SWIZZLE_PERIOD * _SWIZZLE_PERIOD
-            offset = swizzled(self.function, self.indices.value(position * size - periods, point))
-            return self.function.offset(self.function.offset(base, offset), periods), math.gcd(
-                position.alignment * size, 16
-            )
-        address = self.indices.address(base, elementwise.memory_type(memory.dtype), position, point)
-        return address, math.gcd(position.alignment * size, 16)
+            periods, rest = divmod((position.constant + shift) * size, _SWIZZLE_PERIOD)
+            offset = swizzled(self.function, self.indices.value(Expr(position.terms) * size + rest, point))
+            return self.function.offset(self.function.offset(base, offset), periods * _SWIZZLE_PERIOD), align
+        return self.indices.address(base, elementwise.memory_type(memory.dtype), position, point, shift), align
 
     def _register_choices(self, memory: Memory, position: Expr, point: Point) -> list[tuple[Expr, Value]]:
         """A small private array stays in registers if a varying index tries each element: the tests for those."""

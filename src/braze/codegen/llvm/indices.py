@@ -53,15 +53,16 @@ class Indices:
         total = self._sum(expr.terms, point)
         return self.function.add(total, expr.constant) if expr.constant else total
 
-    def address(self, base: Value, element: str, position: Expr, point: Point) -> Value:
-        """The constant is added last, so that it becomes the immediate offset of an access."""
+    def address(self, base: Value, element: str, position: Expr, point: Point, shift: int = 0) -> Value:
+        """The constant and the `shift` are added last, so that they become the immediate offset of an access."""
         if position.terms:
             key = base, element, position.terms
             if key not in self._known:
                 terms, stride = self._unmixed(base, position.terms, element)
                 self._known[key] = self.function.offset(base, self._sum(terms, point), stride)
             base = self._known[key]
-        return self.function.offset(base, position.constant, element) if position.constant else base
+        shift += position.constant
+        return self.function.offset(base, shift, element) if shift else base
 
     def _unmixed(self, base: Value, terms: Terms, element: str) -> tuple[Terms, str]:
         """The index and stride to use, so that a kernel scales multiples of an index by only one size of element.
@@ -81,22 +82,23 @@ class Indices:
         return self.function.cast("sext" if self.type == "i64" else "trunc", value, self.type)
 
     def _alike(self, left: Value, right: Value) -> tuple[Value, Value]:
+        if left.type == right.type:
+            return left, right
         count = max(vector_width(left.type), vector_width(right.type))
         return self.function.splat(left, count), self.function.splat(right, count)
 
     def _sum(self, terms: Terms, point: Point) -> Value:
-        if terms not in self._known:
+        if (total := self._known.get(terms)) is None:
             atom, factor = terms[-1]
             if len(terms) > 1:
-                total = self.function.binary(
-                    "add nsw", *self._alike(*(self._sum(t, point) for t in (terms[:-1], terms[-1:])))
-                )
+                major, minor = self._sum(terms[:-1], point), self._sum(terms[-1:], point)
+                total = self.function.binary("add nsw", *self._alike(major, minor))
             elif factor != 1:
                 total = self.function.binary("mul nsw", self._sum(((atom, 1),), point), factor)
             else:
                 total = self._atom(atom, point)
             self._known[terms] = total
-        return self._known[terms]
+        return total
 
     def _atom(self, atom: Atom, point: Point) -> Value:
         function = self.function

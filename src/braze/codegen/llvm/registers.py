@@ -89,7 +89,8 @@ class Registers:
 
     def numbered(self, number: int, point: Point) -> Value:
         values, key, element = self._tiles[number]
-        return self.function.extract(values[key(point)], point[element]) if element in point else values[key(point)]
+        value = values[key(point)]
+        return self.function.extract(value, point[element]) if element and element in point else value
 
     def apply(self, op: ops.Elementwise, operands: Sequence[Value], dtype: DType) -> Value:
         """`dtype` is that of the last operand."""

@@ -9,9 +9,9 @@ from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.plan.fusion.keys import Key
 from braze.plan.kernels.bins import with_bins
-from braze.plan.kernels.persistent import TeamStep
 from braze.plan.kernels.prologues import with_prologue
 from braze.plan.kernels.records import RecordStep
+from braze.plan.kernels.team import TeamStep
 from braze.plan.kernels.tree import Home, Kernel, Leaf, Part, leaves_of
 from braze.plan.memory.buffers import Action, Copy, Joint, Placed
 from braze.plan.schedules.schedule import BLOCK, THREAD, Schedule, Scope

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,13 +16,13 @@ from braze.plan.fusion.partials import placeholder
 from braze.plan.fusion.partition import MOST_BUFFERS, storage
 from braze.plan.kernels.placement import Placement
 from braze.plan.kernels.prefetch import prefetch_inputs
-from braze.plan.kernels.team import Team, is_private
+from braze.plan.kernels.team import Team, TeamStep, is_private
 from braze.plan.kernels.tree import Kernel
 from braze.plan.memory.buffers import Action, Assignment, Copy, placed_steps
 from braze.plan.schedules.schedule import EXCHANGE_BYTES, Scope
 from braze.plan.schedules.scheduler import Scheduler, bytes_read
 from braze.plan.schedules.team import TeamScheduler
-from braze.plan.steps import CallStep, KernelStep, Plan
+from braze.plan.steps import KernelStep, Plan
 
 _THREAD_BYTES = 4096  # The state of a thread that works alone. Past its registers, that is local memory.
 _RELOADED_BYTES = 16 * 1024  # The invariants that are worth copying to shared memory for each of many blocks.
@@ -31,30 +30,6 @@ _COPIED_BYTES = 2048  # A thread copies this much in the time of a few launches.
 _STREAMING_THREADS = 128  # A multiprocessor needs so many to copy at speed.
 
 Planner = Callable[[Graph, Scheduler, Sequence[tuple[int, int]]], Plan]
-
-
-@dataclass(eq=False, kw_only=True)
-class TeamStep(CallStep):
-    team: Team
-    kernel: Kernel
-    operands: list[Value]
-    """The kernel's operands and results, in the order of the tree's buffers."""
-    in_place: list[tuple[Value, Value]]
-    """The carries that stay in memory, and the counter of grid barriers. Others are read once and written once."""
-    workspace: int
-
-    @property
-    def reads(self) -> list[Value]:
-        written = {*self.writes, *(new for _, new in self.in_place)}
-        return [value for value in self.operands if value not in written]
-
-    @property
-    def updates(self) -> list[tuple[Value, Value]]:
-        return self.in_place
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.workspace
 
 
 def plan_team(node: Node, sliced: Sliced, team: Team, outer: Scheduler, make_plan: Planner) -> TeamStep | None:

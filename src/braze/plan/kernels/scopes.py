@@ -15,7 +15,7 @@ from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import Sliced, slicings
 from braze.plan.fusion.partition import is_call
 from braze.plan.kernels.estimates import USUAL_ITERATIONS, Profile, between_kernels, in_one_kernel
-from braze.plan.kernels.team import Team
+from braze.plan.kernels.team import Team, is_unbounded
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.team import team_tuning
 from braze.runtime.target import WARP, Target
@@ -81,12 +81,6 @@ def _can_run_in_kernel(graph: Graph) -> bool:
         elif (isinstance(op, RowOp) and not op.is_nestable) or (isinstance(op, ops.Scatter) and len(node.results) > 1):
             return False
     return True
-
-
-def is_unbounded(op: ops.Op) -> bool:
-    """Whether it is or holds a loop whose number of iterations is not known."""
-    inner = (node.op for graph in op.graphs for node in graph.nodes)
-    return (isinstance(op, ops.While) and op.trip_count is None) or any(map(is_unbounded, inner))
 
 
 def _whole(node: Node) -> Sliced:

@@ -1,12 +1,16 @@
-"""A team: the threads that run one slice of a loop together."""
+"""A team: the threads that run one slice of a loop together, and the step of a plan in which teams run a loop."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
+from braze.ir import ops
 from braze.ir.expr import Expr, const, minimum, var
+from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
+from braze.plan.kernels.tree import Kernel
 from braze.plan.schedules.schedule import BLOCK, THREAD, Scope
+from braze.plan.steps import CallStep
 from braze.runtime.target import WARP
 
 PRIVATE_ELEMENTS = 4
@@ -78,3 +82,33 @@ class Team:
     @cached_property
     def slice(self) -> Expr:
         return minimum(self.number, const(self.slices - 1))
+
+
+@dataclass(eq=False, kw_only=True)
+class TeamStep(CallStep):
+    team: Team
+    kernel: Kernel
+    operands: list[Value]
+    """The kernel's operands and results, in the order of the tree's buffers."""
+    in_place: list[tuple[Value, Value]]
+    """The carries that stay in memory, and the counter of grid barriers. Others are read once and written once."""
+    workspace: int
+
+    @property
+    def reads(self) -> list[Value]:
+        written = {*self.writes, *(new for _, new in self.in_place)}
+        return [value for value in self.operands if value not in written]
+
+    @property
+    def updates(self) -> list[tuple[Value, Value]]:
+        return self.in_place
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.workspace
+
+
+def is_unbounded(op: ops.Op) -> bool:
+    """Whether it is or holds a loop whose number of iterations is not known."""
+    inner = (node.op for graph in op.graphs for node in graph.nodes)
+    return (isinstance(op, ops.While) and op.trip_count is None) or any(map(is_unbounded, inner))

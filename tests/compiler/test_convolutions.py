@@ -76,6 +76,21 @@ def test_a_convolution_and_its_gradients(device, name, generate):
     assert len(calls) == (0 if generate or (dtype == F64 and device.target.is_gpu) else 3)
 
 
+PATCHES = {
+    "tiles of an image": (BF16, (2, 24, 24, 3), (8, 8, 3, 16), [8, 8], "VALID"),
+    "a long stride": (F32, (3, 21, 20, 4), (8, 8, 4, 16), [4, 4], "SAME"),
+    "few channels": (F16, (2, 12, 13, 3), (3, 3, 3, 32), [2, 2], "SAME"),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_patches_that_overlap_little_are_multiplied_as_matrices(gpu, name, monkeypatch):
+    monkeypatch.setitem(convolutions._SMALL, True, 0)
+    dtype, image, kernel, strides, padding = PATCHES[name]
+    function = with_gradients(strides, padding, dimension_numbers=NHWC)
+    assert not check(gpu, function, (sample(image, dtype), sample(kernel, dtype)), None, TOLERANCES[dtype])
+
+
 DEPTHWISE = {
     "same": (BF16, (2, 6, 8, 16), (5, 5), [1, 1], "SAME", {}),
     "strided": (F32, (2, 9, 12, 17), (3, 3), [2, 2], "SAME", {}),

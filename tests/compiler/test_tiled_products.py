@@ -224,6 +224,12 @@ def test_the_gradient_of_a_relu_keeps_only_its_result(gpu):
     assert compiled(step, large, H100).arena_bytes < 2.3 * 2 * 8192**2
 
 
+@pytest.mark.parametrize(("rows", "tiled"), [(1, 0), (2, 1), (4, 1)])
+def test_from_two_rows_a_large_matrix_goes_to_tensor_cores(rows, tiled):
+    arguments = shaped(rows, 4096, dtype=BF16), shaped(4096, 16384, dtype=BF16)
+    assert launches(compiled(jnp.matmul, arguments, H100))[1] == tiled
+
+
 def test_a_paged_operand_is_read_in_place(tensor_cores):
     pages, table = normal(40, 16, 64, dtype=BF16), np.random.default_rng(0).integers(0, 40, (2, 11), np.int32)
 

@@ -251,3 +251,43 @@ def test_a_scan_scatters_its_results_itself(name, length, gpu):
     check(gpu, function := SCATTERED_WHERE_MADE[name], x := numbers(length))
     kernels = [thunk.spec.name for thunk in compiled(function, [x], gpu.target).thunks if hasattr(thunk, "spec")]
     assert not [name for name in kernels if name.startswith("braze_scatter")]
+
+
+TABLE = np.array([[0, 2, 2], [3, 9, 2]])
+THROUGH_TABLES = {
+    "add": lambda x, u: jnp.zeros_like(x).at[:, TABLE].add(u),
+    "maximum of a base": lambda x, u: x.at[:, TABLE].max(u),
+    "set": lambda x, u: x.at[:, np.array([3, 0, 1])].set(u[:, 0]),
+    "the batch last": lambda x, u: x.T.at[TABLE].add(u.transpose(1, 2, 0)),
+    "two tables": lambda x, u: x.reshape(-1, 2, 2).at[:, TABLE % 2, TABLE // 2 % 2].add(u),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_TABLES)
+def test_a_scatter_through_a_constant_table_becomes_gathers(device, name):
+    function, arguments = THROUGH_TABLES[name], [numbers(300, 4), numbers(300, 2, 3)]
+    graph = optimise(imported(function, arguments), H100, Options())
+    assert not any(isinstance(node.op, ops.Scatter) for node in graph.nodes)
+    np.testing.assert_array_equal(
+        *run(compiled(function, arguments, device.target), device, arguments), jax.jit(function)(*arguments)
+    )
+
+
+def test_a_basis_that_gains_columns_is_carried_transposed(device):
+    def step(k, basis):
+        column = jnp.roll(basis[..., k - 1], 1) + basis.sum(-1) % 3
+        return basis.at[..., k].set(column).at[..., k // 2].add(1)
+
+    def function(basis):
+        return lax.fori_loop(1, 5, step, basis)
+
+    arguments = [numbers(2, 1 << 13, 5, dtype=np.int32)]
+    (loop,) = (
+        node
+        for node in optimise(imported(function, arguments), H100, Options()).nodes
+        if node.op.graphs and isinstance(node.op, ops.While)
+    )
+    assert (5, 2, 1 << 13) in [result.shape for result in loop.results]
+    np.testing.assert_array_equal(
+        *run(compiled(function, arguments, device.target), device, arguments), function(*map(jnp.asarray, arguments))
+    )

@@ -42,6 +42,20 @@ def only_loop(actions):
     return step
 
 
+@pytest.mark.parametrize(("scope", "chains"), [("warp", 9), ("block", 3), ("cluster", 2), ("grid", 1)])
+def test_a_team_shares_out_updates_that_collide(gpu, scope, chains):
+    def fit(effects, groups):
+        def step(_, effects):
+            return (effects + jnp.zeros_like(effects).at[groups].add(effects[groups] % 7)) % 1000
+
+        return lax.fori_loop(0, 3, step, effects)
+
+    arrays = integers(chains, 50), np.sort(integers(3000) % 50)
+    loop = only_loop(checked(gpu, jax.vmap(fit, (0, None)), *arrays, loop_scope=scope))
+    assert "scatter" in kinds_in(loop.kernel)
+    assert not any(leaf.step.schedule.ordered for leaf in leaves_of(loop.kernel.body))
+
+
 def resample(x):
     def body(step, x):
         places = jnp.argsort(jnp.cumsum(x, -1) % 97, -1)

@@ -187,6 +187,18 @@ def _slots(work: Work, tiling: Tiling, target: Target) -> int:
     return (tiling.ring_bytes(target) - tiling.rows * lines(*work.transients)) // slot
 
 
+def _computed_vectors(work: Work, tiling: Tiling) -> list[float]:
+    """The vectors of the left operands and of the right ones that workers make in each step."""
+    lines = tiling.rows, sum(map(tiling.width, work.widths))
+    return [bool(clocks) * count * tiling.depth * work.itemsize / 16 for clocks, count in zip(work.computed, lines)]
+
+
+def _suits_workers(work: Work, tiling: Tiling) -> bool:
+    """A worker holds all its vectors of a step until the slot is free."""
+    registers = LOADER_REGISTERS if tiling.reallocates else tiling.registers
+    return 4 * sum(_computed_vectors(work, tiling)) <= tiling.workers * registers * 0.6
+
+
 def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
     line = LINE_BYTES // work.itemsize
     depths = {128, 64, line} if work.transients else {line, 2 * line, 4 * line} if any(work.computed) else {line}
@@ -202,6 +214,7 @@ def _candidates(work: Work, target: Target) -> Iterator[Tiling]:
             and not (work.is_symmetric and most % tiling.rows)
             and spare_registers(work, tiling) >= -_SPARE_REGISTERS // 2
             and _slots(work, tiling, target) >= 2
+            and _suits_workers(work, tiling)
         ):
             yield tiling
             if tiling.reallocates and not (
@@ -229,8 +242,8 @@ def _step_clocks(work: Work, tiling: Tiling, target: Target) -> float:
     feeding = tiling.resident * loaded * min(tiling.depth, work.depth) * work.itemsize / _CORE_BYTES_PER_CLOCK
     waiting = _LATENCY / min(_slots(work, tiling, target) - 1, 8)
     if any(work.computed):  # Each worker has about eight vectors under way, and several instructions an element.
-        vectors = [lines * tiling.depth * work.itemsize / 16 for lines in (tiling.rows, sum(widths))]
-        batches = math.ceil(sum(itertools.compress(vectors, work.computed)) / (8 * tiling.workers))
+        vectors = _computed_vectors(work, tiling)
+        batches = math.ceil(sum(vectors) / (8 * tiling.workers))
         waiting = _LATENCY * batches + tiling.resident * sum(map(operator.mul, vectors, work.computed))
     if not work.transients:  # A warpgroup that turns its operand, or promotes its sums, does not multiply meanwhile.
         turning = _TURNING * work.turns_left + (_TURNING / 2 + sum(widths)) * work.promotes

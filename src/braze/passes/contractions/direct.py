@@ -210,11 +210,18 @@ def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
     return _transposed(product) if choice.swapped else product
 
 
+def _streams_a_matrix(node: Node) -> bool:
+    """Whether a few rows meet a large matrix of 16 bits. From two rows, ordinary kernels cannot keep up with memory."""
+    (_, m, n, k), dtype = dimensions(node), node.operands[0].dtype
+    return dtype.itemsize == 2 and min(m, n) > 1 and min(max(m, n), k) >= 4 * GRANULE and max(m, n) * k >= 1 << 21
+
+
 def wants_tiling(node: Node, target: Target, tuning: Tuning, in_loop: bool) -> bool:
     """Whether a product gets a kernel of its own on tensor cores, unless the library is quicker."""
     if tuning.tiled_products is False or not suits_tensor_cores(node, target):
         return False
     is_large = leaves_ordinary_kernels(node, target, in_loop) and not has_ragged_short_rows(node, target)
+    is_large |= target.has_warpgroup_products and _streams_a_matrix(node)
     return is_large or bool(tuning.tiled_products)
 
 

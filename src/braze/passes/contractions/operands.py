@@ -72,7 +72,7 @@ def for_tma(operand: Value, depth_axis: int) -> Value:
 def worker_clocks(operand: Value) -> float:
     """The time for a vector. A conversion to 16 bits loads whole vectors, and the rest goes element by element."""
     is_converted = isinstance(source_of(operand, identity_position(operand.shape))[0].value.op, ops.Elementwise)
-    return 1 / 3 if is_converted and operand.dtype.itemsize == 2 else 1
+    return 1 / 3 if is_converted and operand.dtype.itemsize == 2 else 4 if operand.dtype.itemsize == 1 else 1
 
 
 def for_workers(operand: Value) -> Value:

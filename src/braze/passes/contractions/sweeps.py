@@ -32,6 +32,10 @@ _SMALLEST, _SMALLEST_IN_LOOP = 1 << 19, 1 << 21
 """Below so many elements, ordinary kernels are as quick, and leave a loop free to become one kernel."""
 
 
+_MANY = 16
+"""The iterations that repay one pass over a cache, which finds the bound on its elements."""
+
+
 def _size(product: Node) -> int:
     """The scores of a decoding step are few beside the keys that it reads."""
     read = (operand.type.size // 8 for operand in product.operands if not is_broadcast(operand))
@@ -86,9 +90,9 @@ def _in_order(graph: Graph, groups: Mapping[Node, Group]) -> Graph:
 
 
 def sweep_products(
-    graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False, is_body: bool = False
+    graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False, is_repeated: bool = False
 ) -> Graph:
-    """`rewrites` allows a softmax to be taken online."""
+    """`rewrites` allows a softmax to be taken online. `is_repeated` is for the body of a loop of many iterations."""
     if not (
         target.has_asynchronous_copies
         and tuning.fuse
@@ -103,7 +107,7 @@ def sweep_products(
         return [node for node in shallow if _size(node) >= smallest]
 
     graph = expose(graph, {node.results[0] for node in candidates()}, rewrites=rewrites)
-    caches = caches_of(graph) if is_body else set()
+    caches = caches_of(graph) if is_repeated else set()
     taken, openers = set[Node](), dict[Node, tuple[End, Group]]()
     for node in candidates():
         family = None if node in taken else find_family(node, graph, target, taken, caches)
@@ -128,7 +132,12 @@ def sweep_products(
         new.update(zip(node.results, results))
         return results
 
+    loops = (node.op for node in graph.nodes if isinstance(node.op, ops.While))
+    repeated = {id(op.body) for op in loops if op.trip_count is None or op.trip_count >= _MANY or tuning.tiled_products}
+
     def lowered(inner: Graph, looped: bool) -> Graph:
-        return sweep_products(inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped, is_body=looped)
+        return sweep_products(
+            inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped, is_repeated=id(inner) in repeated
+        )
 
     return rebuild_with_inner(_in_order(graph, groups) if groups else graph, rule if groups else None, lowered)

@@ -28,6 +28,7 @@ _LARGE = 1 << 24
 """From so many, a generated kernel is worth the longer code of strips."""
 _FEW_MET = 4
 """An image so many times smaller than its kernel, as in a second derivative, slides over the kernel instead."""
+_FEW_CHANNELS, _MOST_OVERLAP = 16, 4
 _MOST_SHARES = 16
 """The most shares for each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
@@ -62,13 +63,31 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
             return exchanged if exact else _without_stray_nans(op, image, kernel, exchanged)
     if not (wanted and is_float(image.dtype)):
         return as_sums(op, image, kernel, in_strips=target.is_gpu and work >= _LARGE)
-    if not target.is_gpu:
+    if not target.is_gpu or (generate is None and _suits_patches(op, image, kernel, unknown, work)):
         shares = spaced and math.prod(taps) <= _MOST_SHARES * math.prod(sweep.spacing for sweep in op.sweeps)
         return _sum_of_shares(op, image, kernel) if shares else product_of_patches(op, image, kernel, unknown)
     # cuDNN's frontend scales every result by a float32 one, which its float64 engines misread.
     fits = len(op.sweeps) <= 3 and image.dtype != F64
     found = library_convolution(op, image, kernel, unknown, work, target) if fits else None
     return found or as_sums(op, image, kernel)
+
+
+def _suits_patches(op: Convolution, image: Value, kernel: Value, unknown: Unknown, work: float) -> bool:
+    """Whether a GPU should store the patches and multiply them as matrices. That is so if they do not overlap. It is
+    also so for few channels or long strides, on which cuDNN can be a hundred times slower, unless they are too many.
+    """
+    if any(sweep.spacing > 1 for sweep in op.sweeps) != (unknown == "image"):
+        return False
+    (result,), outputs = op.result_types([image.type, kernel.type]), kernel.shape[1]
+    pictures, summed, channels, width, strides = {
+        "output": (image.type, result, image.shape[-1], outputs, [sweep.stride for sweep in op.sweeps]),
+        "filter": (image.type, kernel.type, image.shape[0], outputs, [sweep.dilation for sweep in op.sweeps]),
+        "image": (result, image.type, outputs, image.shape[-1], [sweep.spacing for sweep in op.sweeps]),
+    }[unknown]
+    patches, is_awkward = work / width, channels < _FEW_CHANNELS or max(strides) > 2
+    if unknown == "image" and math.prod(kernel.shape[2:-1]) < math.prod(strides):  # Most of the result is zero.
+        return False
+    return patches <= (max(_MOST_OVERLAP * pictures.size, summed.size) if is_awkward else pictures.size)
 
 
 def _unknown(op: Convolution, image: Value, kernel: Value) -> Unknown:

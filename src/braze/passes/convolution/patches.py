@@ -1,4 +1,4 @@
-"""States a convolution as a matrix product with a view of the image's patches, which `host` never stores."""
+"""States a convolution as a matrix product with a view of the image's patches, which only a GPU stores."""
 
 from braze.ir import build, movement, ops
 from braze.ir.convolution import Convolution

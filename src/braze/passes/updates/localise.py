@@ -7,11 +7,13 @@ from braze.ir.graph import Graph, make, once_for_each
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.replacement import contains, replace_nodes
 from braze.passes.simplification.simplify import simplify
+from braze.passes.updates.columns import transpose_carries
 from braze.passes.updates.components import concatenate_components
 from braze.passes.updates.guards import guard_updates
 from braze.passes.updates.prefixes import trim_scatters
 from braze.passes.updates.scanned import carry_scanned_operands
 from braze.passes.updates.sparse_sums import add_in_place
+from braze.passes.updates.tables import invert_tables
 from braze.passes.updates.windows import update_through_windows
 
 
@@ -27,6 +29,8 @@ def localise_updates(graph: Graph, budget: MemoryBudget, *, rewrites: bool) -> G
         update_through_windows,
         trim_scatters,
         concatenate_components,
+        invert_tables,
+        transpose_carries,
     ):
         graph = _everywhere(graph, rewrite)
     return graph if graph is given else simplify(graph, budget)

@@ -19,10 +19,11 @@ from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.scheduler import colliding_axes
 from braze.plan.schedules.search import SHUFFLE_CYCLES
+from braze.plan.schedules.team import shares_updates
 from braze.runtime.target import H100, WARP, Target
 
 USUAL_ITERATIONS = 8
-_SHUFFLE_COST = 4
+_SHUFFLE_COST, _ATOMIC_COST = 4, 24
 _CYCLES_EACH = 1.5
 """The time of an instruction, in a thread that has little else to do."""
 _KERNELS_PER_STAGE, _BARRIERS_PER_STAGE = 0.37, 0.7  # since stages merge
@@ -71,6 +72,8 @@ class Profile:
             reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
             private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
             cost, threads = stage.cost + len(stage.reads), math.inf
+            if serial > 1 and shares_updates(stage, self.tuning):
+                cost, serial = cost + _ATOMIC_COST, 1
             blocks = math.inf if private else size_of(stage.axes) // reduced  # only a few long rows are split
             if isinstance(op := stage.node.op, RowOp):
                 cost, (blocks, threads) = cost + op.cost, op.launch([each.shape for each in stage.node.operands])

@@ -14,7 +14,7 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Schedule, Split
-from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, dividing_width, partition_axes
+from braze.plan.schedules.scheduler import Axes, Scheduler, colliding_axes, dividing_width, is_exact, partition_axes
 from braze.plan.schedules.search import Estimator, best_blocked, inner_splits, powers_of_two, reuse_axes
 from braze.runtime.target import CORE_REGISTERS, Target
 
@@ -29,6 +29,13 @@ def team_tuning(tuning: Tuning, threads: int) -> Tuning:
     )
 
 
+def shares_updates(scatter: Stage, tuning: Tuning) -> bool:
+    """Whether a team's threads share out updates that may collide, and apply them by atomics."""
+    result, is_repeatable = scatter.outputs[0], not tuning.deterministic or is_exact(scatter.node)
+    is_many = size_of(colliding_axes(scatter)) > tuning.most_ordered_updates
+    return is_many and is_repeatable and result.dtype.itemsize >= 4 and not is_private(result.type)
+
+
 class TeamScheduler(Scheduler):
     def __init__(self, target: Target, tuning: Tuning, team: Team, resident_bytes: int) -> None:
         """Values of up to `resident_bytes` are taken to be in shared memory."""
@@ -36,7 +43,7 @@ class TeamScheduler(Scheduler):
         self.team, self.resident_bytes = team, resident_bytes
 
     def is_ordered(self, stage: Stage) -> bool:
-        return bool(colliding_axes(stage))
+        return bool(colliding_axes(stage)) and (self.team.threads == 1 or not shares_updates(stage, self.tuning))
 
     def can_reduce_columns(self, region: Region) -> bool:
         return False
@@ -49,7 +56,7 @@ class TeamScheduler(Scheduler):
         return None if self._can_run(merged) else "a team could not run them as one"
 
     def _can_run(self, merged: Region) -> bool:
-        if self.team.threads == 1 or any(map(self.is_ordered, merged.stages)) or merged.column_reductions:
+        if self.team.threads == 1 or any(map(colliding_axes, merged.stages)) or merged.column_reductions:
             return False
         if merged.size > PRIVATE_ELEMENTS:
             if any(stage.is_partial_writer and is_private(stage.outputs[0].type) for stage in merged.stages):

@@ -345,7 +345,7 @@ def jaxcfd_decaying_turbulence(inputs):
 
     side, steps = inputs.size((2048, 50), (16, 3))
     grid = cfd.grids.Grid((side, side), domain=((0, 2 * np.pi),) * 2)
-    dt = cfd.equations.stable_time_step(2.0, 0.5, 1e-3, grid)
+    dt = cfd.equations.stable_time_step(2.0, 0.25, 1e-3, grid)  # At a Courant number of 0.5 it blows up.
     step = cfd.equations.semi_implicit_navier_stokes(density=1.0, viscosity=1e-3, dt=dt, grid=grid)
     periodic = cfd.boundaries.periodic_boundary_conditions(2)
 

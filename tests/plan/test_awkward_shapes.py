@@ -46,3 +46,11 @@ def test_a_few_long_sums_of_reused_elements_fill_the_device(gpu):
     assert executable.thunks[0].spec.work.group_count >= gpu.target.cores
     wanted = by_feature(*(each.astype(np.float64) for each in arguments))
     np.testing.assert_allclose(run(executable, gpu, arguments)[0], wanted, 1e-5)
+
+
+@pytest.mark.parametrize("digits", [(32, 4, 2), (17, 5, 3)])
+def test_short_axes_make_up_a_row_of_a_transposed_tile(gpu, digits):
+    x = np.random.default_rng(0).standard_normal((*digits, 3, 50), np.float32)
+    executable = compiled(lambda x: x.transpose(3, 4, 0, 2, 1) + 1, [x], gpu.target)
+    assert "transpose" in executable.kernels[0].entry
+    np.testing.assert_array_equal(run(executable, gpu, [x])[0], x.transpose(3, 4, 0, 2, 1) + 1)

@@ -99,7 +99,7 @@ class RegionEmitter:
         """Computes along the tile's rows. Loads and stores that run down its columns pass through shared memory."""
         (layout, target), (other_layout, source) = transposed_layouts(self.builder, self.grid, self.schedule)
         across, within_tile = self._elemental(other_layout), self.builder.mask(other_layout.excesses[-1:])
-        other, minor = (split.axes[0] for split in self.schedule.outer[1:])
+        other, minor = (split.axes[-1] for split in self.schedule.outer[1:])
 
         def transposed_load(access: Access) -> Tile | None:
             if not is_transposed(access, minor, other):

@@ -28,7 +28,7 @@ _LARGE = 1 << 24
 """From so many, a generated kernel is worth the longer code of strips."""
 _FEW_MET = 4
 """An image so many times smaller than its kernel, as in a second derivative, slides over the kernel instead."""
-_FEW_CHANNELS, _MOST_OVERLAP = 16, 4
+_FEW_CHANNELS, _MOST_OVERLAP = 16, 5
 _MOST_SHARES = 16
 """The most shares for each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
@@ -55,6 +55,8 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
     work = image.shape[0] * kernel.type.size * math.prod(sweep.positions / sweep.spacing for sweep in op.sweeps)
     pays = channel_pairs >= FEW_CHANNEL_PAIRS and work > _SMALL[target.is_gpu]
     wanted = pays if generate is None else not generate
+    if target.is_gpu and generate is None and wanted and _suits_patches(op, image, kernel, unknown, work):
+        return _by_products(op, image, kernel, unknown)
     meets_few_taps = (unknown == "filter" and spaced) or _FEW_MET * math.prod(space) <= math.prod(taps)
     if meets_few_taps and all(sweep.dilation == 1 for sweep in op.sweeps):
         exact = not is_float(image.dtype) or all(map(_stays_on_kernel, op.sweeps, space, taps))
@@ -63,20 +65,26 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
             return exchanged if exact else _without_stray_nans(op, image, kernel, exchanged)
     if not (wanted and is_float(image.dtype)):
         return as_sums(op, image, kernel, in_strips=target.is_gpu and work >= _LARGE)
-    if not target.is_gpu or (generate is None and _suits_patches(op, image, kernel, unknown, work)):
-        shares = spaced and math.prod(taps) <= _MOST_SHARES * math.prod(sweep.spacing for sweep in op.sweeps)
-        return _sum_of_shares(op, image, kernel) if shares else product_of_patches(op, image, kernel, unknown)
+    if not target.is_gpu:
+        return _by_products(op, image, kernel, unknown)
     # cuDNN's frontend scales every result by a float32 one, which its float64 engines misread.
     fits = len(op.sweeps) <= 3 and image.dtype != F64
     found = library_convolution(op, image, kernel, unknown, work, target) if fits else None
     return found or as_sums(op, image, kernel)
 
 
+def _by_products(op: Convolution, image: Value, kernel: Value, unknown: Unknown) -> Value:
+    spacing = math.prod(sweep.spacing for sweep in op.sweeps)
+    if spacing > 1 and math.prod(kernel.shape[2:-1]) <= _MOST_SHARES * spacing:
+        return _sum_of_shares(op, image, kernel)
+    return product_of_patches(op, image, kernel, unknown)
+
+
 def _suits_patches(op: Convolution, image: Value, kernel: Value, unknown: Unknown, work: float) -> bool:
     """Whether a GPU should store the patches and multiply them as matrices. That is so if they do not overlap. It is
     also so for few channels or long strides, on which cuDNN can be a hundred times slower, unless they are too many.
     """
-    if any(sweep.spacing > 1 for sweep in op.sweeps) != (unknown == "image"):
+    if any(sweep.spacing > 1 for sweep in op.sweeps) != (unknown == "image") or not is_float(image.dtype):
         return False
     (result,), outputs = op.result_types([image.type, kernel.type]), kernel.shape[1]
     pictures, summed, channels, width, strides = {
@@ -94,8 +102,9 @@ def _unknown(op: Convolution, image: Value, kernel: Value) -> Unknown:
     """Which part of an ordinary convolution this most resembles. Any answer is right; the best one is fast."""
     taps, positions = math.prod(kernel.shape[2:-1]), math.prod(sweep.positions for sweep in op.sweeps)
     position, variables = as_view(image)[1], axis_variables(image.shape)
+    is_dilated = any(sweep.dilation > 2 for sweep in op.sweeps)
     batch_is_minor, features_are_minor = (position.stride(variables[axis]) == 1 for axis in (0, -1))
-    if (taps > positions and not features_are_minor) or (4 * taps > positions and batch_is_minor):
+    if (taps > positions and not features_are_minor) or (batch_is_minor and (4 * taps > positions or is_dilated)):
         return "filter"
     backwards = any(stride < 0 for _, stride in as_view(kernel)[1].terms)
     if all(sweep.stride == 1 for sweep in op.sweeps) and (backwards or any(s.spacing > 1 for s in op.sweeps)):

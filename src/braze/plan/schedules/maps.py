@@ -11,7 +11,7 @@ from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import is_transposed, traffic, usual_stride
 from braze.plan.schedules.measures import Measures, shared_out
 from braze.plan.schedules.schedule import Schedule, Split, Transposition
-from braze.plan.schedules.scheduler import colliding_axes, dividing_width
+from braze.plan.schedules.scheduler import Axes, colliding_axes, dividing_width
 from braze.plan.schedules.search import LINE_BYTES
 from braze.runtime.target import WARP
 
@@ -153,20 +153,29 @@ class Maps(Measures):
                 return Schedule((Split((short,), unroll=short.extent),), along, inner_is_minor=True)
         return None
 
-    def _stored_minor(self) -> Var:
-        """A tile's rows lie along the stores if those agree, since a scatter's cannot go through the tile."""
+    def _stored_minors(self) -> Axes:
+        """A tile's rows lie along the stores if those agree, since a scatter's cannot go through the tile.
+
+        Short axes that follow each other there make up a row together, unless the loads run along one of them.
+        """
         axes, loads = self.region.ordered_axes, self.region.loads
         stores = [access.position for access in self.bulk_accesses if access not in loads]
-        dense = (axis for axis in reversed(axes) if all(abs(position.stride(axis) or 0) == 1 for position in stores))
-        found = next(dense, axes[-1])
-        return found if found.extent >= WARP else axes[-1]
+        run: Axes = ()
+        while size_of(run) < WARP:
+            dense = (axis for axis in axes if all(abs(each.stride(axis) or 0) == size_of(run) for each in stores))
+            if not (found := [axis for axis in dense if axis not in run]):
+                return (axes[-1],)
+            run = (found[-1], *run)
+        along = (load.position.stride(axis) for load in loads if load in self.bulk_accesses for axis in run)
+        return (axes[-1],) if len(run) > 1 and 1 in along else run
 
     def _transposing_map(self) -> Schedule | None:
         region = self.region
         if region.size < self.tuning.smallest_tiled_domain or len(region.axes) < 2:
             return None
-        minor = self._stored_minor()
-        others = [axis for axis in region.ordered_axes if axis != minor]
+        minor = (minors := self._stored_minors())[-1]
+        if not (others := [axis for axis in region.ordered_axes if axis not in minors]):
+            return None
         loads = [load for load in region.loads if load in self.bulk_accesses]
         stores = [store for stage in region.stages if not stage.bases for store in stage.writes]
         stores = [store for store in stores if store in self.bulk_accesses]
@@ -176,12 +185,12 @@ class Maps(Measures):
             return sum(traffic(access) for access in turned if is_transposed(access, minor, axis))
 
         other = max(others, key=gain)
-        if not gain(other) or minor.extent * other.extent < 512:
+        if not gain(other) or size_of(minors) * other.extent < 512:
             return None
-        threads = 256
+        threads, row = 256, Var("row", size_of(minors))
         width = [self.width((axis,), min(4, self.most_elements)) for axis in (minor, other)]
         # A short side is taken whole, and the long side grows until the tile divides among the threads.
-        short, long = sorted((minor, other), key=lambda axis: axis.extent)
+        short, long = sorted((row, other), key=lambda axis: axis.extent)
         sides = {short: short.extent if (short.extent <= 64 and short.extent % 8 == 0) or short.extent < 16 else 32}
         sides[long] = max(32, threads * max(width) // math.gcd(sides[short], threads * max(width)))
         if sides[short] * sides[long] < 2048 and long.extent > 2 * sides[long]:
@@ -194,5 +203,5 @@ class Maps(Measures):
         if sides[short] * sides[long] * self.element_bytes > 32 * 1024:
             return None
         rest = Split(tuple(axis for axis in others if axis != other))
-        tile = (Split((axis,), unroll=sides[axis]) for axis in (other, minor))
+        tile = Split((other,), unroll=sides[other]), Split(minors, unroll=sides[row])
         return Schedule((rest, *tile), transposition=Transposition(threads, *width))

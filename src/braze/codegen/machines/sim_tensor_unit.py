@@ -7,13 +7,14 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from braze.codegen.machines.base import WorkItem
 from braze.codegen.machines.tensor_unit import TensorUnit
 from braze.codegen.machines.warp_unit import VECTOR_BYTES, WarpUnit
 from braze.codegen.tile.asynchronous import Multiply
 from braze.devices.sim import abi
 from braze.devices.sim.abi import Wait
 from braze.ir.types import DType
-from braze.native.builder import Value, constant, vector
+from braze.native.builder import Function, Value, constant, vector
 from braze.native.records import View, is_clear
 from braze.runtime.executable.kernel import LINE_BYTES, TensorMap
 from braze.runtime.target import WARP
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 
 class _SimulatedUnit(TensorUnit):
     def __init__(self, item: "SimItem", new_site: Callable[[Wait], int]) -> None:
-        self.item, self.function, self._new_site = item, item.function, new_site
+        self.item: WorkItem = item
+        self.function: Function = item.function
+        self._new_site = new_site
         self._service, self._checked = item.function.service, item.function.real_address
         self.unfenced = self.function.variable(constant("i1", 0))
         """Whether this thread has written to a panel since its last fence."""
@@ -122,7 +125,7 @@ class SimulatedHopperUnit(_SimulatedUnit):
             place = f.add(f.cast("zext", offset, "i64"), f.add(f.mul(line, LINE_BYTES), f.mul(index, size)))
             value = self._as_tf32(element.get()) if view.rounds_to_tf32 else element.get()
             f.store(value, self._shared(abi.swizzled(f, place)), size)
-        f.service(abi.ARRIVE, "void", self._barrier(barrier), 0, -view.lines * LINE_BYTES, constant("i1", 0))
+        self._service(abi.ARRIVE, "void", self._barrier(barrier), 0, -view.lines * LINE_BYTES, constant("i1", 0))
 
     def _as_tf32(self, bits: Value) -> Value:
         """Rounds to nearest even."""
@@ -132,7 +135,7 @@ class SimulatedHopperUnit(_SimulatedUnit):
 
     def multiply(self, op: Multiply, left: Value | Sequence[Value], right: Value) -> None:
         f, product = self.function, self._product
-        product["shared"] = f.real_address(abi.READ, self.item.scratch, "i8", 1)
+        product["shared"] = self._checked(abi.READ, self.item.scratch, "i8", 1)
         product["sums"] = f.offset(self._accumulators, op.first, "float")
         product["columns"], product["depth"], product["adds"] = op.columns, op.depth, int(op.adds)
         product["left_type"], product["right_type"] = map(abi.PRODUCT_TYPES.index, op.dtypes)
@@ -144,12 +147,12 @@ class SimulatedHopperUnit(_SimulatedUnit):
             else:
                 product[name] = abi.IN_REGISTERS
                 f.store(f.pack(operand), self._words, 4)
-        f.service(
+        self._service(
             abi.START_PRODUCT, "void", self._new_site(Wait.MMA), self._queue.address, product.address, self._words
         )
 
     def await_products(self, pending: int) -> None:
-        self.function.service(abi.END_PRODUCTS, "void", self._new_site(Wait.MMA), self._queue.address, pending)
+        self._service(abi.END_PRODUCTS, "void", self._new_site(Wait.MMA), self._queue.address, pending)
 
     def read(self, accumulator: int) -> Value:
         return self.function.load("float", self.function.offset(self._accumulators, accumulator, "float"))

@@ -27,7 +27,7 @@ from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import Target
 
 _WIDEST_CHUNK, _WIDEST_VECTOR = 64, 8
-_MOST_STREAMS = 4
+_MOST_STREAMS, _STREAMED_BYTES, _LONG_SUM = 4, 8, 2048
 
 
 def chunk_columns(results: Sequence[Value], tiling: Tiling) -> int:
@@ -125,6 +125,17 @@ def _are_siblings(first: ContractionStep, second: ContractionStep) -> bool:
     return shared[0] == shared[1] and not second.finishers and set(second.results).isdisjoint(first.reads)
 
 
+def _streams_too_much(step: ContractionStep, readers: Sequence[Step]) -> bool:
+    """Whether the readers of a long product load many arrays of its size, as Adam does. Few warps would wait for those,
+    and a kernel of their own takes half the time.
+    """
+    held, size = step.held, step.results[0].type.size
+    maps = (reader for reader in readers if isinstance(reader, KernelStep) and _aligned(reader.region.stages[0], held))
+    arrays = {value for reader in maps for value in reader.reads if value not in held and value.type.size == size}
+    is_long = isinstance(step.node.op, TiledDot) and step.node.operands[0].shape[2] >= _LONG_SUM
+    return is_long and sum(array.dtype.itemsize for array in arrays) >= _STREAMED_BYTES
+
+
 class _Attacher:
     def __init__(self, steps: list[Step], results: Collection[Value], tuning: Tuning) -> None:
         self.dependencies, self.results, self.tuning = dependencies_of(steps), results, tuning
@@ -163,10 +174,12 @@ class _Attacher:
         """
         held = step.held
         variables = step.frame(finisher.columns)
-        if len(_streams(finisher, held, variables)) <= 1 and finisher.spans[0] >= finisher.spans[1]:
-            return True
         inner = {read.value for read in finisher.stage.reads if read.value in held}
         others = [user for value in inner for user in self._readers(value, step) if user is not reader]
+        if _streams_too_much(step, [reader, *others]):
+            return False
+        if len(_streams(finisher, held, variables)) <= 1 and finisher.spans[0] >= finisher.spans[1]:
+            return True
         return inner.isdisjoint(self.results) and all(
             isinstance(user, KernelStep)
             and _as_finisher(user.region.stages[0], step, self.tuning)

@@ -23,7 +23,10 @@ _MOST_PER_GRID_AXIS = 65535
 
 def lower_attention(graph: Graph, target: Target, *, generate: bool | None = None) -> Graph:
     """`generate` forces every attention to be decomposed, or every one that can go there into the library."""
-    return rewrite(graph, lambda old: _Lowering(old, target, generate).rule) if contains(graph, Attention) else graph
+    if not contains(graph, Attention):
+        return graph
+    trains = contains(graph, AttentionGradient)
+    return rewrite(graph, lambda old: _Lowering(old, target, generate, trains).rule)
 
 
 def goes_to_library(op: Attention, operands: Sequence[TensorType], target: Target, generate: bool | None) -> bool:
@@ -47,8 +50,10 @@ def goes_to_library(op: Attention, operands: Sequence[TensorType], target: Targe
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, target: Target, generate: bool | None) -> None:
+    def __init__(self, graph: Graph, target: Target, generate: bool | None, trains: bool) -> None:
         self.graph, self.target, self.generate = graph, target, generate
+        self.trains = trains
+        """Whether every call makes statistics. A recomputed one then shares its plan, which takes a second to build."""
         self.found: dict[Value, dict[str, Value]] = {}
         """The library's own results, by the statistics in `graph` of the attention that they are for."""
         self.written: dict[Node, Value] = {}
@@ -75,7 +80,7 @@ class _Lowering:
         if isinstance(op, AttentionGradient):
             return self._backward(node, op, operands, guard, inputs)
         output, statistics = node.results
-        found = self._forward(op, inputs, output, bool(self.graph.users.get(statistics)))
+        found = self._forward(op, inputs, output, self.trains or bool(self.graph.users.get(statistics)))
         if "statistics" not in found:
             return [guard.output(found["output"], value), build.undefined(statistics.type)]
         self.found[statistics] = found

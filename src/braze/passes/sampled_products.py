@@ -43,8 +43,9 @@ def _diagonal(node: Node) -> IndexMap | None:
         return None
     terms = node.operands[0]
     point, compared = axes(terms.shape), equated_indices(terms)
-    pair = sorted((axis for axis, at in enumerate(point) if at in compared), key=lambda axis: axis not in node.op.axes)
-    if len(pair) != 2 or pair[0] not in node.op.axes or terms.shape[pair[0]] != terms.shape[pair[1]]:
+    summed = node.op.axes
+    pair = sorted((axis for axis, at in enumerate(point) if at in compared), key=lambda axis: axis not in summed)
+    if len(pair) != 2 or pair[0] not in summed or terms.shape[pair[0]] != terms.shape[pair[1]]:
         return None
     shape = tuple(1 if axis == pair[0] else extent for axis, extent in enumerate(terms.shape))
     point = axes(shape)

@@ -1,6 +1,7 @@
 """`associative_scan` becomes one Scan, and nothing else does."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -211,7 +212,7 @@ def test_other_gradients_stay(function):
     assert pads_left(gradient_of(function), inputs(37, 3))
 
 
-@pytest.mark.parametrize(("dtype", "decay"), [(F32, 1), (F32, 1e-3), (BF16, 0.1), (F32, -3)], ids=str)
+@pytest.mark.parametrize(("dtype", "decay"), [(F32, 1), (F32, 1e-3), (F32, -3)], ids=str)
 def test_error_of_a_gradient(device, dtype, decay):
     """With a negative decay the states overflow, after the last that has a cotangent."""
 
@@ -222,3 +223,20 @@ def test_error_of_a_gradient(device, dtype, decay):
     cotangent = x[::-1] * (np.arange(300)[:, None] < (20 if decay < 0 else 300))
     arguments = [each.astype(dtype) for each in (1 - decay * a, x, cotangent)]
     check_error(device, pulled_back, arguments, in_float64(pulled_back, arguments))
+
+
+@pytest.mark.parametrize("length", [13, 16, 24])
+def test_a_gradient_is_finite_just_where_the_tree_is(length):
+    """Each lane has one special value, in another place."""
+
+    def pulled_back(a, x, cotangent):
+        return jax.vjp(states, a, x)[1](cotangent), states(a, x)
+
+    arguments = np.stack([*inputs(length, 6 * length), inputs(length, 6 * length)[1][::-1]])
+    for lane, (operand, special, place) in enumerate(product(range(3), (np.inf, np.nan), range(length))):
+        arguments[operand, place, lane] = special
+    tree = imported(pulled_back, arguments)
+    with np.errstate(all="ignore"):
+        found, wanted = (evaluate(graph, arguments) for graph in (recognise_scans(tree, MemoryBudget()), tree))
+    for got, written in zip(found[:2], wanted):
+        np.testing.assert_array_equal(np.isnan(got), ~np.isfinite(written))

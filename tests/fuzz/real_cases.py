@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from compiled_functions import Posing, module_of, without_warpgroups
 
-from braze import passes
+from braze.compiler import graph_passes
 from braze.compiler import Options, pipeline
 from braze.compiler.kernel_cache import kernels_for
 from braze.cost.tuning import Tuning
@@ -98,7 +98,7 @@ def check_real_case(case, device):
 def _check_memory(case, target):
     with mock.patch.object(pipeline, "assemble_kernels", lambda *_: ()):
         rewritten, _ = case.compiled(target, rewrites=True)
-        with mock.patch.object(passes, "lighten_loops", lambda graph, *_, **__: graph):
+        with mock.patch.object(graph_passes, "lighten_loops", lambda graph, *_, **__: graph):
             plain, _ = case.compiled(target, rewrites=False)
     peak = plain.arena_bytes + sum(type.nbytes for type in (*plain.parameters, *plain.results))
     growth = rewritten.arena_bytes - plain.arena_bytes

@@ -75,7 +75,8 @@ def cumulative(rng, dtype, size):
         recurrence,
     ]
     among = [*DISTRIBUTIONS, "constant", "constant"]  # a tree adds equal terms almost exactly
-    return rng.choice(functions), [with_special(rng, floats(rng, shape, dtype, sizes=[3, 30], among=among))]
+    chosen = rng.choice(functions), [with_special(rng, floats(rng, shape, dtype, sizes=[3, 30], among=among))]
+    return _perhaps_with_gradient(rng, *chosen, 1, dtype) if chosen[0] is recurrence else chosen
 
 
 def ledger(rng, dtype, size):

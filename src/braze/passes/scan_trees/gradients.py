@@ -5,11 +5,14 @@
 
 The first is the same recurrence run backwards, for real and for complex numbers. Rather than match the steps of the
 second tree, the pass compares its results with these as polynomials. Both scans keep their results in float64, so
-that `da` is rounded once, and is finite wherever the exact gradient is.
+that `da` is rounded once, and is finite wherever the exact gradient is. A narrower tree stays, since it passes
+unrounded values to its neighbours.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import islice, permutations, product
 from typing import Any, NamedTuple
 
@@ -19,10 +22,10 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, make
 from braze.ir.indexing import axes
-from braze.ir.types import is_float
+from braze.ir.sizes import floor_power_of_two
+from braze.ir.types import F32
 from braze.passes.expansion.scans import in_float64, views_along
 from braze.passes.patterns import function_of, parameters_read
-from braze.passes.precision import wide_combiner, widen
 from braze.passes.scan_trees.guess import unsliced
 from braze.passes.scan_trees.residues import PRIME, Lanes, combined, is_polynomial
 from braze.passes.scan_trees.tree import level_of
@@ -94,7 +97,7 @@ class Recurrence(NamedTuple):
         read = [{index % count for index in parameters_read([result.node], set())} for result in op.combiner.results]
         factors, terms = ([i for i in range(count) if (len(read[i]) == count) == flag] for flag in (False, True))
         fits = len(factors) == len(terms) <= _MOST_PARTS and length <= _LONGEST and is_polynomial(op.combiner)
-        return Recurrence(op, operands, factors, terms) if fits and is_float(operands[0].dtype) else None
+        return Recurrence(op, operands, factors, terms) if fits and operands[0].dtype == F32 else None
 
     def _elements(self, factors: Sequence[Any], terms: Sequence[Any]) -> list[Any]:
         parts = dict(zip([*self.factors, *self.terms], [*factors, *terms]))
@@ -115,16 +118,38 @@ class Recurrence(NamedTuple):
             results += [on.zero_before(step[index], 1) for index in self.terms]
         return results
 
+    def _meets_finite_factors(self, operands: Sequence[Value]) -> Value:
+        """The tree also adds zero times the other factors to each `da` of its first block, which may give NaN.
+
+        Only the first factor and the first `da` need a test, since any other such `da` is not finite in any case.
+        """
+        shape, axis = operands[0].shape, self.op.axis
+        block, place = floor_power_of_two(shape[axis]) // 2, build.iota(shape, axes(shape)[axis])
+
+        def are_finite(taken: range) -> Value:
+            parts = (build.is_finite(movement.slice_axis(operands[index], axis, taken)) for index in self.factors)
+            answers = build.reduce(Fn.AND, reduce(partial(build.apply, Fn.AND), parts), [axis])
+            return movement.broadcast(answers, shape, [each for each in range(len(shape)) if each != axis])
+
+        first, rest = are_finite(range(1)), are_finite(range(1, block))
+        is_later = build.apply(Fn.LE, block, place)
+        return build.select(build.apply(Fn.EQ, place, 0), rest, build.apply(Fn.OR, is_later, first))
+
     def built(
         self, operands: Sequence[Value], cotangents: Sequence[Value], added: Sequence[Value], index: int
     ) -> Value:
         """One of the results, on these stand-ins for its operands, plus what is `added`."""
-        combiner, wide = in_float64(wide_combiner(self.op.combiner), [*map(widen, (*operands, *cotangents))])
+        combiner, wide = in_float64(self.op.combiner, [*operands, *cotangents])
         on = _OnTensors(combiner, operands[0].shape[self.op.axis], self.op.axis)
         result = self._results(on, wide[: len(operands)], wide[len(operands) :])[index]
+        if cotangents:  # The tree's partial sums make NaN of most infinities.
+            is_sound = build.is_finite(result)
+            if index >= len(operands) + len(self.terms):
+                is_sound = build.apply(Fn.AND, is_sound, self._meets_finite_factors(operands))
+            result = build.select(is_sound, result, math.nan)
         for each in added:
             result = build.apply(Fn.ADD, result, build.convert(each, result.dtype))
-        rounded = build.convert(result, operands[0].dtype)
+        rounded = build.convert(result, F32)
         return make(ops.Barrier(), rounded)[0] if cotangents else rounded  # The scan then stores nothing wider.
 
     @property

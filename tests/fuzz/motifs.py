@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import make
 from braze.ir.indexing import axes, identity_position
-from braze.ir.types import BF16, F16, F32, F64, I8, I32, U8, U32
+from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, U8, U32
 from fuzz import idioms, steps
 from fuzz.pool import DTYPES, E4M3, E5M2, EXACT_UP_TO, I4
 from fuzz.steps import argmax, binary, combine, normalise, reduce, select, sorted_by, spread, transpose, unary
@@ -151,15 +153,65 @@ def random_bits(pool):
         pool.moved(build.select(build.apply(Fn.LT, build.apply(Fn.XOR, *words), 3 << 30), x, 0), x)
 
 
+def _record_product(pool, x):
+    return product(pool, pool.limited(x, 12), (x.shape[0], x.shape[2], pool.rng.choice([2, 3, 4, 1])), x.dtype)
+
+
+def _record_pieces(pool, x):
+    """A concatenation along an axis of the record, or of planes, in which the batch is not the first axis."""
+    axis = pool.rng.choice([1, 2, 2])
+    pieces = [
+        x,
+        *(pool.operand((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype) for _ in range(pool.rng.choice([1, 2, 8]))),
+    ]
+    pieces = pool.rng.sample(pieces, len(pieces))
+    if pool.chance(0.7):
+        return pool.moved(moves.concatenate(pieces, axis), *pieces)
+    order = [axis, 0, 3 - axis]
+    planes = pool.moved(moves.concatenate([moves.transpose(piece, order) for piece in pieces], 0), *pieces)
+    return pool.moved(moves.transpose(planes, [order.index(each) for each in range(3)]), planes)
+
+
+def _record_indexing(pool, x, count):
+    """Indices along the last axis, from a constant table or from data, with the coordinates that they give."""
+    shape, extent = (*x.shape[:2], count), x.shape[2]
+    table = build.constant(np.reshape(pool.rng.choices(range(-1, extent + 1), x.shape[1] * count), shape[1:]), I32)
+    indices = moves.broadcast(table, shape, [1, 2]) if pool.chance(0.6) else pool.index(shape, extent)
+    return shape, [indices], (extent,), lambda point, starts: [*point[:2], *starts]
+
+
+def _record_gather(pool, x):
+    if pool.chance(0.7):
+        return pool.moved(moves.gather(x, *_record_indexing(pool, x, pool.rng.randint(1, 4))), x)
+    table = pool.operand((pool.rng.choice([7, x.shape[0]]), *x.shape[1:]), x.dtype)
+    rows = moves.broadcast(pool.index(x.shape[:1], table.shape[0]), x.shape, [0])
+    found = moves.gather(table, x.shape, [rows], table.shape[:1], lambda point, starts: [*starts, *point[1:]])
+    return combine(pool, x, pool.moved(found, table))
+
+
+def _record_scatter(pool, x):
+    update = pool.summable(x, x.shape[2] + 1)
+    base = (
+        pool.operand(x.shape, update.dtype) if pool.chance(0.5) else pool.add(build.full(x.shape, 0, update.dtype), 1)
+    )
+    base = update if pool.chance(0.3) else base
+    shape, *indexing = _record_indexing(pool, base, x.shape[2])
+    combiner = build.combiner(pool.rng.choice([Fn.ADD, Fn.MAX]), base.dtype)
+    mask = pool.like(shape, BOOL) if pool.chance(0.3) else None
+    (result,) = moves.scatter([base], [update], *indexing, mask=mask, combiner=combiner, unique=False)
+    return pool.add(result, pool.bound(base, update) * (x.shape[2] + 1))
+
+
 def records(pool):
-    """A long batch of tiny products."""
+    """A long batch of tiny products, concatenations, gathers and scatters."""
     rng, dtype = pool.rng, pool.rng.choice([F32, F32, I32, BF16, F64])
-    batch, sizes = rng.choice([33, 64, 130, 257]), rng.choices([2, 3, 3, 4, 1], 2)
-    x = pool.operand((batch, *sizes), dtype)
-    for _ in range(rng.randint(1, 2)):
-        x = product(pool, pool.limited(x, 12), (batch, x.shape[2], rng.choice([2, 3, 4, 1])), x.dtype)
+    x = pool.operand((rng.choice([33, 64, 130, 257]), *rng.choices([2, 3, 3, 4, 1], 2)), dtype)
+    for step in rng.choices([_record_product, _record_pieces, _record_gather, _record_scatter], rng.randint(1, 5)):
+        x = step(pool, x) if max(x.shape[1:]) <= 4 else _record_product(pool, x)
         if pool.chance(0.5):
             x = combine(pool, x, pool.operand(x.shape, x.dtype))
+        if pool.chance(0.15):
+            reduce(pool)
 
 
 def twins(pool):

@@ -216,7 +216,7 @@ def test_a_product_does_not_normalise_an_element_for_each_use():
 
 def test_a_map_over_fields_of_records_has_no_vectors():
     def streamed(f):
-        return jnp.stack([jnp.roll(f[:, field], field) for field in range(9)], 1)
+        return sum(jnp.roll(f[:, field], field) for field in range(9))
 
     (placed,) = assigned(streamed, [(1 << 20, 9)]).actions
     assert placed.step.schedule.outer[0].width == 1

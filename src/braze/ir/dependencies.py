@@ -1,6 +1,6 @@
 """The order that steps must keep, maintained while steps merge."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 Step = TypeVar("Step", bound=Hashable)
@@ -23,6 +23,14 @@ class Dependencies(Generic[Step]):
         for earlier in self.before[step]:
             self.after[earlier][step] = None
 
+    def copy(self) -> "Dependencies[Step]":
+        other: Dependencies[Step] = Dependencies()
+        other.before, other.after = (
+            {step: dict(e) for step, e in edges.items()} for edges in (self.before, self.after)
+        )
+        other._level = dict(self._level)
+        return other
+
     def _may_detour(self, start: Step, end: Step) -> bool:
         """Whether a path may lead from `start` to `end` through another step."""
         low, high = self._level[start], self._level[end]
@@ -44,6 +52,19 @@ class Dependencies(Generic[Step]):
 
     def can_merge(self, first: Step, second: Step) -> bool:
         return not self._may_detour(*sorted((first, second), key=self._level.__getitem__))
+
+    def can_merge_all(self, steps: Sequence[Step]) -> bool:
+        """Whether no path leads from one of them to another through a step that is not among them."""
+        members, low = set(steps), min(map(self._level.__getitem__, steps))
+        pending, seen, followed = list(steps), set(steps), 0
+        for step in pending:
+            if step not in members:
+                followed += len(self.before[step])
+                if followed > _MOST_SEARCHED_EDGES or not members.isdisjoint(self.before[step]):
+                    return False
+            pending += (earlier := [s for s in self.before[step] if s not in seen and self._level[s] > low])
+            seen.update(earlier)
+        return True
 
     def span(self, first: Step, second: Step, most: int) -> list[Step] | None:
         """The two, in order, with the steps on all paths between them. None if finding those passes `most` steps."""
@@ -70,6 +91,13 @@ class Dependencies(Generic[Step]):
                 reverse[step][merged] = None
         self._level[merged] = max(self._level.pop(first), self._level.pop(second, 0))
         self._delay_after(merged)
+
+    def merge_all(self, steps: Sequence[Step], merged: Step) -> None:
+        """The latest go first, so that no cycle arises on the way."""
+        last, *others = sorted(steps, key=self._level.__getitem__, reverse=True)
+        for step in others:
+            self.merge(last, step, last)
+        self.merge(last, last, merged)
 
     def prefer(self, earlier: Step, later: Step) -> None:
         """Add this edge unless it would close a cycle."""

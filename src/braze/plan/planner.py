@@ -16,8 +16,8 @@ from braze.plan.fusion.partials import split_off_partials
 from braze.plan.fusion.partition import find_stages, storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
+from braze.plan.kernels.gathering import gather_records
 from braze.plan.kernels.prologues import absorb_prologues
-from braze.plan.kernels.records import gather_records
 from braze.plan.kernels.rows import RowStep, absorb_consumers
 from braze.plan.memory.double_buffers import SecondIteration, pays_to_double, unroll_by_two
 from braze.plan.memory.order import order_steps

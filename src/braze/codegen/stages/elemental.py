@@ -7,10 +7,10 @@ import numpy as np
 
 from braze.codegen.stages.layout import Layout
 from braze.codegen.tile.builder import TileBuilder
-from braze.codegen.tile.ir import Memory, Tile
+from braze.codegen.tile.ir import UNROLLED, Memory, Tile
 from braze.ir import ops
 from braze.ir.accesses import Access, operand_accesses
-from braze.ir.expr import Atom, Expr, Lookup, Var
+from braze.ir.expr import Atom, Expr, Lookup, Var, const
 from braze.ir.graph import Value
 
 
@@ -24,10 +24,26 @@ class Place:
     """Threads for which one of these is positive must not write there."""
     is_contended: bool = False
     """Whether other blocks update the same elements, so that a scatter needs atomics."""
+    entries: tuple[int, ...] = ()
+    """Those of a constant table of indices, if lookups in it are to be resolved while compiling."""
 
     @property
     def is_private(self) -> bool:
         return self.memory.space == "private"
+
+
+class _Entry(Atom):
+    """An element of a constant table, which becomes a number in each unrolled register."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entries: tuple[int, ...], position: Expr) -> None:
+        self.entries, self.operands, self.variables = entries, (position,), position.variables
+        self.key, self.low, self.high = f"{entries}[{position}]", 0, max(*entries, 1)
+
+    def rebuilt(self, *operands: Expr) -> Expr:
+        (position,) = operands
+        return _Entry(self.entries, position).expr if position.terms else const(self.entries[position.constant])
 
 
 class Elemental:
@@ -71,12 +87,20 @@ class Elemental:
 
         def replacement(atom: Atom) -> Expr | None:
             if isinstance(atom, Lookup):
-                return self.builder.lookup(self.tile(Access(self._named[atom.source], atom.position)), atom.extent)
+                return self._look_up(self._named[atom.source], atom)
             return self.layout.coordinates[atom] if isinstance(atom, Var) else None
 
         if position not in self._located:
             self._located[position] = position.map_atoms(replacement)
         return self._located[position]
+
+    def _look_up(self, source: Value, lookup: Lookup) -> Expr:
+        if source in self._loaded and (entries := self._loaded[source].entries):
+            position = self.locate(lookup.position)
+            is_unrolled = all(variable.name[0] == UNROLLED for variable in position.variables)
+            if is_unrolled and Lookup not in map(type, position.atoms()):
+                return _Entry(tuple([min(max(entry, 0), lookup.high) for entry in entries]), position).rebuilt(position)
+        return self.builder.lookup(self.tile(Access(source, lookup.position)), lookup.extent)
 
     def _build(self, access: Access, operands: list[Tile]) -> Tile:
         (value, position), builder = access, self.builder

@@ -1,44 +1,50 @@
 """Kernels in which each thread takes one *record*: its small part of every array in a long batch.
 
-Products of tiny matrices have more axes than one region allows. Here any number of regions run one after another in
-a thread's registers, if all they share is the batch.
+Arithmetic on quaternions or tiny matrices has more axes than one region allows. Here any number of stages run one after
+another in a thread's registers, if all they share is the batch. `gathering.py` chooses those stages.
+
+An array with records has the shape (planes, batch, pitch), and usually one plane. A thread *holds* its record of an
+array if all accesses stay within that record. Other arrays, such as the table of a gather, are accessed in memory.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
+from functools import cached_property
 
-from braze.cost.tuning import Tuning
-from braze.ir.expr import Expr, Var
+import numpy as np
+
+from braze.ir import ops
+from braze.ir.accesses import Access
+from braze.ir.expr import Expr, Lookup, Var
 from braze.ir.factors import Substitution, fresh_axis
 from braze.ir.graph import Value
-from braze.ir.sizes import ceil_div, floor_power_of_two
-from braze.plan.fusion.partition import MOST_BUFFERS
-from braze.plan.fusion.region import Region
+from braze.ir.interning import memoised
+from braze.ir.sizes import ceil_div
+from braze.plan.fusion.partition import updates_of
 from braze.plan.fusion.stage import Stage, size_of
-from braze.plan.steps import (
-    KernelStep,
-    Step,
-    TiledStep,
-    dependencies_of,
-    users_and_writers,
-    without_junctions,
-)
+from braze.plan.steps import TiledStep
 
-_LONGEST_SUM = 32
-_NEIGHBOURS = 8  # So many of each value's readers are tried.
-_LARGEST_RECORD_BYTES = 256
-_SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or starting blocks would be the limit
+LARGEST_RECORD_BYTES = 256
+MOST_SELECTED = 8
+"""A record of up to this many elements may have an index that depends on data, which then tries each register."""
+_LARGEST_TABLE = 1024
+_EARLY_WORDS = 96
 
 
 @dataclass(eq=False, kw_only=True)
 class RecordStep(TiledStep):
     batch: Var
-    regions: list[Region]
-    """The regions that a thread runs, in order. An access that depends on `batch` stays within that record."""
+    in_order: list[Stage]
+    pitches: dict[Value, int]
+    """The arrays that are held in registers, each with the distance in memory between neighbouring records."""
+    tables: dict[Value, tuple[int, ...]]
+    """The constants that indices are looked up in, so that they can be resolved when the loops are unrolled."""
+    early: list[Value]
+    """The held inputs that are loaded at the start. The others are loaded at their first use."""
     threads: int
     per_thread: int
     """The records that each thread takes."""
@@ -46,7 +52,8 @@ class RecordStep(TiledStep):
 
     @property
     def reads(self) -> list[Value]:
-        return _inputs(self.regions)
+        produced = {output for stage in self.in_order for output in stage.outputs}
+        return list({value: None for stage in self.in_order for value in operands_of(stage) if value not in produced})
 
     @property
     def writes(self) -> list[Value]:
@@ -54,167 +61,178 @@ class RecordStep(TiledStep):
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for region in self.regions for stage in region.stages]
+        return self.in_order
 
     @property
     def launch(self) -> tuple[int, int]:
         return ceil_div(self.batch.extent, self.threads * self.per_thread), self.threads
 
-    def share(self, value: Value) -> int:
-        """The elements that each thread holds."""
-        return value.type.size // self.batch.extent * self.per_thread
+
+def operands_of(stage: Stage) -> list[Value]:
+    """In a record, a scatter reads its base, and changes a copy."""
+    return [read.value for read in stage.reads] + [base for base, _ in updates_of([stage])]
 
 
-def _inputs(regions: list[Region]) -> list[Value]:
-    produced = {value for region in regions for value in region.producers}
-    return list({load.value: None for region in regions for load in region.loads if load.value not in produced})
+class RecordStage:
+    """A stage with `batch` among its axes, and what a thread needs to run it for one record."""
+
+    def __init__(self, stage: Stage, batch: Var) -> None:
+        self.stage, self.batch = stage, batch
+        self.work = size_of(stage.axes - {batch}) * stage.cost
+        self.bases = [base for base, _ in updates_of([stage])]
+        self.accesses = stage.reads + stage.writes
+        lookups = [atom for _, at in self.accesses if not at.is_affine for atom in at.atoms() if type(atom) is Lookup]
+        sources = {lookup.source for lookup in lookups}
+        self.tables = {value: None for value, _ in stage.reads if _is_table(value) and repr(value) in sources}
+        known = set(map(repr, self.tables))
+        self._unknown = {lookup for lookup in lookups if lookup.source not in known or batch in lookup.variables}
+        self.pitches: dict[Value, int] = {}
+        """For each array that it touches; zero if an access leaves the record."""
+        self.elements: Counter[Value] = Counter()
+        """How many elements of each array one thread touches, with repeats."""
+        for access in self.accesses:
+            pitch = self._pitch(access)
+            self.pitches[access.value] = pitch if self.pitches.get(access.value, pitch) == pitch else 0
+            self.elements[access.value] += size_of(access.position.variables - {batch})
+        for base, output in zip(self.bases, stage.outputs):
+            self.pitches[base] = pitch if self.pitches.get(base, pitch := self.pitches[output]) == pitch else 0
+            self.elements[base] += base.type.size // batch.extent
+
+    def _pitch(self, access: Access) -> int:
+        (value, position), count = access, self.batch.extent
+        pitch = position.coefficient(self.batch)
+        if pitch <= 0 or value.type.size % (pitch * count) or value.type.unpacked_bytes > LARGEST_RECORD_BYTES * count:
+            return 0
+        if self.depends_on_data(position) and value.type.size > MOST_SELECTED * count:
+            return 0
+        return pitch if _stays_in_record(position, self.batch) else 0
+
+    def depends_on_data(self, position: Expr) -> bool:
+        return bool(self._unknown) and not self._unknown.isdisjoint(position.atoms())
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether each thread writes only its own record. An unrolled scatter cannot repeat one and the same update."""
+        stage = self.stage
+        if self.bases and (len(self.bases) > 1 or stage.reduced_axes):
+            return False
+        return all(self.pitches[value] for value in (*stage.outputs, *self.bases))
 
 
-def record_values(regions: list[Region], batch: Var) -> dict[Value, None]:
-    """The values that have a part for each record, unlike a matrix that all share."""
-    accesses = (access for region in regions for stage in region.stages for access in stage.reads + stage.writes)
-    return {value: None for value, position in accesses if batch in position.variables}
+def _is_table(value: Value) -> bool:
+    return isinstance(value.op, ops.Constant) and value.dtype.kind == "i" and value.type.size <= _LARGEST_TABLE
 
 
-def _batch_digits(position: Expr, size: int, batch: Var) -> Substitution | None:
-    """The axes of a dense position in terms of the number of the record, which has `size` elements."""
+@memoised
+def _stays_in_record(position: Expr, batch: Var) -> bool:
+    """Only data may make the place within the record differ between threads."""
+    pitch = position.coefficient(batch)
+    offset = position - batch.expr * pitch
+    if any(batch in atom.variables and type(atom) is not Lookup for atom, _ in offset.terms):
+        return False
+    if offset.low >= 0 and (offset % (pitch * batch.extent)).high < pitch:
+        return True
+    if offset.is_affine or size_of(offset.variables) > _LARGEST_TABLE or Lookup in map(type, offset.atoms()):
+        return False
+    axes = list(offset.variables)  # the bounds of a sum are loose if its terms share a variable
+    offsets = offset.evaluate(dict(zip(axes, np.indices([axis.extent for axis in axes]))))
+    return bool(np.all(offsets % (pitch * batch.extent) < pitch))
+
+
+def batch_digits(write: Access, batch: Var) -> Iterator[Substitution]:
+    """The ways to put the axes of a position in terms of the number of the record, and of axes within the record."""
+    shape, count = write.value.shape, batch.extent
+    if write.value.type.size % count == 0:
+        planes = dict.fromkeys(math.prod(shape[:rank]) for rank in range(len(shape)))
+        ends = {math.prod(shape[:rank]) for rank in range(len(shape) + 1)}
+        for outer in (outer for outer in planes if outer == 1 or outer * count in ends):
+            if digits := _digits(write.position, write.value.type.size // (outer * count), batch):
+                yield digits
+
+
+def _digits(position: Expr, pitch: int, batch: Var) -> Substitution | None:
     digits: Substitution = {}
+    covered = 1
     for axis, stride in position.terms:
-        if not isinstance(axis, Var) or stride < 0:
-            return None
-        if stride % size == 0:
-            digits[axis] = batch.expr // (stride // size) % axis.extent
-        elif stride * axis.extent > size:
-            inside = size // stride
-            if size % stride or axis.extent % inside:
+        if not isinstance(axis, Var) or not 0 < stride < pitch * batch.extent:
+            continue
+        if stride % pitch == 0:
+            digits[axis] = batch.expr // (stride // pitch) % axis.extent
+            covered *= axis.extent
+        elif stride * axis.extent > pitch:
+            inside = pitch // stride
+            if pitch % stride or axis.extent % inside:
                 return None
             digits[axis] = batch.expr % (axis.extent // inside) * inside + fresh_axis(inside).expr
-    return digits
+            covered *= axis.extent // inside
+    return digits if covered == batch.extent else None
 
 
-def _by_record(region: Region, batch: Var) -> Region | None:
-    """The same region with `batch` among its axes, if each record is independent of the others."""
-    value, position = region.stages[-1].writes[0]
-    if (
-        value.type.size % batch.extent
-        or region.column_reductions
-        or any(stage.is_partial_writer for stage in region.stages)
-    ):
-        return None
-    if not (digits := _batch_digits(position, value.type.size // batch.extent, batch)):
-        return None
-    along = region.substitute(digits)
-    for stage in along.stages:
-        for value, position in stage.reads + stage.writes:
-            size, rest = divmod(value.type.size, batch.extent)
-            fits = not rest and size * value.dtype.itemsize <= _LARGEST_RECORD_BYTES
-            if batch in position.variables and not (fits and position.is_affine and position // size == batch.expr):
-                return None
-    return along if all(batch in stage.destination.variables for stage in along.stages) else None
+class Record:
+    """What a thread holds while it runs some stages. `leaving` are the results that other kernels need."""
 
+    def __init__(self, stages: Iterable[RecordStage], leaving: Iterable[Value], batch: Var) -> None:
+        self.stages, self.batch = sorted(stages, key=lambda each: each.stage.node.serial), batch
+        self.leaving = dict.fromkeys(leaving)
+        self.work = sum(each.work for each in self.stages)
+        self.touched: dict[Value, int] = {}
+        """As `RecordStage.pitches`."""
+        self.elements: Counter[Value] = Counter()
+        self.produced: Counter[Value] = Counter()
+        """How many elements of each result a thread writes."""
+        self.used: set[Value] = set()
+        for each in self.stages:
+            for value, pitch in each.pitches.items():
+                self.touched[value] = pitch if self.touched.get(value, pitch) == pitch else 0
+                if value in each.stage.outputs:
+                    self.produced[value] += self.share(value) if each.bases else each.elements[value]
+                else:
+                    self.elements[value] += each.elements[value]
+                    self.used.add(value)
+        self.pitches = {value: pitch for value, pitch in self.touched.items() if pitch and self._is_mostly_used(value)}
 
-def _fit_one_thread(regions: list[Region], batch: Var, tuning: Tuning, records: int = 1) -> bool:
-    values, inputs = record_values(regions, batch), _inputs(regions)
-    words = {value: value.type.size // batch.extent * max(value.dtype.itemsize // 4, 1) for value in values}
-    held = sum(words.get(value, 0) for value in inputs) + 2 * max(words.values())
-    work = sum(size_of(stage.axes - {batch}) * stage.cost for region in regions for stage in region.stages)
-    return (
-        records * held <= tuning.record_registers
-        and records * work <= tuning.record_cost
-        and records * max(value.type.unpacked_bytes for value in values) <= _LARGEST_RECORD_BYTES * batch.extent
-        and len(values) <= tuning.max_buffers
-        and len({*values, *inputs}) <= MOST_BUFFERS
-        and all(batch in position.variables for r in regions for value, position in r.loads if value in values)
-    )
+    def share(self, value: Value) -> int:
+        return value.type.size // self.batch.extent
 
+    def words(self, value: Value) -> int:
+        return self.share(value) * max(value.dtype.itemsize // 4, 1)
 
-def _batches(region: Region, tuning: Tuning) -> Iterator[int]:
-    """The counts of records to try, the largest first."""
-    if size_of(region.inner_axes) <= _LONGEST_SUM:
-        written = region.stages[-1].outputs[0].type
-        for count in dict.fromkeys(math.prod(written.shape[:rank]) for rank in range(len(written.shape), 0, -1)):
-            has_parts = any(count < load.value.type.size <= count * _LARGEST_RECORD_BYTES for load in region.loads)
-            if has_parts and count >= max(tuning.fewest_records, 2) and written.nbytes <= count * _LARGEST_RECORD_BYTES:
-                yield count
+    def _is_mostly_used(self, value: Value) -> bool:
+        """All of a result must be written here, and other kernels may write some pieces of a concatenation."""
+        if value in self.produced:
+            return self.produced[value] == self.share(value)
+        return 2 * self.elements[value] >= self.share(value)
 
+    @property
+    def holds_what_it_must(self) -> bool:
+        """Results pass to their users in registers, and only there does a scatter copy its base."""
+        bases = (base for each in self.stages for base in each.bases)
+        return all(value in self.pitches for value in (*self.used.intersection(self.produced), *bases))
 
-def _rereads(region: Region, batch: Var) -> bool:
-    """Whether an ordinary kernel would load each element several times, as it does for a product."""
-    loads = sum(batch in load.position.variables for load in region.loads) * region.size
-    return loads >= 2 * sum(value.type.size for value in record_values([region], batch))
+    @cached_property
+    def early(self) -> list[Value]:
+        """The inputs that are needed first, as many as keep memory busy."""
+        found, words = [], 0
+        for value in self.pitches:
+            if value not in self.produced and (words := words + self.words(value)) <= _EARLY_WORDS:
+                found.append(value)
+        return found
 
+    @cached_property
+    def registers(self) -> int:
+        """The most that are live at once, with as many for temporaries as the stage's largest array takes."""
+        last = {value: each for each in self.stages for value in each.pitches}
+        live = {value: self.words(value) for value in self.early}
+        most = 0
+        for each in self.stages:
+            own = {value: self.words(value) for value in each.pitches if value in self.pitches}
+            live |= own
+            most = max(most, sum(live.values()) + max(own.values(), default=0))
+            for value in own:
+                if last[value] is each:
+                    del live[value]
+        return most
 
-def _has_ragged_rows(region: Region, tuning: Tuning) -> bool:
-    """Whether it reduces many rows that an ordinary kernel could not load in whole vectors."""
-    return (
-        size_of(region.inner_axes) % 4 > 0 and bool(region.reductions) and region.size >= tuning.smallest_ragged_domain
-    )
-
-
-def _shares_much(regions: list[Region], batch: Var) -> bool:
-    """Whether a thread would load more of what all records share than of its own."""
-    records = record_values(regions, batch)
-    shared = sum(value.type.size for value in _inputs(regions) if value not in records)
-    return shared * batch.extent > 2 * sum(value.type.size for value in records)
-
-
-class _Gathering:
-    def __init__(self, steps: list[Step], results: set[Value], tuning: Tuning) -> None:
-        self.results, self.tuning = results, tuning
-        self.free = {step for step in steps if isinstance(step, KernelStep)}
-        self.dependencies = dependencies_of(steps)
-        self.users, self.writers = users_and_writers(steps)
-
-    def _admitted(self, step: Step, batch: Var, regions: Iterable[Region]) -> Region | None:
-        region = _by_record(step.region, batch) if isinstance(step, KernelStep) and step in self.free else None
-        return region if region and _fit_one_thread([*regions, region], batch, self.tuning) else None
-
-    def _neighbours(self, region: Region, batch: Var) -> list[Step]:
-        """The steps that touch the same records. Producers come last, so that they are tried first."""
-        values = record_values([region], batch)
-        return [step for table in (self.users, self.writers) for value in values for step in table[value][:_NEIGHBOURS]]
-
-    def grow(self, seed: KernelStep, batch: Var) -> None:
-        """Take in the seed's neighbours, and theirs, as far as they fit."""
-        dependencies = self.dependencies
-        if not (first := self._admitted(seed, batch, [])):
-            return
-        members: dict[Step, Region] = {seed: first}
-        tried: set[Step] = {seed}
-        pending = self._neighbours(first, batch)
-        while pending:
-            if (other := pending.pop()) not in tried:
-                tried.add(other)
-                region = self._admitted(other, batch, members.values())
-                if region and dependencies.can_merge(seed, other):
-                    members[other] = region
-                    dependencies.merge(seed, other, seed)
-                    pending += self._neighbours(region, batch)
-        if len(members) == 1 and not (_rereads(first, batch) or _has_ragged_rows(first, self.tuning)):
-            return
-        regions = _in_order(list(members.values()))
-        outputs = (value for region in regions for value in region.producers)
-        stored = [value for value in outputs if value in self.results or not members.keys() >= set(self.users[value])]
-        last = max((region.stages[-1].node for region in regions), key=lambda node: node.serial)
-        record_bytes = sum(value.type.unpacked_bytes for value in record_values(regions, batch)) // batch.extent
-        threads = self.tuning.record_threads * min(floor_power_of_two(_SMALL_RECORD_BYTES // record_bytes), 2)
-        per_thread = 2 if _shares_much(regions, batch) and _fit_one_thread(regions, batch, self.tuning, 2) else 1
-        step = RecordStep(last, batch=batch, regions=regions, threads=threads, per_thread=per_thread, stored=stored)
-        dependencies.merge(seed, seed, step)
-        self.free -= members.keys()
-
-
-def gather_records(steps: list[Step], results: set[Value], tuning: Tuning) -> list[Step]:
-    seeds = [(step, count) for step in steps if isinstance(step, KernelStep) for count in _batches(step.region, tuning)]
-    if not seeds:
-        return steps
-    gathering = _Gathering(steps, results, tuning)
-    for seed, count in seeds:
-        gathering.grow(seed, fresh_axis(count))
-    return without_junctions(gathering.dependencies.before)
-
-
-def _in_order(regions: list[Region]) -> list[Region]:
-    producers = {value: region for region in regions for value in region.producers}
-    before = {region: [producers[load.value] for load in region.loads if load.value in producers] for region in regions}
-    return list(TopologicalSorter(before).static_order())
+    @property
+    def in_memory(self) -> list[Value]:
+        return [value for value in self.touched if value in self.leaving or value not in self.produced]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, error, imported, in_float64, library_thunks, run
+from compiled_functions import compiled, error, imported, in_float64, library_thunks, run, shaped
 from imported_programs import sample
 from jax import lax
 
@@ -89,6 +89,11 @@ def test_patches_that_overlap_little_are_multiplied_as_matrices(gpu, name, monke
     dtype, image, kernel, strides, padding = PATCHES[name]
     function = with_gradients(strides, padding, dimension_numbers=NHWC)
     assert not check(gpu, function, (sample(image, dtype), sample(kernel, dtype)), None, TOLERANCES[dtype])
+
+
+def test_the_patches_of_a_spaced_image_are_not_stored():
+    function = partial(lax.conv_transpose, strides=[2], padding="SAME")
+    assert compiled(function, [shaped(8, 8192, 512), shaped(40, 512, 8)], H100).arena_bytes < 512 << 20
 
 
 DEPTHWISE = {

@@ -214,6 +214,36 @@ def test_odd_rows_are_widened_for_all_that_follows(gpu, works, dtype):
     assert {work.widths[0] for work in works if work.depth == 264} == {144 if dtype == BF16 else 136}
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_products_that_are_widened_differently_can_meet(gpu, order):
+    def function(x, y, w):
+        first, second = (x @ w, jnp.matmul(y, w, preferred_element_type=float))[::order]
+        return first + second
+
+    arguments = [normal(*shape, dtype=BF16) for shape in ((64, 32), (64, 32), (32, 1041))]
+    check(gpu, function, arguments, smallest_widened_bytes=0)
+
+
+def test_a_huge_result_is_not_stored_at_two_widths():
+    assert compiled(jnp.matmul, [shaped(8192, 768), shaped(768, 50257)], H100).arena_bytes < 256 << 20
+
+
+def test_a_product_does_not_share_a_kernel_with_one_that_it_reads(tensor_cores):
+    def series(a, x, y):
+        return a @ y + (once := a @ x) + a @ once
+
+    x = normal(2, 128, 64, dtype=BF16)
+    check(tensor_cores, series, [normal(128, 128, dtype=BF16), *x])
+
+
+def test_products_share_a_kernel_only_if_some_tiling_holds_them_all(tensor_cores):
+    def gates(x, *weights):
+        a, b, c, d = (x.astype(BF16) @ each.astype(BF16) for each in weights)
+        return a * b + c * d
+
+    check(tensor_cores, gates, list(normal(5, 64, 64, spread=9).astype(I8)))
+
+
 def test_the_gradient_of_a_relu_keeps_only_its_result(gpu):
     def loss(w, bias, u, x):
         return jnp.square(jax.nn.relu(x @ w + bias) @ u).astype(float).sum()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, imported, run
+from compiled_functions import compiled, imported, run, shaped
 from graphs import assert_identical, numbers
 from jax import lax
 
@@ -291,3 +291,10 @@ def test_a_basis_that_gains_columns_is_carried_transposed(device):
     np.testing.assert_array_equal(
         *run(compiled(function, arguments, device.target), device, arguments), function(*map(jnp.asarray, arguments))
     )
+
+
+def test_a_huge_basis_is_not_copied_to_transpose_it():
+    def function(basis):
+        return lax.fori_loop(1, 64, lambda k, basis: basis.at[:, k].set(jnp.sin(basis[:, k - 1])), basis)
+
+    assert compiled(function, [shaped(1 << 22, 64)], H100).arena_bytes < 256 << 20

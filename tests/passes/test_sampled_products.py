@@ -45,3 +45,14 @@ def test_results(device, name):
     results = run(compiled(function, ARGUMENTS, device.target, tuning=AT_ANY_SIZE), device, ARGUMENTS)
     for got, wanted in zip(results, jax.tree.leaves(function(*ARGUMENTS)), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_product_stays_whole_if_the_positions_that_are_read_are_too_tangled():
+    def function(x, w):
+        y = jnp.tanh(x @ w)
+        for rows, columns in (7, 30), (6, 35), (10, 21):
+            y = y.reshape(rows, columns, -1).T
+        return y.ravel()[:100]
+
+    graph = simplify(imported(function, [numbers(300, 8), numbers(8, 770)]))
+    assert narrow_sampled_products(graph, AT_ANY_SIZE, MemoryBudget()) is graph

@@ -84,7 +84,7 @@ PASSES = (
         "sweeps", lambda g, s: sweep_products(g, s.target, s.tuning, rewrites=s.rewrites) if s.generate is None else g
     ),
     Pass("carried-bounds", lambda g, s: carry_bounds(g)),
-    Pass("odd-widths", lambda g, s: widen_products(g, s.target, s.tuning) if s.generate is None else g),
+    Pass("odd-widths", lambda g, s: widen_products(g, s.target, s.tuning, s.budget) if s.generate is None else g),
     Pass("tiled-products", lambda g, s: tile_products(g, s.target, s.tuning) if s.generate is None else g),
     Pass("triangular-products", lambda g, s: cut_triangular_products(g, s.budget)),
     Pass("products", lambda g, s: lower_products(g, s.target, epilogues=s.rewrites, generate=s.generate)),

@@ -14,7 +14,7 @@ from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, axes, axis_variables, start_variables
-from braze.passes.expansion.slices import private_producers, read_through
+from braze.passes.expansion.slices import LONGEST_READ_THROUGH, private_producers, read_through
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import equated_indices, only_user, varying_axes
 from braze.passes.replacement import contains, replace_nodes
@@ -62,7 +62,9 @@ def _sample_at_end(chain: Sequence[Value], user: Node, graph: Graph) -> _Sample 
     else:
         return None
     position, through = index_map.position, private_producers(chain[-1:], graph)
-    for value in reversed(chain):
+    for value in reversed(chain[1:]):
+        if len(position.key) > LONGEST_READ_THROUGH:
+            return None
         position = value.op.map.at(position) if isinstance(value.op, ops.View) else position
     is_private = set(chain[1:]) <= set(through)
     return _Sample(chain[0], position, chain[-1], through, index_map, starts) if is_private else None

@@ -19,6 +19,7 @@ from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.indexing import axes
 from braze.ir.sizes import round_up
 from braze.passes.contractions.direct import wants_tiling
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import as_view, is_broadcast, without_reshape
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.executable.kernel import LINE_BYTES
@@ -51,6 +52,18 @@ def _keeps_rows(view: Value) -> bool:
     return without_reshape(view) is not view and view.shape[-1:] == view.operands[0].shape[-1:]
 
 
+def _copied_bytes(product: Value, graph: Graph) -> int:
+    """The size of the widened values that must also be stored at their own width, as a program's results must."""
+    reached, copied = [product], set[Value]()
+    for value in reached:
+        for user in graph.users[value]:
+            if not user or not isinstance(user.op, ops.Elementwise | ops.View | ops.Gather | ops.Reduce | ops.Dot):
+                copied.add(value)
+            elif isinstance(user.op, ops.Elementwise) or _keeps_rows(user.results[0]):
+                reached += [each for each in user.results if each not in reached]
+    return sum(value.type.nbytes for value in copied)
+
+
 def _reduced(op: ops.Reduce, operands: Sequence[Value], inputs: Sequence[Value]) -> Sequence[Value]:
     """`inputs` are the widened ones among `operands`, which also has the identities."""
     shape, columns, identities = inputs[0].shape, operands[0].shape[-1], operands[len(inputs) :]
@@ -62,21 +75,22 @@ def _reduced(op: ops.Reduce, operands: Sequence[Value], inputs: Sequence[Value])
     return make(op, *(build.select(is_real, *pair) for pair in zip(inputs, identities)), *identities)
 
 
-def widen_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = False) -> Graph:
+def widen_products(graph: Graph, target: Target, tuning: Tuning, budget: MemoryBudget, in_loop: bool = False) -> Graph:
     if not (target.is_gpu and contains(graph, ops.Dot)):
         return graph
     products = (node for node in graph.nodes if wants_tiling(node, target, tuning, in_loop))
     widths = {node: width for node in products if (width := _aligned_width(node.results[0], tuning))}
+    widths = {node: width for node, width in widths.items() if budget.take(_copied_bytes(node.results[0], graph))}
     wide: dict[Value, Value] = {}
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         source = next((wide[old] for old in node.operands if old in wide), None)
 
         def inputs(count: int) -> list[Value]:
+            """Products of different types may have been given different widths."""
             assert source
-            return [
-                wide.get(old) or _widened(new, source.shape[-1]) for old, new in zip(node.operands[:count], operands)
-            ]
+            known = (wide.get(old, new) for old, new in zip(node.operands[:count], operands))
+            return [each if each.shape == source.shape else _widened(each, source.shape[-1]) for each in known]
 
         if node in widths:
             padding = [(0, 0, 0), (0, 0, 0), (0, widths[node] - operands[1].shape[2], 0)]
@@ -93,6 +107,6 @@ def widen_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool =
         return [movement.slice_axis(made, len(made.shape) - 1, range(node.results[0].shape[-1]))]
 
     def widened(inner: Graph, looped: bool) -> Graph:
-        return widen_products(inner, target, tuning, in_loop or looped)
+        return widen_products(inner, target, tuning, budget, in_loop or looped)
 
     return rebuild_with_inner(graph, rule if widths else None, widened)

@@ -29,6 +29,7 @@ _LARGE = 1 << 24
 _FEW_MET = 4
 """An image so many times smaller than its kernel, as in a second derivative, slides over the kernel instead."""
 _FEW_CHANNELS, _MOST_OVERLAP = 16, 5
+"""With fewer channels cuDNN is slow, and so patches may be stored that take so many times the image's memory."""
 _MOST_SHARES = 16
 """The most shares for each result. With more, a spaced image gets its zeros instead, which takes less memory."""
 
@@ -93,7 +94,8 @@ def _suits_patches(op: Convolution, image: Value, kernel: Value, unknown: Unknow
         "image": (result, image.type, outputs, image.shape[-1], [sweep.spacing for sweep in op.sweeps]),
     }[unknown]
     patches, is_awkward = work / width, channels < _FEW_CHANNELS or max(strides) > 2
-    if unknown == "image" and math.prod(kernel.shape[2:-1]) < math.prod(strides):  # Most of the result is zero.
+    # With fewer taps, most of the result is zero. With more, the patches would hold the zeros of the spaced image.
+    if unknown == "image" and not 1 <= math.prod(kernel.shape[2:-1]) / math.prod(strides) <= _MOST_SHARES:
         return False
     return patches <= (max(_MOST_OVERLAP * pictures.size, summed.size) if is_awkward else pictures.size)
 

@@ -23,7 +23,8 @@ from braze.passes.simplification.simplify import Simplifier
 _MOST_UNROLLED = 4
 _MOST_PAIRED, _FEWEST_PAIRS = 16, 1 << 22
 _MOST_NODES_COPIED = 16
-_LONGEST_POSITION = 300  # characters
+LONGEST_READ_THROUGH = 300
+"""A position of more characters is not followed into the operands of a value."""
 
 
 def read_through(
@@ -35,7 +36,7 @@ def read_through(
     found: dict[tuple[Value, Expr], Value] = {}
 
     def at(value: Value, position: Expr) -> Value:
-        if value not in through or len(position.key) > _LONGEST_POSITION:
+        if value not in through or len(position.key) > LONGEST_READ_THROUGH:
             return read(value, position)
         if isinstance(value.op, ops.View):
             return at(value.operands[0], value.op.map.at(position))

@@ -14,6 +14,7 @@ from braze.ir.expr import Expr
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, inline, make, trace
 from braze.ir.indexing import identity_position, start_variables
 from braze.ir.types import TensorType
+from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import varying_axes
 from braze.passes.replacement import replace_nodes
 
@@ -82,10 +83,12 @@ def _with_turned_carries(loop: Node, writes: dict[int, list[Node]], new: Rebuilt
     return restored(make(replace(op, condition=condition, body=trace(types, body)), *operands))
 
 
-def transpose_carries(graph: Graph) -> Graph:
+def transpose_carries(graph: Graph, budget: MemoryBudget) -> Graph:
+    """A carry may then be copied before its loop and after it."""
+
     def writes_of(body: Graph) -> dict[int, list[Node]]:
-        every = map(_column_writes, body.parameters, body.results)
-        return {index: found for index, found in enumerate(every) if found}
+        every = enumerate(map(_column_writes, body.parameters, body.results))
+        return {index: found for index, found in every if found and budget.take(2 * body.results[index].type.nbytes)}
 
     loops = {node: writes_of(node.op.body) for node in graph.nodes if isinstance(node.op, ops.While)}
     return replace_nodes(graph, {node: found for node, found in loops.items() if found}, _with_turned_carries)

@@ -30,7 +30,7 @@ def localise_updates(graph: Graph, budget: MemoryBudget, *, rewrites: bool) -> G
         trim_scatters,
         concatenate_components,
         invert_tables,
-        transpose_carries,
+        lambda each: transpose_carries(each, budget),
     ):
         graph = _everywhere(graph, rewrite)
     return graph if graph is given else simplify(graph, budget)

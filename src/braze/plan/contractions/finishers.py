@@ -11,7 +11,7 @@ from braze.ir import ops
 from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Var, linearise
 from braze.ir.factors import factorise, fresh_axis
-from braze.ir.graph import Value
+from braze.ir.graph import Node, Value
 from braze.ir.sizes import ceil_div
 from braze.ir.types import TensorType
 from braze.passes.contractions.ops import MOST_SIBLINGS, TiledDot
@@ -122,7 +122,14 @@ def _are_siblings(first: ContractionStep, second: ContractionStep) -> bool:
     if not isinstance(ours.op, TiledDot) or ours.op != theirs.op:
         return False
     shared = [(node.operands[0], node.operands[1].type, node.operands[2:]) for node in (ours, theirs)]
-    return shared[0] == shared[1] and not second.finishers and set(second.results).isdisjoint(first.reads)
+    made = {*first.writes, *(value for update in first.updates for value in update)}
+    are_independent = set(second.results).isdisjoint(first.reads) and made.isdisjoint(second.reads)
+    return shared[0] == shared[1] and not second.finishers and are_independent
+
+
+def _inputs(step: ContractionStep) -> tuple[list[Node], set[Value]]:
+    """Its contractions, and the stored values that they read."""
+    return [root.node for root in step.roots], {read.value for root in step.roots for read in root.reads}
 
 
 def _streams_too_much(step: ContractionStep, readers: Sequence[Step]) -> bool:
@@ -137,8 +144,8 @@ def _streams_too_much(step: ContractionStep, readers: Sequence[Step]) -> bool:
 
 
 class _Attacher:
-    def __init__(self, steps: list[Step], results: Collection[Value], tuning: Tuning) -> None:
-        self.dependencies, self.results, self.tuning = dependencies_of(steps), results, tuning
+    def __init__(self, steps: list[Step], results: Collection[Value], target: Target, tuning: Tuning) -> None:
+        self.dependencies, self.results, self.target, self.tuning = dependencies_of(steps), results, target, tuning
         self.users, self.writers = users_and_writers(steps)
 
     def is_live(self, step: Step) -> bool:
@@ -157,12 +164,15 @@ class _Attacher:
         writers = dict.fromkeys(writer for read in stage.reads for writer in self.writers[read.value])
         products = (each for each in writers if isinstance(each, ContractionStep) and each is not step)
         others = [each for each in products if self.is_live(each) and _are_siblings(step, each)]
-        roots = [root for each in (step, *others) for root in each.roots]
-        if not others or len(roots) > MOST_SIBLINGS or not _as_finisher(stage, replace(step, roots=roots), self.tuning):
+        if not others:
+            return []
+        together = replace(step, roots=[root for each in (step, *others) for root in each.roots])
+        fits = len(together.roots) <= MOST_SIBLINGS and best_tiling(work_of(*_inputs(together)), self.target)
+        if not fits or not _as_finisher(stage, together, self.tuning):
             return []
         gained: list[Value] = []
-        for other in others:
-            if self.dependencies.can_merge(step, other):
+        for other in others:  # One may read the result of another, which the step has just taken in.
+            if _are_siblings(step, other) and self.dependencies.can_merge(step, other):
                 step.roots = step.roots + other.roots
                 self._absorb(step, other)
                 gained += other.results
@@ -228,7 +238,7 @@ def _finishing(step: ContractionStep) -> Finishing:
 
 def _schedule(step: ContractionStep, target: Target, tuning: Tuning) -> list[Step]:
     """Gives the step its schedule, and returns the steps that complete its reductions."""
-    nodes, stored = [root.node for root in step.roots], {read.value for root in step.roots for read in root.reads}
+    nodes, stored = _inputs(step)
     best = best_tiling(work := work_of(nodes, stored)._replace(finishing=_finishing(step)), target)
     assert best, "a contraction is only made if some tiling fits"
     tiling = best[1]
@@ -256,7 +266,7 @@ def plan_contractions(steps: list[Step], results: Collection[Value], target: Tar
     """
     contractions = [step for step in steps if isinstance(step, ContractionStep)]
     if contractions and tuning.fuse:
-        attacher = _Attacher(steps, results, tuning)
+        attacher = _Attacher(steps, results, target, tuning)
         latest = {step.node.operands[0]: step.serial for step in sorted(contractions, key=lambda step: step.serial)}
         for step in sorted(contractions, key=lambda step: (-latest[step.node.operands[0]], step.serial)):
             if attacher.is_live(step):

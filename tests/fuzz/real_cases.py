@@ -14,8 +14,7 @@ import jax
 import numpy as np
 from compiled_functions import Posing, module_of, without_warpgroups
 
-from braze.compiler import graph_passes
-from braze.compiler import Options, pipeline
+from braze.compiler import Options, graph_passes, pipeline
 from braze.compiler.kernel_cache import kernels_for
 from braze.cost.tuning import Tuning
 from braze.ir.types import F32, F64, is_float

@@ -9,6 +9,7 @@ from braze.ir.graph import Value, make
 from braze.ir.indexing import axes
 from braze.ir.sizes import round_up
 from braze.ir.types import BF16, F32, DType, Shape, TensorType
+from braze.passes.convolution.packing import find_packing
 from braze.passes.library import LibraryOp, permits_tf32
 from braze.runtime.libraries.convolution import Conv, Unknown
 from braze.runtime.libraries.strided import VECTOR_BYTES
@@ -16,6 +17,8 @@ from braze.runtime.target import Target
 
 _MOST_WORKSPACE = 32 << 20
 """The engines for channels-last tensors need little: room for the partial sums of a filter's gradient."""
+_WORTH_PACKING = 1 << 28
+"""With fewer multiplications, the kernels that packing adds take longer than it saves."""
 
 
 def swap_ends(value: Value, first: int = 0) -> Value:
@@ -47,8 +50,11 @@ def _library_type(op: Convolution, operand: DType, work: float, target: Target) 
 
 def library_convolution(
     op: Convolution, image: Value, kernel: Value, unknown: Unknown, work: float, target: Target
-) -> Value | None:
-    """None if it reads nothing but padding. `work` counts its multiplications."""
+) -> tuple[Value | None, bool]:
+    """The result, or None if it reads nothing but padding; and whether it may hold NaNs that do not belong there.
+
+    `work` counts its multiplications.
+    """
     (result,) = op.result_types([image.type, kernel.type])
     dtype, tf32 = _library_type(op, image.dtype, work, target)
     image, kernel = build.convert(image, dtype), build.convert(kernel, dtype)
@@ -77,10 +83,15 @@ def library_convolution(
         tensors["image"] = _with_taps_as_channels(tensors["image"], sweeps[-1], width)
         tensors["filter"] = movement.reshape(tensors["filter"], (*shape[:-2], 1, width * channels))
         sweeps[-1] = Sweep(sweeps[-1].positions)
+    packing = find_packing(tensors, sweeps) if unit > 1 and work >= _WORTH_PACKING else None
+    if packing:
+        tensors, sweeps[-1] = packing.pack(tensors, unknown), packing.packed_sweep
     found = _solved(tensors, sweeps, unknown, tf32, unit)
     if found and unknown == "filter":
-        found = movement.transpose(movement.reshape(found, shape), [len(space) + 2, *space, 0, 1])
-    return found and build.convert(found, op.dtype)
+        found = movement.reshape(packing.unpack_filter(found) if packing else found, shape)
+        found = movement.transpose(found, [len(space) + 2, *space, 0, 1])
+    found = found and build.convert(movement.reshape(found, result.shape), op.dtype)
+    return found, packing is not None and unknown != "filter"
 
 
 def _edges(sweep: Sweep, extent: int, taps: int) -> tuple[int, int]:

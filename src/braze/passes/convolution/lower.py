@@ -70,7 +70,9 @@ def _lowered(op: Convolution, image: Value, kernel: Value, target: Target, gener
         return _by_products(op, image, kernel, unknown)
     # cuDNN's frontend scales every result by a float32 one, which its float64 engines misread.
     fits = len(op.sweeps) <= 3 and image.dtype != F64
-    found = library_convolution(op, image, kernel, unknown, work, target) if fits else None
+    found, has_zeros = library_convolution(op, image, kernel, unknown, work, target) if fits else (None, False)
+    if found and has_zeros:
+        return _without_stray_nans(op, image, kernel, found)
     return found or as_sums(op, image, kernel)
 
 
@@ -131,10 +133,10 @@ def _stays_on_kernel(sweep: Sweep, extent: int, taps: int) -> bool:
     return first >= 0 and last < taps
 
 
-def _without_stray_nans(op: Convolution, image: Value, kernel: Value, exchanged: Value) -> Value:
+def _without_stray_nans(op: Convolution, image: Value, kernel: Value, quick: Value) -> Value:
     """Zeros in place of taps spread an element that is not finite to windows that do not cover it."""
-    is_nan = build.apply(Fn.NE, exchanged, exchanged)
-    return unless_any(is_nan, [exchanged], lambda *given: [as_sums(op, *given)], [image, kernel])[0]
+    is_nan = build.apply(Fn.NE, quick, quick)
+    return unless_any(is_nan, [quick], lambda *given: [as_sums(op, *given)], [image, kernel])[0]
 
 
 def _with_operands_exchanged(

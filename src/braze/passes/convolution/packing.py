@@ -1,0 +1,101 @@
+"""Packs the neighbours of a narrow convolution into its channels, so that it fills the tiles of tensor cores.
+
+    image [n, h, 64, 16], filter [16, 3, 3, 16]      =>      image [n, h, 16, 64], filter [64, 3, 3, 64]
+
+Neighbouring groups are packed if there are groups, and otherwise neighbouring positions. The image and the output are
+only reshaped. The filter gains zeros, so an element that is not finite makes NaNs where it should have no effect.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from braze.ir import build, movement
+from braze.ir.convolution import Sweep
+from braze.ir.functions import Fn
+from braze.ir.graph import Value
+from braze.ir.indexing import axes
+from braze.ir.sizes import ceil_div
+from braze.ir.types import Shape
+from braze.runtime.libraries.convolution import Unknown
+
+_WIDTH = 64
+"""The most channels after packing."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Tensors are laid out as for the library: [batch, *space, group, channel] and [group, output, *taps, channel]."""
+
+    filter: Shape
+    sweep: Sweep
+    """Along the last spatial axis."""
+    groups: int = 1
+    positions: int = 1
+    """How many of each become one."""
+
+    @property
+    def _elements(self) -> int:
+        """How many elements of the image along that axis become one."""
+        return self.positions * self.sweep.stride if self.positions > 1 else 1
+
+    @property
+    def packed_sweep(self) -> Sweep:
+        if self.positions == 1:
+            return self.sweep
+        return Sweep(self.sweep.positions // self.positions, low=ceil_div(self.sweep.low, self._elements))
+
+    @property
+    def _shift(self) -> int:
+        """How many elements the packed window starts before the first of its windows."""
+        return self.packed_sweep.low * self._elements - self.sweep.low
+
+    @property
+    def _digits(self) -> Shape:
+        """The packed filter, with the group and the position within a pack as axes of their own on both sides."""
+        groups, outputs, *taps, last, channels = self.filter
+        turns = ceil_div(self._shift + (self.positions - 1) * self.sweep.stride + last, self._elements)
+        written, read = (self.groups, self.positions, outputs), (self.groups, self._elements, channels)
+        return groups // self.groups, *written, *taps, turns, *read
+
+    def shapes(self, tensors: dict[Unknown, Value]) -> dict[Unknown, Shape]:
+        def packed(shape: Shape, count: int) -> Shape:
+            *leading, extent, groups, channels = shape
+            return *leading, extent // count, groups // self.groups, channels * count * self.groups
+
+        image, output = packed(tensors["image"].shape, self._elements), packed(tensors["output"].shape, self.positions)
+        return {"image": image, "output": output, "filter": (*output[-2:], *self._digits[4:-3], image[-1])}
+
+    def _with_zeros(self, weights: Value) -> Value:
+        pack, group, position, output, *taps, turn, other, element, channel = axes(shape := self._digits)
+        tap, count = turn * self._elements + element - position * self.sweep.stride - self._shift, self.filter[-2]
+        found = movement.view(weights, shape, [pack * self.groups + group, output, *taps, tap % count, channel])
+        for excess in (each for each in (group - other, other - group, 0 - tap, tap - (count - 1)) if each.high > 0):
+            found = build.select(build.apply(Fn.LE, build.iota(shape, excess), 0), found, 0)
+        return found
+
+    def pack(self, tensors: dict[Unknown, Value], unknown: Unknown) -> dict[Unknown, Value]:
+        def packed(role: Unknown, shape: Shape) -> Value:
+            if role == unknown:
+                return build.undefined(replace(tensors[role].type, shape=shape))
+            return movement.reshape(self._with_zeros(tensors[role]) if role == "filter" else tensors[role], shape)
+
+        return {role: packed(role, shape) for role, shape in self.shapes(tensors).items()}
+
+    def unpack_filter(self, gradient: Value) -> Value:
+        """Sums the places to which each weight is copied."""
+        group, output, *taps, tap, channel, position = axes(shape := (*self.filter, self.positions))
+        at, own = tap + position * self.sweep.stride + self._shift, group % self.groups
+        written, read = [own, position, output], [own, at % self._elements, channel]
+        point = [group // self.groups, *written, *taps, at // self._elements, *read]
+        copies = movement.view(movement.reshape(gradient, self._digits), shape, point)
+        return build.reduce(Fn.ADD, copies, [len(self.filter)])
+
+
+def find_packing(tensors: dict[Unknown, Value], sweeps: Sequence[Sweep]) -> Packing | None:
+    groups, outputs, *_, channels = shape = tensors["filter"].shape
+    sweep, extent = sweeps[-1], tensors["image"].shape[-3]
+    counts = range(_WIDTH // max(outputs, channels), 1, -1)
+    if groups > 1:
+        return next((Packing(shape, sweep, groups=count) for count in counts if groups % count == 0), None)
+    divisors = (count for count in counts if sweep.positions % count == extent % (count * sweep.stride) == 0)
+    return next((Packing(shape, sweep, positions=count) for count in divisors if sweep.dilation == 1), None)

@@ -162,6 +162,21 @@ def test_a_wide_filter_in_strips_that_overhang(gpu, monkeypatch):
     assert not check(gpu, blur, (sample((23, 9), F32), sample((9, 9), F32)), None, TOLERANCES[F32])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_filter_along_any_axis_of_an_image_keeps_its_layout(gpu, channels, monkeypatch):
+    def along(axis, image, taps):
+        return jnp.apply_along_axis(jnp.convolve, axis, image, taps, mode="valid")
+
+    def blur(image, taps):
+        return along(1, along(2, image, taps), taps)
+
+    monkeypatch.setattr(convolutions, "_LARGE", 0)
+    arguments = sample((2, 20, 24, channels)), sample((5,))
+    executable = compiled(blur, arguments, gpu.target)
+    assert not any("transpose" in kernel.entry or "copy" in kernel.entry for kernel in executable.kernels)
+    assert error(run(executable, gpu, arguments)[0], in_float64(blur, arguments)[0]) < TOLERANCES[F32]
+
+
 def test_a_depthwise_convolution_keeps_its_channels_first():
     def convolve(image, kernel):
         return lax.conv_general_dilated(image, kernel, [1, 1], "SAME", feature_group_count=64)

@@ -12,6 +12,7 @@ import numpy as np
 from braze.ir import build, movement, ops
 from braze.ir.convolution import Convolution, Sweep
 from braze.ir.expr import Expr, const, minimum
+from braze.ir.factors import fresh_axis
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes, axis_variables
@@ -86,21 +87,49 @@ def _factors(op: Convolution, image: Value, kernel: Value, stored_order: Sequenc
     return [elements, movement.view(kernel, shape, [group, output, *chosen, feature]), *exist]
 
 
+def _interleaved_images(image: Value) -> int:
+    """How many neighbours in the batch lie closer together in memory than neighbours in space do."""
+    position, (batch, *space, group, feature) = as_view(image)[1], axis_variables(image.shape)
+    strides = [position.stride(axis) for axis in space if axis.extent > 1]
+    if not strides or not all(strides) or group.extent * feature.extent > 1:
+        return 1
+    count = min(abs(stride) for stride in strides if stride)
+    if batch.extent % count:
+        return 1
+    outer, inner = fresh_axis(batch.extent // count), fresh_axis(count)
+    return count if position.substitute({batch: outer.expr * count + inner.expr}).stride(inner) == 1 else 1
+
+
+def _as_groups(op: Convolution, image: Value, kernel: Value, count: int) -> Value:
+    """Interleaved images become groups that share a kernel, so that the result is interleaved as they are."""
+    rank, (batch, *space, _, _) = len(image.shape), image.shape
+    split = movement.reshape(image, (batch // count, count, *space, 1))
+    grouped = movement.transpose(split, [0, *range(2, rank - 1), 1, rank - 1])
+    shape = (count, *kernel.shape[1:])
+    found = as_sums(op, grouped, movement.view(kernel, shape, [const(0), *axes(shape)[1:]]), in_strips=True)
+    apart = movement.transpose(found, [0, rank - 2, *range(1, rank - 2), rank - 1])
+    return movement.reshape(apart, (batch, *found.shape[1:-2], 1, found.shape[-1]))
+
+
 def as_sums(op: Convolution, image: Value, kernel: Value, *, in_strips: bool = False) -> Value:
     """The result has its channels where the image has, first or last. Strips are quicker, but take more code."""
     rank, (*_, space, group, _), stride = len(image.shape), axis_variables(image.shape), as_view(image)[1].stride
     is_space_minor = stride(space) == 1
     whole = find_meetings(op, image, kernel)[0]
     is_window_large = whole[-1] > whole[rank - 3]
+    if in_strips and not is_window_large and (count := _interleaved_images(image)) > 1:
+        return _as_groups(op, image, kernel, count)
     # No strip lies along the axis that neighbouring threads take.
     woven = rank - 3 - (stride(group) != 1 or group.extent < _MANY_GROUPS)
     counts = [1] * (len(whole) + 1)
     if in_strips and woven and kernel.shape[1] * min(image.shape[-1], image.shape[0]) < FEW_CHANNEL_PAIRS:
-        counts[woven], counts[rank + woven - 1] = _strips(op.sweeps[woven - 1], whole[rank + woven - 1], whole[rank:])
+        first = max(woven - 2, 0) if is_window_large else woven - 1
+        for axis, pair in enumerate(_strips(op.sweeps[first:woven], whole[rank + first :], whole[rank:]), first):
+            counts[axis + 1], counts[rank + axis] = pair
         sweeps = [sweep._replace(positions=round_up(sweep.positions, n)) for sweep, n in zip(op.sweeps, counts[1:])]
         op = replace(op, sweeps=tuple(sweeps))
     elif in_strips and is_space_minor:
-        woven, axis = rank - 3, rank - 3 if is_window_large else len(whole) - 1
+        axis = rank - 3 if is_window_large else len(whole) - 1
         counts[axis] = max(count for count in range(1, _MOST_TURNS + 1) if whole[axis] % count == 0)
     if in_strips and math.prod(whole[rank:]) <= _MOST_TURNS and (is_space_minor or counts[woven] > 1):
         counts[rank:-1] = whole[rank:]
@@ -121,42 +150,65 @@ def as_sums(op: Convolution, image: Value, kernel: Value, *, in_strips: bool = F
     if is_space_minor and not is_window_large and image.shape[-2:] != (1, 1):
         order[:rank] = layout
     factors, counts = [movement.transpose(each, order) for each in factors], [counts[axis] for axis in order]
-    found = _by_strips(term, total, factors, counts, order.index(woven))
+    found = _by_strips(term, total, factors, counts, rank)
     return movement.strided_slice(
         movement.transpose(found, np.argsort(order[:rank]).tolist()), [*map(range, whole[:rank])]
     )
 
 
-def _strips(sweep: Sweep, turns: int, all_turns: Shape) -> tuple[int, int]:
-    """How many positions and turns along one axis take the fewest loads for each term."""
+def _strips(sweeps: Sequence[Sweep], turns: Shape, all_turns: Shape) -> Sequence[tuple[int, int]]:
+    """How many positions and turns along each of these axes take the fewest loads for each term.
 
-    def loads(counts: tuple[int, int]) -> float:
-        strip, written = counts
-        elements = min((strip - 1) * sweep.stride + (written - 1) * sweep.dilation + 1, strip * written)
-        spare = round_up(sweep.positions, strip) / sweep.positions
+    Along any but the last, a strip has one position or all, as the few of a filter's gradient allow.
+    """
+
+    def loads(pairs: Sequence[tuple[int, int]]) -> float:
+        elements, spare = 1, 1.0
+        for sweep, (strip, written) in zip(sweeps, pairs):
+            elements *= min((strip - 1) * sweep.stride + (written - 1) * sweep.dilation + 1, strip * written)
+            spare *= round_up(sweep.positions, strip) / sweep.positions
+        results, weights = map(math.prod, zip(*pairs))
         cut = _PASS_LOADS * (spare > 1) / math.prod(all_turns)
-        return spare * (1 / 4 + (elements + written) / (strip * written)) + cut
+        return spare * (1 / 4 + (elements + weights) / (results * weights)) + cut
 
-    divisors = [count for count in range(1, min(turns, _MOST_TERMS) + 1) if turns % count == 0]
-    most = min(_MOST_TERMS, 4 * math.prod(all_turns))
-    pairs = itertools.product(range(1, _LONGEST_STRIP + 1), divisors)
-    return min((pair for pair in pairs if math.prod(pair) <= most), key=loads)
+    def fits(pairs: Sequence[tuple[int, int]]) -> bool:
+        results, weights = map(math.prod, zip(*pairs))
+        return results <= _LONGEST_STRIP and results * weights <= min(_MOST_TERMS, 4 * math.prod(all_turns))
+
+    *outer, last = (
+        [n for n in range(1, min(count, _MOST_TERMS) + 1) if count % n == 0] for count in turns[: len(sweeps)]
+    )
+    choices = [[(1, 1), *((sweep.positions, n) for n in divisors)] for sweep, divisors in zip(sweeps, outer)]
+    return min(
+        filter(fits, itertools.product(*choices, itertools.product(range(1, _LONGEST_STRIP + 1), last))), key=loads
+    )
 
 
 def _by_strips(
-    term: Callable[..., Value], total: Callable[[Value], Value], factors: Sequence[Value], counts: list[int], woven: int
+    term: Callable[..., Value], total: Callable[[Value], Value], factors: Sequence[Value], counts: list[int], rank: int
 ) -> Value:
     """Writes out this many neighbours along each axis, which then share most of what they load.
 
-    Those along the axis `woven` give separate results. The others are added up.
+    Those along the first `rank` axes give separate results. The others are added up.
     """
     shape = tuple(extent // count for extent, count in zip(factors[0].shape, counts))
-    terms: list[list[Value]] = [[] for _ in range(counts[woven])]
-    for offsets in itertools.product(*map(range, counts)):
+
+    def term_at(offsets: tuple[int, ...]) -> Value:
         point = [at * count + offset for at, count, offset in zip(axes(shape), counts, offsets)]
-        terms[offsets[woven]].append(term(*(movement.view(each, shape, point) for each in factors)))
-    sums = [total(reduce(partial(build.apply, Fn.ADD), each)) for each in terms]
-    *before, strips = sums[0].shape[: woven + 1]
-    after = sums[0].shape[woven + 1 :]
-    joined = movement.concatenate([movement.reshape(each, (*before, strips, 1, *after)) for each in sums], woven + 1)
-    return movement.reshape(joined, (*before, strips * len(sums), *after))
+        return term(*(movement.view(each, shape, point) for each in factors))
+
+    def woven(offsets: tuple[int, ...]) -> Value:
+        if (axis := len(offsets)) == rank:
+            terms = (term_at(offsets + turn) for turn in itertools.product(*map(range, counts[rank:])))
+            return total(reduce(partial(build.apply, Fn.ADD), terms))
+        parts = [woven((*offsets, offset)) for offset in range(counts[axis])]
+        if len(parts) == 1:
+            return parts[0]
+        *before, strips = parts[0].shape[: axis + 1]
+        after = parts[0].shape[axis + 1 :]
+        joined = movement.concatenate(
+            [movement.reshape(part, (*before, strips, 1, *after)) for part in parts], axis + 1
+        )
+        return movement.reshape(joined, (*before, strips * len(parts), *after))
+
+    return woven(())

@@ -14,23 +14,24 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.accesses import Access
-from braze.ir.expr import Lookup, Var
+from braze.ir.expr import Expr, Var
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
 from braze.ir.sizes import floor_power_of_two
 from braze.plan.fusion.partition import MOST_BUFFERS
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage, size_of
-from braze.plan.fusion.strides import traffic
+from braze.plan.fusion.strides import traffic, usual_stride
 from braze.plan.kernels.records import LARGEST_RECORD_BYTES, Record, RecordStage, RecordStep, batch_digits, operands_of
 from braze.plan.steps import KernelStep, Step, dependencies_of, users_and_writers, without_junctions
+from braze.runtime.target import WARP
 
 _LONGEST_SUM = 32
 _NEIGHBOURS = 8  # So many of each value's readers are tried.
@@ -106,16 +107,18 @@ def _bytes_touched(accesses: Iterable[Access]) -> int:
     return sum(min(count, value.type.nbytes) for value, count in touched.items())
 
 
-def _divergence(access: Access, batch: Var) -> float:
-    """The traffic that takes as long as looking up the lines of an access for which a warp's threads lie apart."""
-    position, apart = access.position, _LINE_BYTES
-    if batch not in position.variables:
-        return 0
-    lookups = [atom for atom in position.atoms() if isinstance(atom, Lookup)]
-    if not any(batch in lookup.variables for lookup in lookups):
-        origin = dict.fromkeys([*position.variables, *lookups], 0)
-        apart = abs(position.evaluate({**origin, batch: 1}) - position.evaluate(origin)) * access.value.dtype.itemsize
-    return size_of(position.variables) * min(apart / _LINE_BYTES, 1) * _BYTES_OF_A_LINE
+def _divergence(accesses: Iterable[Access], batch: Var) -> float:
+    """The traffic that takes as long as looking up the lines of some accesses. Threads that lie apart need more."""
+    rows: dict[Access, list[Expr]] = defaultdict(list)
+    for value, position in accesses:
+        if start := tuple(term for term in position.terms if batch in term[0].variables):
+            rows[Access(value, Expr(start))].append(position - Expr(start))
+    lines = 0.0
+    for (value, row), offsets in rows.items():
+        span = max(offset.high for offset in offsets) - min(offset.low for offset in offsets) + 1
+        loads = min(sum(size_of(offset.variables) for offset in offsets), span) * size_of(row.variables)
+        lines += loads * min(max(usual_stride(row, batch) * value.dtype.itemsize / _LINE_BYTES, 1 / WARP), 1)
+    return lines * _BYTES_OF_A_LINE
 
 
 class _Program:
@@ -200,7 +203,7 @@ class _Program:
         batch = record.batch
         direct = {access for each in record.stages for access in each.accesses if access.value not in record.pitches}
         moved = sum(value.type.nbytes for value in record.in_memory if value in record.pitches) + _bytes_touched(direct)
-        moved = max(moved, sum(_divergence(access, batch) for access in direct))
+        moved += _divergence(direct, batch)
         cost = self._cost(moved, record.work * max(batch.extent, _BUSY_THREADS))
         cost += sum(self._ordinary_cost(member.step, member.rest) for member in members if member.rest)
         before = sum(self._ordinary_cost(member.step, member.step.region) for member in members)
@@ -210,7 +213,8 @@ class _Program:
         interleaves = _writes_slivers(region) and record.produced.keys() <= record.pitches.keys()
         holds_all = not any(batch in position.variables for _, position in direct)
         is_awkward = interleaves or (holds_all and (_rereads(region, record) or _has_ragged_rows(region, self.tuning)))
-        return float(is_awkward and not members[0].rest and cost <= 1.5 * before)
+        has_parts = max(record.pitches.values(), default=1) > 1
+        return float(is_awkward and has_parts and not members[0].rest and cost <= 1.5 * before)
 
     def step(self, record: Record) -> RecordStep:
         tuning, batch, stages = self.tuning, record.batch, [each.stage for each in record.stages]

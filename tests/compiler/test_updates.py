@@ -12,9 +12,10 @@ from jax import lax
 
 from braze.compiler import Options
 from braze.compiler.optimiser import optimise
+from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.passes import simplify
-from braze.runtime.executable.thunks import sequences
+from braze.runtime.executable.thunks import CopyThunk, leaves, sequences
 from braze.runtime.target import H100
 
 ROWS, WIDTH = 40, 130
@@ -225,6 +226,21 @@ def test_the_gradient_of_a_long_history_runs_in_loop_kernels():
 
     executable = compiled(jax.grad(loss), [numbers(2048)], H100)
     assert not any(sequences(thunk) for thunk in executable.thunks)
+
+
+def test_the_gradient_of_a_history_copies_no_history_between_kernels(device):
+    def loss(first, gain):
+        def step(history, i):
+            return history.at[i].set(history[i - 1] - gain * history[i // 2]), None
+
+        return lax.scan(step, jnp.zeros((40, 512)).at[0].set(first), jnp.arange(1, 40))[0].sum()
+
+    function, arguments = jax.grad(loss, (0, 1)), (numbers(512), numbers(512, seed=1) % 2)
+    executable = compiled(function, arguments, device.target, tuning=Tuning(loop_scope="graph"))
+    copies = [thunk for thunk in leaves(executable.thunks) if isinstance(thunk, CopyThunk)]
+    assert all(thunk.source.size < 40 * 512 for thunk in copies)
+    for got, wanted in zip(run(executable, device, arguments), function(*arguments)):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("run_length", [3, 37, 500, 9000])

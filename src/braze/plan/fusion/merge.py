@@ -1,7 +1,7 @@
 """Merges regions greedily, those that save the most memory traffic first."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from braze.ir.graph import Value
 from braze.plan.fusion.region import Region, join
@@ -13,6 +13,7 @@ _SIBLINGS = 4  # how many earlier readers of a value each reader is paired with
 _NEGLIGIBLE = 1 << 16  # bytes; below it launches count, and chains merge best in the program's order
 _HUGE = 1 << 26  # bytes; a launch is nothing beside the time that they take
 _NEAR = 24  # stages further apart in the program stay apart, or one's results would be held for long
+_SMALL_PART = 8
 _MOST_SEARCHED = 16  # steps, for those that lie between a pair
 _APART = "another step must run between them"
 
@@ -71,8 +72,22 @@ def _joined_in_turn(steps: Sequence[Step], scheduler: Scheduler) -> Region | Non
     return merged
 
 
+def _reads_before_updates(steps: Sequence[Step]) -> Iterator[tuple[Step, Step]]:
+    """Each step that reads a small part of a large array, with a step that updates that array in place.
+
+    If the reader merged with anything that follows the update, the whole array would have to be copied.
+    """
+    updaters = {old: step for step in steps for old, _ in step.updates if old.type.nbytes >= _NEGLIGIBLE}
+    for step in (step for step in steps if updaters and isinstance(step, KernelStep)):
+        for load in step.region.loads:
+            if updaters.get(load.value, step) is not step and _SMALL_PART * traffic(load) <= load.value.type.nbytes:
+                yield step, updaters[load.value]
+
+
 def merge_regions(steps: list[Step], scheduler: Scheduler) -> list[Step]:
     dependencies = dependencies_of(steps)
+    for reader, updater in _reads_before_updates(steps):
+        dependencies.prefer(reader, updater)
     merged_into: dict[Step, KernelStep] = {}
     refused: set[tuple[Step, ...]] = set()
 

@@ -105,6 +105,14 @@ def _adds_to_zeros(scatter: Node) -> bool:
     return adds and fill is not None and not any(fill.tobytes())
 
 
+def _versions(base: Value) -> list[Value]:
+    """The array that a scatter updates, as it is now and as it was before each of the last few updates."""
+    versions = [storage(base)]
+    while isinstance((last := versions[-1]).op, ops.Scatter) and len(versions) < _MOST_VERSIONS:
+        versions.append(storage(last.operands[last.index]))
+    return versions
+
+
 class _Stager:
     def __init__(self, graph: Graph, tuning: Tuning, coordinates: Coordinates) -> None:
         self.graph, self.tuning, self.coordinates = graph, tuning, coordinates
@@ -254,7 +262,7 @@ class _Stager:
             stage.ignores_zeros = _adds_to_zeros(node)
             self._start(stage)
             for source in (*updates, mask, *starts):
-                self._detach(source, set(map(storage, bases)))
+                self._detach(source, {version for base in bases for version in _versions(base)})
             for update, base in zip(updates, bases):
                 self._copy_part(update, base)
         elif isinstance(op, RowOp):
@@ -277,7 +285,7 @@ class _Stager:
         return is_product and len(self.graph.users[source]) == 1 and build.combiner_function(op.combiner) is Fn.ADD
 
     def _detach(self, source: Value, bases: set[Value]) -> None:
-        """Store a small update that reads the scatter's base; otherwise the whole base would be copied."""
+        """Store a small update that reads a version of the scatter's base; otherwise all of that would be copied."""
         while is_transparent(source) and source.operands:
             source = source.operands[0]
         if isinstance(source.op, INLINABLE) and all(2 * source.type.size <= base.type.size for base in bases):
@@ -287,10 +295,7 @@ class _Stager:
 
     def _copy_part(self, update: Value, base: Value) -> None:
         """Store an update that is a small part of the base, now or a few updates ago, as a boundary often is."""
-        if isinstance(update.op, ops.View) and 2 * update.type.size <= base.type.size:
-            versions = [storage(base)]
-            while isinstance((last := versions[-1]).op, ops.Scatter) and len(versions) < _MOST_VERSIONS:
-                versions.append(storage(last.operands[last.index]))
-            if storage(update.operands[0]) in versions:
-                self.in_memory.add(update)
-                self.copied.add(update)
+        is_small_view = isinstance(update.op, ops.View) and 2 * update.type.size <= base.type.size
+        if is_small_view and storage(update.operands[0]) in _versions(base):
+            self.in_memory.add(update)
+            self.copied.add(update)

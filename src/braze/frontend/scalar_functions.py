@@ -86,7 +86,7 @@ def _without_branches(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequen
 def scalar_function(graph: Graph, captured: Sequence[Value] = ()) -> Function:
     """Puts selections in place of branches, if that leaves only elementwise functions."""
     if any(isinstance(node.op, ops.Case | ops.Barrier) for node in graph.nodes):
-        flat = trace([each.type for each in graph.parameters], lambda *values: inline(graph, values, _without_branches))
+        flat = trace(graph.parameters, lambda *values: inline(graph, values, _without_branches))
         graph = flat if _is_elementwise(flat) else graph
     return Function(graph, captured)
 
@@ -108,7 +108,7 @@ def are_alike(first: Graph, second: Graph) -> bool:
     def both(*values: Value) -> list[Value]:
         return inline_canonical(first, values) + inline_canonical(second, values)
 
-    results = trace([each.type for each in first.parameters], both).results
+    results = trace(first.parameters, both).results
     return results[: len(first.results)] == results[len(first.results) :]
 
 

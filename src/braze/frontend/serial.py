@@ -51,7 +51,7 @@ def scatter(
         position, applies, *update = _read(given[: len(per_update)], iteration)
         arguments = [*_read(results, position), *update, *given[len(per_update) :]]
         # A branch, since the combiner need not even end on an update that is dropped.
-        unchanged = trace([each.type for each in arguments], lambda *inside: inside[: len(bases)])
+        unchanged = trace(arguments, lambda *inside: inside[: len(bases)])
         chosen = make(ops.Case((unchanged, combiner)), build.convert(applies, I32), *arguments)
         return _written(results, position, chosen)
 

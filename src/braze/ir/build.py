@@ -1,8 +1,8 @@
 """Builds nodes in the graph that is being traced: constants, elementwise functions and reductions."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context
-from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -11,11 +11,13 @@ import numpy as np
 from braze.ir import ops
 from braze.ir.expr import ZERO, Expr
 from braze.ir.functions import COMMUTATIVE, Fn
-from braze.ir.graph import Graph, Op, Value, inline, make, trace
+from braze.ir.graph import Graph, Node, Op, Value, inline, make, trace
 from braze.ir.indexing import IndexMap, identity_position
 from braze.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType, dtype_named, elements_per_byte, is_float
 
 Operand = Value | bool | int | float
+Body = Callable[..., Sequence[Value]]
+"""Builds the results of a graph from its parameters."""
 LONGEST_POSITION = 1000  # characters; composing maps without limit would take exponential time
 _SEEN_THROUGH = frozenset({ops.View, ops.Iota, ops.Undefined})
 
@@ -127,6 +129,15 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return apply(Fn.SELECT, condition, if_true, if_false)
 
 
+def clamp(operand: Value, low: Operand, high: Operand) -> Value:
+    return apply(Fn.MIN, apply(Fn.MAX, operand, low), high)
+
+
+def apply_in_turn(fn: Fn, operands: Iterable[Value]) -> Value:
+    """Combines one or more values, from the left."""
+    return functools.reduce(lambda left, right: apply(fn, left, right), operands)
+
+
 def is_finite(operand: Value) -> Value:
     top = _extreme(operand.dtype, 1)  # the largest number of a type that has no infinity
     return apply(Fn.LT if np.isinf(top) else Fn.LE, apply(Fn.ABS, operand), float(top))
@@ -156,16 +167,37 @@ def map_scalars(function: Graph, operands: Sequence[Value]) -> list[Value]:
     return [result if result.shape else full(operands[0].shape, result) for result in results]
 
 
-def counted_loop(iterations: int, step: Callable[..., Sequence[Value]], *operands: Value) -> Sequence[Value]:
+def inline_given(graph: Graph, arguments: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
+    """`inline`, where some values of `graph` are `given` instead of computed."""
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> list[Value]:
+        return [given.get(old, new) for old, new in zip(node.results, remake(op, operands))]
+
+    return inline(graph, arguments, rule)
+
+
+def while_loop(condition: Body, body: Body, *operands: Value, trip_count: int | None = None) -> tuple[Value, ...]:
+    """The last carries, for operands *carries, *invariants. Both functions take them all."""
+    return make(ops.While(trace(operands, condition), trace(operands, body), trip_count), *operands)
+
+
+def counted_loop(iterations: int, step: Body, *operands: Value) -> Sequence[Value]:
     """The last carries, for operands *carries, *invariants. `step(iteration, *operands)` builds the next carries."""
-    first = constant(0, index_type(iterations))
-    types = [value.type for value in (first, *operands)]
-    condition = trace(types, lambda iteration, *_: [apply(Fn.LT, iteration, iterations)])
-    body = trace(types, lambda iteration, *rest: [apply(Fn.ADD, iteration, 1), *step(iteration, *rest)])
-    return make(ops.While(condition, body, iterations), first, *operands)[1:]
+    return while_loop(
+        lambda iteration, *_: [apply(Fn.LT, iteration, iterations)],
+        lambda iteration, *rest: [apply(Fn.ADD, iteration, 1), *step(iteration, *rest)],
+        constant(0, index_type(iterations)),
+        *operands,
+        trip_count=iterations,
+    )[1:]
 
 
-@cache
+def case(index: Value, branches: Iterable[Body], *arguments: Value) -> tuple[Value, ...]:
+    """The results of the branch with this number."""
+    return make(ops.Case(tuple(trace(arguments, branch) for branch in branches)), index, *arguments)
+
+
+@functools.cache
 def combiner(fn: Fn, dtype: DType) -> Graph:
     """Programs share it, so it must not name the line of the first that asks for it."""
     return Context().run(trace, [TensorType((), dtype)] * 2, lambda left, right: [apply(fn, left, right)])

@@ -270,6 +270,15 @@ def minimum(left: Expr, right: Expr) -> Expr:
     return right if right.high <= left.low else Minimum(left, right).expr
 
 
+def maximum(left: Expr, right: Expr) -> Expr:
+    return minimum(left * -1, right * -1) * -1
+
+
+def clamp(index: Expr, last: int) -> Expr:
+    """The nearest index from zero to `last`."""
+    return minimum(maximum(index, ZERO), const(last))
+
+
 def weighted_sum(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return _summed(tuple(parts), constant)
 
@@ -295,6 +304,16 @@ def linearise(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
 def delinearise(position: Expr, shape: Sequence[int]) -> list[Expr]:
     """The coordinates of a row-major `position`, which must lie inside `shape`."""
     return [coordinate_of(position, shape, axis, axis + 1) for axis in range(len(shape))]
+
+
+def flatten(axes: Sequence[Var]) -> Expr:
+    """The row-major position along some axes, which run from the major to the minor."""
+    return linearise([axis.expr for axis in axes], [axis.extent for axis in axes])
+
+
+def unflatten(position: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
+    """Undoes `flatten`: the value of each axis at `position`."""
+    return dict(zip(axes, delinearise(position, [axis.extent for axis in axes])))
 
 
 def coordinate_of(position: Expr, shape: Sequence[int], start: int, stop: int) -> Expr:

@@ -233,8 +233,9 @@ def _tracing() -> Iterator[_Trace]:
         _current.reset(token)
 
 
-def trace(types: Sequence[TensorType], function: Callable[..., Sequence[Value]]) -> Graph:
-    """The graph that `function` builds from parameters of the given types."""
+def trace(like: Iterable[TensorType | Value], function: Callable[..., Sequence[Value]]) -> Graph:
+    """The graph that `function` builds from parameters that have these types, or the types of these values."""
+    types = [each.type if isinstance(each, Value) else each for each in like]
     with _tracing() as current:
         parameters = [make(Parameter(index, type))[0] for index, type in enumerate(types)]
         return Graph(parameters, function(*parameters), current.effects)
@@ -278,7 +279,7 @@ def inline(
 
 def rebuild(graph: Graph, rule: Rule, new: Rebuilt | None = None) -> Graph:
     """A new graph with the same parameters, in which `rule` has made each node. It does not enter inner graphs."""
-    return trace([each.type for each in graph.parameters], lambda *inside: inline(graph, inside, rule, new))
+    return trace(graph.parameters, lambda *inside: inline(graph, inside, rule, new))
 
 
 def once_for_each(function: Callable[..., T]) -> Callable[..., T]:

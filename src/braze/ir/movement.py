@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from braze.ir import build, ops
-from braze.ir.expr import ZERO, Expr, delinearise, linearise
+from braze.ir.expr import ZERO, Expr, const, delinearise, linearise, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Value, make
 from braze.ir.indexing import IndexMap, axes, identity_position, start_variables
@@ -72,8 +72,9 @@ def slice_axis(operand: Value, axis: int, taken: range) -> Value:
     return strided_slice(operand, [taken if a == axis else range(n) for a, n in enumerate(operand.shape)])
 
 
-def pad(operand: Value, fill: Value, padding: Sequence[tuple[int, int, int]]) -> Value:
+def pad(operand: Value, fill: Value | float | np.ndarray, padding: Sequence[tuple[int, int, int]]) -> Value:
     """Add (low, high, interior) copies of the scalar `fill` along each axis. Negative amounts cut."""
+    fill = fill if isinstance(fill, Value) else build.constant(fill, operand.dtype)
     shape = tuple(low + high + n + max(n - 1, 0) * gap for n, (low, high, gap) in zip(operand.shape, padding))
     if 0 in operand.shape or 0 in shape:
         return build.full(shape, fill)
@@ -92,6 +93,20 @@ def pad(operand: Value, fill: Value, padding: Sequence[tuple[int, int, int]]) ->
     while len(tests) > 1:
         tests.append(build.apply(Fn.AND, tests.pop(), tests.pop()))
     return build.select(tests[0], padded, fill) if tests else padded
+
+
+def pad_axis(
+    operand: Value, axis: int, low: int, high: int, interior: int = 0, *, fill: Value | float | np.ndarray = 0
+) -> Value:
+    return pad(
+        operand, fill, [(low, high, interior) if each == axis else (0, 0, 0) for each in range(len(operand.shape))]
+    )
+
+
+def repeat_last_column(operand: Value, width: int) -> Value:
+    """Extends the last axis to `width`."""
+    *outer, column = axes(shape := (*operand.shape[:-1], width))
+    return view(operand, shape, [*outer, minimum(column, const(operand.shape[-1] - 1))])
 
 
 def concatenate(operands: Sequence[Value], axis: int) -> Value:

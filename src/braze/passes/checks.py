@@ -8,12 +8,11 @@ A branch between kernels costs several launches, and libraries check their argum
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from itertools import groupby
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, trace
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.ir.types import I32
 from braze.passes.replacement import replace_nodes
 
@@ -42,7 +41,7 @@ def fires(check: Op, index: Value) -> Value:
 
 def _behind_one_test(checks: Sequence[_Check]) -> None:
     firing = dict.fromkeys(fires(op, operands[0]) for op, operands in checks)
-    index = build.convert(reduce(partial(build.apply, Fn.OR), firing), I32)
+    index = build.convert(build.apply_in_turn(Fn.OR, firing), I32)
     given = list(dict.fromkeys(operand for _, operands in checks for operand in operands))
 
     def in_turn(*parameters: Value) -> list[Value]:
@@ -51,8 +50,7 @@ def _behind_one_test(checks: Sequence[_Check]) -> None:
             make(op, *(inside[operand] for operand in operands))
         return []
 
-    types = [value.type for value in given]
-    make(ops.Case((trace(types, lambda *_: []), trace(types, in_turn))), index, *given)
+    build.case(index, [lambda *_: [], in_turn], *given)
 
 
 def _at_end_of_run(node: Node, run: list[Node], new: Rebuilt) -> Sequence[Value]:

@@ -9,6 +9,7 @@ from braze.ir.collective import Collective, Groups, Kind
 from braze.ir.communication import add_up, all_reduce_by, communicate, reduce_scatter_by
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, make, once_for_each, rewrite, set_source, trace
 from braze.ir.types import dtype_name
+from braze.passes.replacement import contains
 from braze.runtime.distributed.nccl_types import SUMMED_TYPES
 from braze.runtime.target import Target
 
@@ -18,7 +19,7 @@ COMBINED_BYTES = 32 << 20
 
 
 def lower_collectives(graph: Graph, target: Target) -> Graph:
-    if not graph.effects or not any(isinstance(node.op, Collective) for node in graph.all_nodes()):
+    if not graph.effects or not contains(graph, Collective):
         return graph
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
@@ -32,7 +33,7 @@ def lower_collectives(graph: Graph, target: Target) -> Graph:
 
 
 def _combined(graph: Graph) -> Graph:
-    return trace([each.type for each in graph.parameters], _Combiner(graph).build)
+    return trace(graph.parameters, _Combiner(graph).build)
 
 
 class _Combiner:

@@ -1,20 +1,15 @@
 """Puts the slow way to a result in a branch, which is taken only if the quick way has failed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from braze.ir import build, ops
+from braze.ir import build
 from braze.ir.functions import Fn
-from braze.ir.graph import Value, make, trace
+from braze.ir.graph import Value
 from braze.ir.types import I32
 from braze.passes.patterns import as_view
 
 
-def unless_any(
-    failed: Value,
-    quick: Sequence[Value],
-    slow: Callable[..., Sequence[Value]],
-    operands: Sequence[Value],
-) -> Sequence[Value]:
+def unless_any(failed: Value, quick: Sequence[Value], slow: build.Body, operands: Sequence[Value]) -> Sequence[Value]:
     """`quick`, or `slow(*operands)` if any element of `failed` is true. Views are made inside, so none is stored."""
     views = [as_view(operand) for operand in operands]
 
@@ -23,6 +18,5 @@ def unless_any(
         return slow(*(build.view_at(source, operand.shape, position) for source, operand, (_, position) in places))
 
     given = [*quick, *(source for source, _ in views)]
-    types = [value.type for value in given]
-    branches = ops.Case((trace(types, lambda *given: given[: len(quick)]), trace(types, again)))
-    return make(branches, build.convert(build.reduce(Fn.OR, failed, range(len(failed.shape))), I32), *given)
+    has_failed = build.convert(build.reduce(Fn.OR, failed, range(len(failed.shape))), I32)
+    return build.case(has_failed, [lambda *given: given[: len(quick)], again], *given)

@@ -102,9 +102,9 @@ def library_product(claim: Claim, new: Mapping[Value, Value], target: Target) ->
     if claim.result_type != I32:
         return build.convert(_call(claim, left, right, new, target), claim.epilogue.result.dtype)
     batch, m, n, k = dimensions(claim.product)
-    zero, whole = build.constant(0, I8), (0, 0, 0)
+    whole = 0, 0, 0
     deeper, wider = ((0, -extent % BYTE_PRODUCT_UNIT, 0) for extent in (k, n))
-    left, right = movement.pad(left, zero, [whole, whole, deeper]), movement.pad(right, zero, [whole, deeper, wider])
+    left, right = movement.pad(left, 0, [whole, whole, deeper]), movement.pad(right, 0, [whole, deeper, wider])
     padded = build.undefined(TensorType((batch, m, right.shape[2]), I32))
     claim = replace(claim, epilogue=Epilogue(padded, dense_layout(padded.shape, I32)))
     return movement.slice_axis(_call(claim, left, right, new, target), 2, range(n))

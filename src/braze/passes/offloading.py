@@ -20,7 +20,7 @@ from braze.ir.types import elements_per_byte
 from braze.passes.counted_loops.loop import CountedLoop
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import number, without_reshape
+from braze.passes.patterns import is_overwrite, is_unmasked, without_reshape
 from braze.passes.replacement import contains
 from braze.runtime.libraries.transfer import Transfer
 
@@ -155,7 +155,7 @@ def _transfer(node: Node, loop: CountedLoop | None, to_host: bool) -> Transfer |
     """A View, Gather or Scatter of one run of elements is a transfer, if its start is fixed or strides in the loop."""
     op = node.op
     assert isinstance(op, ops.View | ops.Gather | ops.Scatter)
-    if isinstance(op, ops.Scatter) and (op.combiner or len(node.results) > 1 or number(node.operands[2]) != 1):
+    if isinstance(op, ops.Scatter) and not (is_overwrite(node) and is_unmasked(node)):
         return None
     index_map = op.map
     is_short = loop and loop.iterations * len(loop.op.body.nodes) <= _MOST_UNROLLED

@@ -10,7 +10,6 @@ That pivot is rounded to a whole number, so that errors do not build up: the sum
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from braze.ir.graph import Graph, Node, Op, Value, make, rewrite, trace
 from braze.ir.sizes import ceil_div
 from braze.ir.types import F32, F64, TensorType
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import function_of, is_broadcast, keep_axes, number, unguarded, varying_axes
+from braze.passes.patterns import function_of, is_broadcast, keep_axes, number, reduces_by, unguarded, varying_axes
 
 _FEW = 8
 _SHORTEST_ROW, _FEWEST_PAIRS = 1 << 10, 1 << 22
@@ -42,10 +41,6 @@ def _is_pairwise(terms: Value, consumers: set[Node], graph: Graph) -> bool:
     return cost >= _LEAST_COST and all(inside.issuperset(graph.users[value]) for value in found)
 
 
-def _reduces(node: Node, fn: Fn) -> bool:
-    return isinstance(node.op, ops.Reduce) and build.combiner_function(node.op.combiner) is fn
-
-
 def _peak_of(total: Node, graph: Graph) -> Node | None:
     """The maximum that the node's exponentials wait for, if it is such a sum."""
     if not isinstance(total.op, ops.Reduce) or total.operands[0].type.size < _FEWEST_PAIRS:
@@ -53,11 +48,11 @@ def _peak_of(total: Node, graph: Graph) -> Node | None:
     terms, (axis, *others) = total.operands[0], total.op.axes
     if others or terms.dtype not in (F32, F64) or terms.shape[axis] < _SHORTEST_ROW or function_of(terms) is not Fn.EXP:
         return None
-    if not _reduces(total, Fn.ADD) or number(total.operands[1]) != 0 or function_of(terms.operands[0]) is not Fn.SUB:
+    if not reduces_by(total, Fn.ADD) or number(total.operands[1]) != 0 or function_of(terms.operands[0]) is not Fn.SUB:
         return None
     logits, shift = terms.operands[0].operands
     peak = unguarded(shift).node
-    is_peak = _reduces(peak, Fn.MAX) and peak.operands[0] is logits and getattr(peak.op, "axes", ()) == (axis,)
+    is_peak = reduces_by(peak, Fn.MAX) and peak.operands[0] is logits and getattr(peak.op, "axes", ()) == (axis,)
     return peak if is_peak and axis not in varying_axes(shift) and _is_pairwise(terms, {total, peak}, graph) else None
 
 
@@ -74,13 +69,12 @@ def _in_one_pass(logits: Value, axis: int, least: Value) -> tuple[Value, Value, 
 
     def part(start: int) -> Value:
         taken = range(start, min(start + length, logits.shape[axis]))
-        padding = [(0, (length - len(taken)) * (each == axis), 0) for each in range(len(logits.shape))]
-        return movement.pad(movement.slice_axis(logits, axis, taken), build.constant(-math.inf, dtype), padding)
+        return movement.pad_axis(movement.slice_axis(logits, axis, taken), axis, 0, length - len(taken), fill=-math.inf)
 
     parts, largest = [part(start) for start in range(0, logits.shape[axis], length)], float(np.finfo(dtype).max)
-    peaks = reduce(partial(apply, Fn.MAX), parts)
+    peaks = build.apply_in_turn(Fn.MAX, parts)
     pivots = apply(Fn.MAX, apply(Fn.MIN, apply(Fn.ROUND_EVEN, peaks), largest), -largest)
-    totals = reduce(partial(apply, Fn.ADD), (apply(Fn.EXP, apply(Fn.SUB, each, pivots)) for each in parts))
+    totals = build.apply_in_turn(Fn.ADD, (apply(Fn.EXP, apply(Fn.SUB, each, pivots)) for each in parts))
     (peak,) = make(ops.Reduce((axis,), build.combiner(Fn.MAX, dtype)), peaks, least)
     combine = ops.Reduce((axis,), trace([TensorType((), dtype)] * 4, _combined))
     pivot, total = make(combine, pivots, totals, build.constant(-largest, dtype), build.constant(0, dtype))

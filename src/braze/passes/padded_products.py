@@ -6,7 +6,7 @@ cuBLASLt's fast kernels need that, and the others are several times slower than 
 """
 
 from braze.cost.machine import Machine, Work
-from braze.ir import build, movement, ops
+from braze.ir import movement, ops
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.types import BF16, F16
 from braze.passes.library_products import allows_tf32, dimensions
@@ -52,7 +52,7 @@ def _padded(operand: Value, rows: int, columns: int) -> Value:
         return operand
     order = (0, 2, 1) if _minor_axis(operand) == 1 else (0, 1, 2)
     padding = [(0, (0, rows, columns)[axis], 0) for axis in order]
-    stored = movement.pad(movement.transpose(operand, order), build.constant(0, operand.dtype), padding)
+    stored = movement.pad(movement.transpose(operand, order), 0, padding)
     return movement.transpose(stored, order)
 
 

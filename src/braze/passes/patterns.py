@@ -50,6 +50,24 @@ def only_user(value: Value, graph: Graph) -> Node | None:
     return users[0] if len(users) == 1 else None
 
 
+def reduces_by(node: Node, fn: Fn) -> bool:
+    return isinstance(node.op, ops.Reduce) and build.combiner_function(node.op.combiner) is fn
+
+
+def is_update(value: Value) -> bool:
+    """Whether it is the only result of a scatter, whose operands are then a base, updates, a mask and the starts."""
+    return isinstance(value.op, ops.Scatter) and len(value.node.results) == 1
+
+
+def is_overwrite(node: Node) -> bool:
+    """Whether it is such a scatter, and replaces the elements that it reaches."""
+    return isinstance(node.op, ops.Scatter) and not node.op.combiner and len(node.results) == 1
+
+
+def is_unmasked(update: Node) -> bool:
+    return number(update.operands[2]) == 1
+
+
 def as_view(value: Value) -> tuple[Value, Expr]:
     """The tensor that `value` reads, and where: a value that is no view reads itself."""
     op = value.node.op

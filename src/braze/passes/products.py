@@ -5,15 +5,16 @@ dot a[m, k], b[k, n]     =>      reduce add, (mul (view a)[m, k, n], (view b)[m,
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Rule, Value, make, rewrite
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, DType, is_float, is_integer
 from braze.passes.library_products import SKINNY, Claim, claim_product, dimensions, library_product
 from braze.passes.padded_products import pad_products
 from braze.passes.patterns import as_view, function_of
-from braze.passes.replacement import contains
+from braze.passes.replacement import contains, rebuild_with_inner
 from braze.passes.split_k import split_long_products
 from braze.runtime.target import Target
 
@@ -38,45 +39,32 @@ def lower_products(graph: Graph, target: Target, *, epilogues: bool = True, gene
     if not contains(graph, ops.Dot):
         return graph
     graph = split_long_products(pad_products(graph, target), target) if target.is_gpu else graph
-    in_loops = loop_bodies(graph)
-
-    def rule_for(old: Graph) -> Rule:
-        claims: dict[Node, Claim] = {}
-        by_rows: set[Node] = set()
-        for node in old.nodes:
-            if isinstance(node.op, ops.Dot) and goes_to_library(node, target, generate, id(old) in in_loops):
-                if generate is None and has_ragged_short_rows(node, target):
-                    by_rows.add(node)
-                    continue
-                claim = claim_product(node, old, target, rewrites=epilogues and target.is_gpu, taken=claims)
-                claims[claim.epilogue.result.node] = claim
-        claimed = {claim.product for claim in claims.values()}
-        new: dict[Value, Value] = {}
-
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-            new.update(zip(node.operands, operands))
-            if node in claims:
-                return [library_product(claims[node], new, target)]
-            if node in claimed:  # it is built at the end of its epilogue, which drops this stand-in
-                return make(op, *operands)
-            if isinstance(op, ops.Dot) and node in by_rows:  # alone in its kernel, which nothing else could make slow
-                results: Sequence[Value] = make(ops.Barrier(), _generated_product(op, *make(ops.Barrier(), *operands)))
-            else:
-                results = [_generated_product(op, *operands)] if isinstance(op, ops.Dot) else build.remake(op, operands)
-            new.update(zip(node.results, results))
-            return results
-
-        return rule
-
-    return rewrite(graph, rule_for)
+    return _lowered(graph, target, epilogues, generate, in_loop=False)
 
 
-def loop_bodies(graph: Graph, inside: bool = False) -> set[int]:
-    found = {id(graph)} if inside else set()
+def _lowered(graph: Graph, target: Target, epilogues: bool, generate: bool | None, *, in_loop: bool) -> Graph:
+    claims: dict[Node, Claim] = {}
+    by_rows: set[Node] = set()
     for node in graph.nodes:
-        for inner in node.op.graphs:
-            found |= loop_bodies(inner, inside or isinstance(node.op, ops.While))
-    return found
+        if isinstance(node.op, ops.Dot) and goes_to_library(node, target, generate, in_loop):
+            if generate is None and has_ragged_short_rows(node, target):
+                by_rows.add(node)
+                continue
+            claim = claim_product(node, graph, target, rewrites=epilogues and target.is_gpu, taken=claims)
+            claims[claim.epilogue.result.node] = claim
+    claimed, new = {claim.product for claim in claims.values()}, Rebuilt()
+
+    def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if node in claims:
+            return [library_product(claims[node], new, target)]
+        if node in claimed:  # it is built at the end of its epilogue, which drops this stand-in
+            return make(op, *operands)
+        if isinstance(op, ops.Dot) and node in by_rows:  # alone in its kernel, which nothing else could make slow
+            return make(ops.Barrier(), _generated_product(op, *make(ops.Barrier(), *operands)))
+        return [_generated_product(op, *operands)] if isinstance(op, ops.Dot) else build.remake(op, operands)
+
+    again = partial(_lowered, target=target, epilogues=epilogues, generate=generate)
+    return rebuild_with_inner(graph, rule, again, in_loop, new)
 
 
 def goes_to_library(

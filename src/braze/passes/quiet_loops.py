@@ -17,13 +17,14 @@ to the end of its iteration as if nothing had fired, and the branches and what d
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 from braze.ir import build, ops
 from braze.ir.callback import Callback
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, inline, make, trace
 from braze.passes.checks import MOST_KEPT_BYTES, fires
+from braze.passes.patterns import is_overwrite
 from braze.passes.replacement import contains, find_nodes, replace_nodes
 
 _Iteration = Callable[[Sequence[Value], Sequence[Value]], tuple[Sequence[Value], ...]]
@@ -52,11 +53,10 @@ def _until_one_fires(
     def body(*given: Value) -> list[Value]:
         invariants = given[flag + 1 :]
         carries, others, firing = iteration([*given[:count], *invariants], given[count:flag])
-        is_quiet = build.apply(Fn.NOT, reduce(partial(build.apply, Fn.OR), firing))
+        is_quiet = build.apply(Fn.NOT, build.apply_in_turn(Fn.OR, firing))
         return [*carries, *others, build.apply(Fn.AND, *inline(loop.condition, [*carries, *invariants]), is_quiet)]
 
-    types = [value.type for value in starts]
-    results = make(ops.While(trace(types, lambda *given: [given[flag]]), trace(types, body)), *starts)
+    results = build.while_loop(lambda *given: [given[flag]], body, *starts)
     return results[:count], results[count:flag]
 
 
@@ -98,8 +98,7 @@ class _Closing:
         for node in body.nodes:
             if late := [index for index, operand in enumerate(node.operands) if operand.node in nodes]:
                 nodes.add(node)
-                replaces = isinstance(node.op, ops.Scatter) and not node.op.combiner and len(node.results) == 1
-                if replaces and late == [1] and body.users[node.results[0]] == [None]:
+                if is_overwrite(node) and late == [1] and body.users[node.results[0]] == [None]:
                     self.overwritten[node] = body.results.index(node.results[0])
         needed = [operand for node in nodes for operand in node.operands[node in self.overwritten :]]
         for value in needed:
@@ -140,11 +139,13 @@ def _split(loop: Op) -> ops.While | None:
     if not all(map(_is_seldom_call, branches)):
         return None
     opening = Graph(body.parameters, [result for node in branches for result in node.results], branches)
-    types, closing = [parameter.type for parameter in body.parameters], _Closing(body)
+    closing = _Closing(body)
     can_open = not contains(opening, ops.While | ops.Scatter) and 2 * _work(opening) <= _work(body)
     if closing.can_wait() and not (can_open and opening.results):
-        return ops.While(loop.condition, trace(types, partial(_branches_last, loop, closing)))
-    return ops.While(loop.condition, trace(types, partial(_branches_first, loop, opening))) if can_open else None
+        return ops.While(loop.condition, trace(body.parameters, partial(_branches_last, loop, closing)))
+    return (
+        ops.While(loop.condition, trace(body.parameters, partial(_branches_first, loop, opening))) if can_open else None
+    )
 
 
 def split_quiet_loops(graph: Graph, suits_kernel: Callable[[Node], bool]) -> Graph:

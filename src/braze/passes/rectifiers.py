@@ -10,7 +10,7 @@ from braze.ir import build, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.passes.patterns import function_of, is_broadcast, number, without_reshape
-from braze.passes.replacement import replace_nodes
+from braze.passes.replacement import find_with_users, replace_nodes
 
 _SMALLEST, _MOST_STEPS = 1 << 16, 16
 
@@ -31,7 +31,7 @@ def _is_recomputed_freely(value: Value, graph: Graph) -> bool:
 
 def _rectifier(mask: Node, graph: Graph) -> Node | None:
     """The ReLU of what a node compares with zero."""
-    if function_of(mask.results[0]) is not Fn.LT or number(mask.operands[0]) != 0:
+    if type(mask.op) is not ops.Elementwise or mask.op.fn is not Fn.LT or number(mask.operands[0]) != 0:
         return None
     operand = mask.operands[1]
     maxima = (user for user in graph.users[operand] if user and user.results and function_of(user.results[0]) is Fn.MAX)
@@ -40,9 +40,8 @@ def _rectifier(mask: Node, graph: Graph) -> Node | None:
 
 
 def mask_by_results(graph: Graph) -> Graph:
-    masks = ((node, each) for each in graph.all_graphs() for node in each.nodes if type(node.op) is ops.Elementwise)
 
     def from_result(mask: Node, rectifier: Node, new: Rebuilt) -> list[Value]:
         return [build.apply(Fn.LT, new[mask.operands[0]], *make(rectifier.op, *new.of(rectifier.operands)))]
 
-    return replace_nodes(graph, {node: found for node, each in masks if (found := _rectifier(node, each))}, from_result)
+    return replace_nodes(graph, find_with_users(graph, _rectifier), from_result)

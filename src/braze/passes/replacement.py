@@ -18,6 +18,11 @@ def find_nodes(graph: Graph, find: Callable[[Node], T | None]) -> dict[Node, T]:
     return {node: found for node in graph.all_nodes() if (found := find(node))}
 
 
+def find_with_users(graph: Graph, find: Callable[[Node, Graph], T | None]) -> dict[Node, T]:
+    """`find_nodes`, where `find` is also given the graph that holds the node, which knows its users."""
+    return {node: found for each in graph.all_graphs() for node in each.nodes if (found := find(node, each))}
+
+
 def replace_nodes(
     graph: Graph,
     found: Mapping[Node, T],
@@ -43,16 +48,18 @@ def replace_nodes(
     return replaced(graph) if found else graph
 
 
-def rebuild_with_inner(graph: Graph, rule: Rule | None, lowered: Callable[[Graph, bool], Graph]) -> Graph:
-    """`rebuild`, with each inner graph `lowered` first, which is told whether that is a loop's.
+def rebuild_with_inner(
+    graph: Graph, rule: Rule | None, again: Callable[..., Graph], in_loop: bool, new: Rebuilt | None = None
+) -> Graph:
+    """`rebuild`, for a pass that asks whether its graph is in a loop. `again(inner, in_loop=...)` is that pass.
 
     Without a rule, a graph whose inner graphs all stay is returned as it is.
     """
-    lower = once_for_each(lowered)
+    lower = once_for_each(lambda inner, is_loop: again(inner, in_loop=in_loop or is_loop))
 
     def inner_first(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         op = op.map_graphs(lambda inner: lower(inner, isinstance(node.op, ops.While))) if op.graphs else op
         return rule(node, op, operands) if rule else make(op, *operands)
 
     inside = ((inner, isinstance(node.op, ops.While)) for node in graph.nodes for inner in node.op.graphs)
-    return rebuild(graph, inner_first) if rule or any(lower(*each) is not each[0] for each in inside) else graph
+    return rebuild(graph, inner_first, new) if rule or any(lower(*each) is not each[0] for each in inside) else graph

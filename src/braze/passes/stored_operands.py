@@ -45,11 +45,8 @@ def _is_computed(value: Value) -> bool:
 
 def hoist_stored_operands(outermost: Graph, budget: MemoryBudget) -> Graph:
     """It takes only the memory that the rule always allows, so it never has a program planned twice."""
-    if (
-        not contains(outermost, ops.While)
-        or not contains(outermost, ops.Barrier | LibraryOp)
-        or contains(outermost, Move)
-    ):
+    has_copies = contains(outermost, ops.While) and contains(outermost, ops.Barrier | LibraryOp)
+    if not has_copies or contains(outermost, Move):
         return outermost
 
     def affordable(value: Value) -> bool:

@@ -25,7 +25,7 @@ from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.types import F32, F64, DType, Shape, TensorType, is_float
 from braze.passes.fallback import unless_any
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import function_of, keep_axes, number
+from braze.passes.patterns import function_of, keep_axes, number, reduces_by
 
 _LONGEST_ROW_ON_CHIP, _LONGEST_COLUMN_ON_CHIP = 1 << 14, 1 << 11
 _LONGEST_CLUSTERED_ROW, _FEWEST_CLUSTERED_ROWS = 1 << 16, 128
@@ -160,8 +160,7 @@ def _multiple_of_known(terms: Value, reduced: tuple[int, ...], totals: Mapping[_
 def _comes_from_summing(mean: Value, data: Value) -> bool:
     reached = [mean]
     for value in itertools.islice(reached, _LONGEST_MEAN):
-        sums = isinstance(value.op, ops.Reduce) and build.combiner_function(value.op.combiner) is Fn.ADD
-        if sums and _read(value.operands[0], ZERO).source is data:
+        if reduces_by(value.node, Fn.ADD) and _read(value.operands[0], ZERO).source is data:
             return True
         if isinstance(value.op, ops.Elementwise | ops.View):
             reached += value.operands

@@ -40,7 +40,7 @@ def generate_resident_products(graph: Graph, target: Target, tuning: Tuning, fin
 
     def generated(node: Node, outer: Graph) -> ops.Op | None:
         op = node.op.map_graphs(lambda inner: lower_products(inner, target, generate=True))
-        trial = finish(trace([operand.type for operand in node.operands], lambda *operands: make(op, *operands)))
+        trial = finish(trace(node.operands, lambda *operands: make(op, *operands)))
         unused = {result.index for result in node.results if not outer.users.get(result)}
         loops = [each for each in trial.nodes if isinstance(each.op, ops.While)]
         scheduler = scheduler_for(target, tuning)

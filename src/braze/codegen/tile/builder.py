@@ -10,7 +10,7 @@ from braze.codegen.tile import ir
 from braze.codegen.tile.asynchronous import Bind
 from braze.codegen.tile.ir import Combiner, Instruction, Memory, Tile, TileOp
 from braze.ir import ops
-from braze.ir.expr import ZERO, Expr, Lookup, Var, linearise
+from braze.ir.expr import ZERO, Expr, Lookup, Var, flatten
 from braze.ir.functions import Fn
 from braze.ir.interning import memoised
 from braze.ir.types import BOOL, I32, DType
@@ -85,8 +85,7 @@ class TileBuilder:
 
     def lookup(self, tile: Tile, extent: int) -> Expr:
         """The elements of `tile` as indices, clamped into `extent`."""
-        register = linearise([dim.expr for dim in tile.dims], [dim.extent for dim in tile.dims])
-        return Lookup(tile.number, register, extent).expr
+        return Lookup(tile.number, flatten(tile.dims), extent).expr
 
     def load(self, memory: Memory, position: Expr) -> Tile:
         return self._pure(ir.Load(memory, position), (), memory.dtype, position)

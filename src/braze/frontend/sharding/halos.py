@@ -62,11 +62,6 @@ def _plan(starts: tuple[int, ...], length: int, extent: int, shard: int) -> tupl
     return transfers, [positions.get(place, next(iter(positions.values()), 0)) for place in range(len(starts))]
 
 
-def _padded(value: Value, dimension: int, fill: Value, low: int, high: int, interior: int = 0) -> Value:
-    amounts = [(low, high, interior) if each == dimension else (0, 0, 0) for each in range(len(value.shape))]
-    return movement.pad(value, fill, amounts)
-
-
 def stretch(shard: Value, along: Along, start: int, step: int, length: int, fill: Value | None = None) -> Value:
     """For the device at place p, `length` elements from `start + p * step`.
 
@@ -82,7 +77,7 @@ def stretch(shard: Value, along: Along, start: int, step: int, length: int, fill
         pieces += communicate("permute", pairs, [movement.slice_axis(shard, dimension, part)])
     joined, low = movement.concatenate(pieces, dimension), max(-min(positions), 0)
     high = max(max(positions) + length - joined.shape[dimension], 0)
-    joined = _padded(joined, dimension, fill or no_term(shard.dtype), low, high)
+    joined = movement.pad_axis(joined, dimension, low, high, fill=fill or no_term(shard.dtype))
     shape = (*shard.shape[:dimension], length, *shard.shape[dimension + 1 :])
     if len(set(positions)) == 1:
         taken = movement.slice_axis(joined, dimension, range(low + positions[0], low + positions[0] + length))
@@ -99,7 +94,7 @@ def under_windows(shard: Value, along: Along, window: Window, windows: int, fill
     """What this device's share of the windows covers, and the window that gives that share from it."""
     step, spread = windows * window.stride, window.input_dilation
     if step % spread:  # the gaps would fall differently on each device, so they are written out
-        shard = _padded(shard, along.dimension, fill, 0, spread - 1, spread - 1)
+        shard = movement.pad_axis(shard, along.dimension, 0, spread - 1, spread - 1, fill=fill)
         along, spread = along._replace(extent=(along.extent - 1) * spread + 1), 1
     covered, first = step - window.stride + (window.size - 1) * window.dilation + 1, -(window.low // spread)
     low = first * spread + window.low

@@ -4,7 +4,6 @@ Each device takes only the positions that fall in its shard. What is read is the
 """
 
 from collections.abc import Hashable, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 from braze.frontend import indexed
@@ -75,7 +74,7 @@ def _scatter_factors(op: Instruction, given: Shapes) -> Factors:
 
 
 def _clamped(index: Value, last: int) -> Value:
-    return build.apply(Fn.MIN, build.apply(Fn.MAX, movement.as_start(index), 0), last)
+    return build.clamp(movement.as_start(index), 0, last)
 
 
 def _from_own_start(site: Site, index: Value, dimension: int) -> Value:
@@ -101,8 +100,7 @@ def _own_indices(site: Site, indices: Value, clamps: bool) -> tuple[Value, dict[
 
 
 def _all_within(indices: dict[int, Value], extents: Shape) -> Value:
-    tests = [is_within(index, extents[dimension]) for dimension, index in indices.items()]
-    return reduce(lambda first, second: build.apply(Fn.AND, first, second), tests)
+    return build.apply_in_turn(Fn.AND, [is_within(index, extents[dimension]) for dimension, index in indices.items()])
 
 
 def _gather(site: Site, table: Value, indices: Value) -> Value:

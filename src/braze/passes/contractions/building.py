@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from braze.cost.tensor_cores import GRANULE
 from braze.ir import build, movement, ops
@@ -61,10 +60,10 @@ def build_sweep(group: Group, new: Mapping[Value, Value]) -> Swept:
             results += _in_two_parts(taken[0]) if group.is_split(end) else taken
         for each in choices:
             holds = [next(values) if truth else build.apply(Fn.NOT, next(values)) for _, truth in each]
-            results += [reduce(lambda a, b: build.apply(Fn.AND, a, b), holds), build.constant(False)]
+            results += [build.apply_in_turn(Fn.AND, holds), build.constant(False)]
         return results
 
-    function = trace([parameter.type for parameter in whole.parameters], finished)
+    function = trace(whole.parameters, finished)
     flags = [Total(build.combiner(Fn.OR, build.constant(False).dtype))] * len(choices)
     transients = [family.transients[index] for index in kept if index < count]
     pairs = [frame.transient_operands(each, [new[operand] for operand in each.node.operands]) for each in transients]
@@ -117,7 +116,7 @@ def _bounds(
     for end in group.ends:
         term, first = function.results[first], first + len(end.results) + group.is_split(end)
         tests += proof.is_never_greatest(term) if end.function is Fn.MAX else proof.adds_nothing(term, rights.get(end))
-    holds = reduce(lambda a, b: build.apply(Fn.AND, a, b), dict.fromkeys(tests))
+    holds = build.apply_in_turn(Fn.AND, dict.fromkeys(tests))
     member, granule = axes(shape := (frame.shape[0], ceil_div(frame.shape[1], GRANULE)))
     spread = [movement.view(bound, shape, [small.member_of(frame, member), granule]) for bound in bounds]
     if frame.parts > 1:

@@ -12,12 +12,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from braze.cost.tensor_cores import GRANULE, Work, best_tiling, library_clocks, pass_clocks
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
-from braze.ir.expr import delinearise
+from braze.ir.expr import unflatten
 from braze.ir.factors import factorise, invert
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make
@@ -113,7 +114,7 @@ def _terms_in_memory_order(left: Value, right: Value) -> tuple[Value, Value]:
 
     def reordered_terms(operand: Value, axis: int) -> Value:
         point = axes(operand.shape)
-        point[axis] = split[depth].substitute(dict(zip(digits, delinearise(point[axis], [d.extent for d in digits]))))
+        point[axis] = split[depth].substitute(unflatten(point[axis], digits))
         return movement.view(operand, operand.shape, point)
 
     return (reordered_terms(left, 2), reordered_terms(right, 1)) if position.is_affine else (left, right)
@@ -177,10 +178,6 @@ def _choose(node: Node, operands: Sequence[Value], graph: Graph, target: Target)
     return choice._replace(beats_library=clocks <= library + finishing)
 
 
-def _transposed(matrices: Value) -> Value:
-    return movement.transpose(matrices, (0, 2, 1))
-
-
 def _in_parts(op: TiledDot, left: Value, right: Value, parts: int) -> Value:
     (batch, rows, depth), length = left.shape, round_up(ceil_div(left.shape[2], parts), GRANULE)
     parts = ceil_div(depth, length)
@@ -204,10 +201,10 @@ def _tiled(dtype: DType, left: Value, right: Value, choice: _Choice) -> Value:
         for each, axis, way in zip((left, right), _DEPTH_AXES, choice.ways)
     )
     if choice.swapped:
-        left, right = _transposed(right), _transposed(left)
+        left, right = movement.transposed(right), movement.transposed(left)
     op = TiledDot(False, dtype, is_symmetric=choice.is_symmetric)
     product = _in_parts(op, left, right, choice.parts) if choice.parts > 1 else make(op, left, right)[0]
-    return _transposed(product) if choice.swapped else product
+    return movement.transposed(product) if choice.swapped else product
 
 
 def _streams_a_matrix(node: Node) -> bool:
@@ -240,7 +237,5 @@ def tile_products(graph: Graph, target: Target, tuning: Tuning, in_loop: bool = 
                 return [_tiled(node.results[0].dtype, *ordered, choice)]
         return build.remake(op, operands)
 
-    def lowered(inner: Graph, looped: bool) -> Graph:
-        return tile_products(inner, target, tuning, in_loop or looped)
-
-    return rebuild_with_inner(graph, rule if wanted else None, lowered)
+    again = partial(tile_products, target=target, tuning=tuning)
+    return rebuild_with_inner(graph, rule if wanted else None, again, in_loop)

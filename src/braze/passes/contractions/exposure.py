@@ -55,9 +55,7 @@ def _picked_column(node: Node) -> Expr | None:
 
 def _pick_as_maximum(column: Expr, node: Node) -> list[Value]:
     (table, *starts), shape = node.operands, node.results[0].shape
-    index = (
-        build.iota(shape, column) if not starts else build.apply(Fn.MIN, build.apply(Fn.MAX, starts[0], 0), column.high)
-    )
+    index = build.clamp(starts[0], 0, column.high) if starts else build.iota(shape, column)
     spread = movement.spread(movement.reshape(index, table.shape[:-1]), table.shape)
     is_picked = build.apply(Fn.EQ, build.iota(table.shape, axes(table.shape)[-1], index.dtype), spread)
     chosen = build.select(is_picked, table, build.constant(build.identity(Fn.MAX, table.dtype)))

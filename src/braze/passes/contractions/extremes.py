@@ -38,7 +38,7 @@ def first_extreme(combiner: Graph) -> Graph | None:
             keeps = build.apply(Fn.OR, build.apply(Fn.LE, *(best, value)[::order]), build.apply(Fn.NE, best, best))
             return [build.select(keeps, best, value), build.select(keeps, index, later)]
 
-        return trace([parameter.type for parameter in combiner.parameters], combine)
+        return trace(combiner.parameters, combine)
 
     wanted = np.array(outcomes(combiner))
     return next((c for c in map(candidate, (1, -1)) if np.array_equal(outcomes(c), wanted, equal_nan=True)), None)

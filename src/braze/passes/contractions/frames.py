@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from braze.ir import build, movement
-from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
+from braze.ir.expr import ZERO, Expr, Var, flatten, linearise, unflatten
 from braze.ir.graph import Value
 from braze.ir.indexing import axes, identity_position
 from braze.ir.types import Shape
@@ -20,10 +20,6 @@ Reducer = Callable[[Sequence[Value], Sequence[int]], Sequence[Value]]
 
 def _size(digits: Iterable[Var]) -> int:
     return math.prod(digit.extent for digit in digits)
-
-
-def _flat(digits: Sequence[Var]) -> Expr:
-    return linearise([digit.expr for digit in digits], [digit.extent for digit in digits])
 
 
 @dataclass(frozen=True)
@@ -44,11 +40,7 @@ class Frame:
         members = _size(self.batch)
         groups = self.batch, self.rows, self.columns
         flats = member % members, row, member // members * self.shape[2] + column
-        return {
-            digit: value
-            for group, flat in zip(groups, flats)
-            for digit, value in zip(group, delinearise(flat, [digit.extent for digit in group]))
-        }
+        return {digit: value for group, flat in zip(groups, flats) for digit, value in unflatten(flat, group).items()}
 
     def side(self, value: Value, position: Expr, shape: Shape | None = None) -> Value:
         """A side's elements in this frame. If `shape` has no columns, the first is taken."""
@@ -60,7 +52,7 @@ class Frame:
         """[batch, rows, depth] and [batch, depth, columns]."""
         (batch, rows, columns), depth = self.shape, operands[0].shape[2]
         outer, *free = transient.coordinates
-        matrices = operands[0], movement.transpose(operands[1], (0, 2, 1))
+        matrices = operands[0], movement.transposed(operands[1])
         own = int(self.rows[-1] in free[1].variables)
 
         def arranged(side: int, extent: int, is_left: bool) -> Value:
@@ -68,7 +60,7 @@ class Frame:
             digits = self.digits_at(member, *((along, ZERO) if is_left else (ZERO, along)))
             return movement.view(matrices[side], shape, [outer.substitute(digits), free[side].substitute(digits), term])
 
-        return arranged(own, rows, True), movement.transpose(arranged(1 - own, columns, False), (0, 2, 1))
+        return arranged(own, rows, True), movement.transposed(arranged(1 - own, columns, False))
 
     def right_operand(self, end: End, factor: Value) -> Value:
         """[batch, columns, width]."""
@@ -94,7 +86,7 @@ class Frame:
             kept.insert(1 + end.member_is_left, across.expr)
         landing, flat = linearise(kept, shape), identity_position(shape)
         values = {digit: flat // landing.coefficient(digit) % digit.extent for digit in landing.variables}
-        position = _flat([digit for digit in digits[1:] if digit not in leftover]).substitute(values)
+        position = flatten([digit for digit in digits[1:] if digit not in leftover]).substitute(values)
         return [build.view_at(total, shape, position) for total in totals]
 
     def with_single_digits(self) -> "Frame":
@@ -107,7 +99,7 @@ class Frame:
 
     def member_of(self, other: "Frame", member: Expr) -> Expr:
         """Where a member of another frame's batch is in this one's."""
-        return _flat(self.batch).substitute(other.digits_at(member, ZERO, ZERO))
+        return flatten(self.batch).substitute(other.digits_at(member, ZERO, ZERO))
 
 
 def frame_for(family: Family, end: End) -> Frame | None:

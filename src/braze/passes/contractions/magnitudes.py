@@ -7,7 +7,7 @@ while (cache):                                while (cache, bound = max |cache|)
 """
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
@@ -16,8 +16,9 @@ from braze.ir.indexing import identity_position
 from braze.ir.ops import Results, Types
 from braze.ir.types import F32, TensorType, is_float
 from braze.passes.contractions.boxes import source_of
-from braze.passes.patterns import without_reshape
-from braze.passes.replacement import contains, find_nodes, replace_nodes
+from braze.passes.counted_loops.loop import extended_loop
+from braze.passes.patterns import is_overwrite, without_reshape
+from braze.passes.replacement import find_nodes, replace_nodes
 
 _BOUND = TensorType((), F32)
 
@@ -33,7 +34,7 @@ class CarriedBound(Op):
 def _versions(value: Value) -> list[Value]:
     """It, and the arrays from which it came by replacing elements, back to the first."""
     found = [without_reshape(value)]
-    while isinstance(op := found[-1].op, ops.Scatter) and not op.combiner and len(found[-1].node.results) == 1:
+    while is_overwrite(found[-1].node):
         found.append(without_reshape(found[-1].operands[0]))
     return found
 
@@ -73,33 +74,24 @@ def _bounded_carries(loop: Node) -> list[int]:
 
 
 def _with_bounds(loop: Node, numbers: Sequence[int], new: Rebuilt) -> Sequence[Value]:
-    op, operands, count = loop.op.map_graphs(carry_bounds), new.of(loop.operands), len(loop.results)
+    op, operands = loop.op.map_graphs(carry_bounds), new.of(loop.operands)
     assert isinstance(op, ops.While)
-    given = [*operands[:count], *(magnitude(operands[number]) for number in numbers), *operands[count:]]
-
-    def own(parameters: Sequence[Value]) -> list[Value]:
-        return [*parameters[:count], *parameters[count + len(numbers) :]]
 
     def next_bounds(*parameters: Value) -> list[Value]:
         results = inline(op.body, parameters)
         return [*results, *(magnitude(results[number], _versions(results[number])) for number in numbers)]
 
-    def body(*parameters: Value) -> list[Value]:
-        bounds = {parameters[number]: bound for number, bound in zip(numbers, parameters[count:])}
+    def body(parameters: Sequence[Value], carried: Sequence[Value], _: Sequence[Value]) -> list[Value]:
+        bounds = {parameters[number]: bound for number, bound in zip(numbers, carried)}
 
         def rule(node: Node, inner: Op, inputs: tuple[Value, ...]) -> Sequence[Value]:
             return [bounds[inputs[0]]] if type(inner) is CarriedBound else make(inner, *inputs)
 
-        return inline(trace([each.type for each in operands], next_bounds), own(parameters), rule)
+        return inline(trace(operands, next_bounds), parameters, rule)
 
-    types = [each.type for each in given]
-    condition = trace(types, lambda *parameters: inline(op.condition, own(parameters)))
-    return make(replace(op, condition=condition, body=trace(types, body)), *given)[:count]
+    initial = [magnitude(operands[number]) for number in numbers]
+    return extended_loop(op, operands, initial, [], body)[: len(loop.results)]
 
 
 def carry_bounds(graph: Graph) -> Graph:
-    return (
-        replace_nodes(graph, find_nodes(graph, _bounded_carries), _with_bounds)
-        if contains(graph, CarriedBound)
-        else graph
-    )
+    return replace_nodes(graph, find_nodes(graph, _bounded_carries), _with_bounds)

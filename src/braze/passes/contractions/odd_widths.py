@@ -10,10 +10,10 @@ product would have to copy them.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
-from braze.ir.expr import const, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, make
 from braze.ir.indexing import axes
@@ -40,12 +40,11 @@ def _aligned_width(product: Value, tuning: Tuning) -> int | None:
 
 def _widened(value: Value, width: int) -> Value:
     """With its last column repeated. A row that is broadcast is stored so, and then loads in vectors."""
-    *outer, column = axes(shape := (*value.shape[:-1], width))
     base, position = as_view(value)
     if is_broadcast(value) and position == axes(value.shape)[-1] and base.type.size == value.shape[-1]:
         (row,) = make(ops.Barrier(), _widened(movement.reshape(base, value.shape[-1:]), width))
-        return movement.view(row, shape, [column])
-    return movement.view(value, shape, [*outer, minimum(column, const(value.shape[-1] - 1))])
+        return movement.broadcast(row, (*value.shape[:-1], width), [len(value.shape) - 1])
+    return movement.repeat_last_column(value, width)
 
 
 def _keeps_rows(view: Value) -> bool:
@@ -93,8 +92,7 @@ def widen_products(graph: Graph, target: Target, tuning: Tuning, budget: MemoryB
             return [each if each.shape == source.shape else _widened(each, source.shape[-1]) for each in known]
 
         if node in widths:
-            padding = [(0, 0, 0), (0, 0, 0), (0, widths[node] - operands[1].shape[2], 0)]
-            (made,) = make(op, operands[0], movement.pad(operands[1], build.constant(0, operands[1].dtype), padding))
+            (made,) = make(op, operands[0], movement.pad_axis(operands[1], 2, 0, widths[node] - operands[1].shape[2]))
         elif source and isinstance(op, ops.Reduce):
             return _reduced(op, operands, inputs(len(node.results)))
         elif source and isinstance(op, ops.Elementwise):
@@ -106,7 +104,5 @@ def widen_products(graph: Graph, target: Target, tuning: Tuning, budget: MemoryB
         wide[node.results[0]] = made
         return [movement.slice_axis(made, len(made.shape) - 1, range(node.results[0].shape[-1]))]
 
-    def widened(inner: Graph, looped: bool) -> Graph:
-        return widen_products(inner, target, tuning, budget, in_loop or looped)
-
-    return rebuild_with_inner(graph, rule if widths else None, widened)
+    again = partial(widen_products, target=target, tuning=tuning, budget=budget)
+    return rebuild_with_inner(graph, rule if widths else None, again, in_loop)

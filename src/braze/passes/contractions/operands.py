@@ -57,8 +57,7 @@ def _copied(operand: Value, minor: int) -> Value:
     """A view of a copy whose lines are contiguous along `minor`, and padded so that each is aligned."""
     order = (0, 3 - minor, minor)
     lines, extent = movement.transpose(operand, order), operand.shape[minor]
-    padding = [(0, 0, 0), (0, 0, 0), (0, -extent % (ALIGNMENT // operand.dtype.itemsize), 0)]
-    (copy,) = make(ops.Barrier(), movement.pad(lines, build.constant(0, operand.dtype), padding))
+    (copy,) = make(ops.Barrier(), movement.pad_axis(lines, 2, 0, -extent % (ALIGNMENT // operand.dtype.itemsize)))
     return movement.transpose(movement.slice_axis(copy, 2, range(extent)), order)
 
 
@@ -96,7 +95,7 @@ def for_register_operand(right: Value) -> Value:
     """The right operand for a left one that is in the layout of accumulators."""
     if right.dtype != F32:
         return for_tma(right, 1)
-    padded = movement.pad(right, build.constant(0, F32), [(0, 0, 0), (0, -right.shape[1] % 8, 0), (0, 0, 0)])
+    padded = movement.pad_axis(right, 1, 0, -right.shape[1] % 8)
     batch, term, column = axes(padded.shape)
     return _copied(
         movement.view(padded, padded.shape, [batch, term // 8 * 8 + term % 4 * 2 + term % 8 // 4, column]), 1

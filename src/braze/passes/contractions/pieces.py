@@ -8,12 +8,13 @@ embedding are finished in their product's kernel.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
 from braze.ir.expr import Expr
-from braze.ir.graph import Graph, Node, Op, Value, make
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.ir.indexing import axes, identity_position
 from braze.passes.contractions.direct import leaves_ordinary_kernels, wants_tiling
 from braze.passes.contractions.ops import MOST_SIBLINGS
@@ -110,18 +111,13 @@ def split_into_pieces(graph: Graph, target: Target, tuning: Tuning, in_loop: boo
         is_tiled = target.has_warpgroup_products and wants_tiling(node, target, tuning, in_loop)
         if is_tiled or tuning.tiled_products or not leaves_ordinary_kernels(node, target, in_loop):
             views |= _pieces(node.results[0], graph, is_tiled)
-    new: dict[Value, Value] = {}
+    new = Rebuilt()
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         if node in views and isinstance(op, ops.View):
             piece, chain = views[node]
-            results: Sequence[Value] = [_own_product(op, piece, [new[value] for value in chain])]
-        else:
-            results = make(op, *operands)
-        new.update(zip(node.results, results))
-        return results
+            return [_own_product(op, piece, new.of(chain))]
+        return make(op, *operands)
 
-    def split(inner: Graph, looped: bool) -> Graph:
-        return split_into_pieces(inner, target, tuning, in_loop or looped)
-
-    return rebuild_with_inner(graph, rule if views else None, split)
+    again = partial(split_into_pieces, target=target, tuning=tuning)
+    return rebuild_with_inner(graph, rule if views else None, again, in_loop, new)

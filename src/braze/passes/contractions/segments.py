@@ -39,7 +39,7 @@ def summed_product(node: Node, graph: Graph) -> Node | None:
 def grouped_product(base: Value, left: Value, right: Value, mask: Value, start: Value) -> Value:
     """Takes the operands of the scatter, with those of the product in place of its updates."""
     (groups, rows, columns), (members, _, depth) = base.shape, left.shape
-    clamped = build.convert(build.apply(Fn.MIN, build.apply(Fn.MAX, keep_axes(start, [0]), 0), groups - 1), I32)
+    clamped = build.convert(build.clamp(keep_axes(start, [0]), 0, groups - 1), I32)
     owners = build.select(keep_axes(mask, [0]), clamped, groups)
     less = trace([TensorType((), I32)] * 4, lambda ours, _, theirs, __: [build.apply(Fn.LT, ours, theirs)])
     _, order = make(ops.Sort(0, less), owners, build.iota((members,), axes((members,))[0], I32))

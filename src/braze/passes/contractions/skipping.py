@@ -7,7 +7,7 @@ takes them through the function by interval arithmetic. If that proves nothing, 
 
 import math
 from collections.abc import Callable, Container, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +86,7 @@ def open_columns(is_open: Value, *, empty_rows_are_open: bool) -> Sequence[Value
         first, stop = build.select(is_empty, 0, first), build.select(is_empty, columns, stop)
 
     def by_granule(fn: Fn, bound: Value) -> tuple[Fn, Value]:
-        padded = movement.pad(bound, build.constant(build.identity(fn, I32)), [(0, 0, 0), (0, -rows % GRANULE, 0)])
+        padded = movement.pad_axis(bound, 1, 0, -rows % GRANULE, fill=build.identity(fn, I32))
         return fn, movement.reshape(padded, (batch, padded.shape[1] // GRANULE, GRANULE))
 
     return _reduced_together(2, *map(by_granule, (Fn.MAX, Fn.MIN, Fn.MIN, Fn.MAX), (*solid, first, stop)))
@@ -104,8 +104,7 @@ def _exactly(value: float) -> Interval:
 
 
 def _hull(values: Sequence[Value]) -> Interval:
-    values = list(dict.fromkeys(values))
-    return Interval(*(reduce(lambda a, b, fn=fn: build.apply(fn, a, b), values) for fn in (Fn.MIN, Fn.MAX)))  # type: ignore[misc]
+    return Interval(*(build.apply_in_turn(fn, dict.fromkeys(values)) for fn in (Fn.MIN, Fn.MAX)))
 
 
 def _corners(fn: Fn) -> Callable[[Interval, Interval], Interval]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from braze.ir import build, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Value, make, rebuild
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make, rebuild
 from braze.ir.types import BF16, F16, F32
 from braze.passes.contractions.families import End, Family
 from braze.passes.contractions.functions import Varies
@@ -56,7 +56,7 @@ class Softmax:
 
     def correction(self, end: End, peak: Value, for_rows: Callable[[Value], Value]) -> Value:
         """What multiplies an online sum. `for_rows` computes a value of the family's function for each row."""
-        pivot = build.apply(Fn.MIN, build.apply(Fn.MAX, peak, -_LARGEST), _LARGEST)
+        pivot = build.clamp(peak, -_LARGEST, _LARGEST)
         factor = build.apply(Fn.EXP, build.apply(Fn.SUB, pivot, for_rows(self.shift)))
         for fn, value in self.weights[end].factors:
             factor = build.apply(fn, factor, for_rows(value))
@@ -133,7 +133,7 @@ def _weights(
 def _rewritten(
     family: Family, peak: End, ends: Sequence[End], varies: dict[Value, Varies], exponential: Value, difference: Value
 ) -> Softmax:
-    function, new = family.function, dict[Value, Value]()
+    function, new = family.function, Rebuilt()
     others = computable_from([], function, lambda node: node is not exponential.node)
     unchanged = [end for end in ends if others.issuperset(function.results[index] for index in end.results)]
     linear = _weights(function, exponential, others, varies)
@@ -145,7 +145,6 @@ def _rewritten(
     masked = [end for end, weight in weights.items() if weight.choices]
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        new.update(zip(node.operands, operands))
         inner = [old for old in node.operands if old in linear]
         if node is exponential.node:
             logits = new[difference.operands[0]]
@@ -158,7 +157,7 @@ def _rewritten(
         return make(op, *operands)
 
     conditions = [condition for end in masked for condition, _ in weights[end].choices]
-    online = rebuild(Graph(function.parameters, [*function.results, *conditions]), rule)
+    online = rebuild(Graph(function.parameters, [*function.results, *conditions]), rule, new)
     return Softmax(peak, difference.operands[1], exponential, weights, unchanged, online, masked, headroom)
 
 

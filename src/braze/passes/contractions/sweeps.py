@@ -17,7 +17,7 @@ from dataclasses import replace
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.dependencies import Dependencies
-from braze.ir.graph import Graph, Node, Op, Value, make
+from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.passes.contractions.building import Swept, build_sweep, results_of
 from braze.passes.contractions.exposure import expose
 from braze.passes.contractions.families import End, Family, find_family, is_shallow
@@ -93,12 +93,8 @@ def sweep_products(
     graph: Graph, target: Target, tuning: Tuning, *, rewrites: bool, in_loop: bool = False, is_repeated: bool = False
 ) -> Graph:
     """`rewrites` allows a softmax to be taken online. `is_repeated` is for the body of a loop of many iterations."""
-    if not (
-        target.has_asynchronous_copies
-        and tuning.fuse
-        and tuning.tiled_products is not False
-        and contains(graph, ops.Dot)
-    ):
+    is_allowed = target.has_asynchronous_copies and tuning.fuse and tuning.tiled_products is not False
+    if not (is_allowed and contains(graph, ops.Dot)):
         return graph
     smallest = 0 if tuning.tiled_products else _SMALLEST_IN_LOOP if in_loop else _SMALLEST
 
@@ -116,28 +112,22 @@ def sweep_products(
             openers |= {end.node: (end, group) for end, group in found.items()}
             taken |= nodes
     groups = _grouped(graph, openers, target) if openers else {}
-    new: dict[Value, Value] = {}
-    swept: dict[Group, Swept] = {}
+    new, swept = Rebuilt(), dict[Group, Swept]()
 
     def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         """The members are copied like the rest, but are left without a use."""
-        if not new:
-            new.update((value, make(value.op)[0]) for value in graph.parameters)
-        if group := groups.get(node):
-            if group not in swept:
-                swept[group] = build_sweep(group, new)
-            results: Sequence[Value] = results_of(group, openers[node][0], swept[group], new)
-        else:
-            results = make(op, *operands)
-        new.update(zip(node.results, results))
-        return results
+        if not (group := groups.get(node)):
+            return make(op, *operands)
+        if group not in swept:
+            swept[group] = build_sweep(group, new)
+        return results_of(group, openers[node][0], swept[group], new)
 
     loops = (node.op for node in graph.nodes if isinstance(node.op, ops.While))
     repeated = {id(op.body) for op in loops if op.trip_count is None or op.trip_count >= _MANY or tuning.tiled_products}
 
-    def lowered(inner: Graph, looped: bool) -> Graph:
-        return sweep_products(
-            inner, target, tuning, rewrites=rewrites, in_loop=in_loop or looped, is_repeated=id(inner) in repeated
-        )
+    def again(inner: Graph, in_loop: bool) -> Graph:
+        is_repeated = id(inner) in repeated
+        return sweep_products(inner, target, tuning, rewrites=rewrites, in_loop=in_loop, is_repeated=is_repeated)
 
-    return rebuild_with_inner(_in_order(graph, groups) if groups else graph, rule if groups else None, lowered)
+    ordered = _in_order(graph, groups) if groups else graph
+    return rebuild_with_inner(ordered, rule if groups else None, again, in_loop, new)

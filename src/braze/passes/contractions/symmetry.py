@@ -16,7 +16,7 @@ _DEEPEST = 6
 
 
 def are_transposes(left: Value, right: Value) -> bool:
-    transposed = movement.transpose(right, (0, 2, 1))
+    transposed = movement.transposed(right)
     return left.shape == transposed.shape and as_view(left) == as_view(transposed)
 
 

@@ -31,13 +31,13 @@ def swap_ends(value: Value, first: int = 0) -> Value:
 def _zero_padded(value: Value, amounts: Sequence[tuple[int, int, int]]) -> Value:
     """Pad the axes that follow the first, as far as there are amounts."""
     rest = [(0, 0, 0)] * (len(value.shape) - len(amounts) - 1)
-    return movement.pad(value, build.constant(0, value.dtype), [(0, 0, 0), *amounts, *rest])
+    return movement.pad(value, 0, [(0, 0, 0), *amounts, *rest])
 
 
 def _resized(value: Value, shape: Shape) -> Value:
     """Cut each axis at its end, or extend it with zeros."""
     amounts = [(0, new - old, 0) for old, new in zip(value.shape, shape, strict=True)]
-    return movement.pad(value, build.constant(0, value.dtype), amounts)
+    return movement.pad(value, 0, amounts)
 
 
 def _library_type(op: Convolution, operand: DType, work: float, target: Target) -> tuple[DType, bool]:

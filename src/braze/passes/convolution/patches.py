@@ -1,6 +1,6 @@
 """States a convolution as a matrix product with a view of the image's patches, which only a GPU stores."""
 
-from braze.ir import build, movement, ops
+from braze.ir import movement, ops
 from braze.ir.convolution import Convolution
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes
@@ -17,7 +17,7 @@ def product_of_patches(op: Convolution, image: Value, kernel: Value, unknown: Un
     for axis, sweep, tap_count in zip(space, op.sweeps, taps):
         reach = (sweep.positions - 1) * sweep.stride + (tap_count - 1) * sweep.dilation - sweep.low
         padding[axis] = sweep.low, max(reach - (image.shape[axis] - 1) * sweep.spacing, 0), sweep.spacing - 1
-    padded = movement.pad(image, build.constant(0, image.dtype), padding)
+    padded = movement.pad(image, 0, padding)
 
     # The axes are the image's first, the positions, the taps, the group and the image's last.
     shape = (image.shape[0], *(sweep.positions for sweep in op.sweeps), *taps, *image.shape[-2:])

@@ -7,10 +7,10 @@ while (h; xs, w):                   ys = dot xs, w
 
 from collections.abc import Sequence
 
-from braze.ir import ops
+from braze.ir import build, ops
 from braze.ir.graph import Node, Value
 from braze.passes.counted_loops.all_iterations import Batch, is_movable, temporary_bytes, work
-from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, read_row
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost, extended_loop, read_row
 from braze.passes.patterns import reachable
 
 _TINY, _LONG_CHAIN = 256, 24
@@ -72,7 +72,7 @@ def hoist(loop: CountedLoop) -> Sequence[Value] | None:
     def body(parameters: Sequence[Value], _: Sequence[Value], computed: Sequence[Value]) -> list[Value]:
         row = loop.row(parameters)
         values = {old: read_row(new, row) if old in loop.varying else new for old, new in zip(read, computed)}
-        return loop.with_values(parameters, values)
+        return build.inline_given(loop.op.body, parameters, values)
 
     batch = Batch(loop, {})
-    return loop.rebuilt([], [batch.held(value) for value in read], body)
+    return extended_loop(loop.op, loop.operands, [], [batch.held(value) for value in read], body)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from braze.ir.graph import Node, Op, Value, inline, make, trace
 from braze.ir.indexing import identity_position, start_variables
 from braze.ir.types import I32, TensorType, fits, is_float, is_integer
 from braze.passes.memory_budget import ALWAYS_ALLOWED_BYTES, MemoryBudget
-from braze.passes.patterns import function_of, number, rounds_by_context, without_reshape
+from braze.passes.patterns import function_of, is_overwrite, is_unmasked, number, rounds_by_context, without_reshape
 from braze.passes.simplification.constants import ON_EXPRESSIONS
 from braze.passes.simplification.counters import Counter, bounds_in_body, find_counters
 
@@ -150,12 +149,9 @@ class CountedLoop:
     def filled_at(self, index: int) -> Expr | None:
         """Where each iteration writes a carry, if the loop never reads it and writes each element once."""
         carry, node = self.carries[index], self.op.body.results[index].node
-        if not isinstance(node.op, ops.Scatter) or node.op.combiner or len(node.results) > 1:
+        if not (is_overwrite(node) and node.operands[0] is carry and is_unmasked(node) and self.is_only_updated(index)):
             return None
-        if node.operands[0] is not carry or number(node.operands[2]) != 1 or not self.is_only_updated(index):
-            return None
-        position = self.position(node)
-        points = self.iterations * math.prod(node.op.map.shape)
+        position, points = self.position(node), self.iterations * node.operands[1].type.size
         return position if position and points == carry.type.size and reaches_all(position, points) else None
 
     @cached_property
@@ -169,27 +165,20 @@ class CountedLoop:
                     found[index] = without_reshape(update)
         return found
 
-    def rebuilt(self, carries: Sequence[Value], invariants: Sequence[Value], body: BodyBuilder) -> tuple[Value, ...]:
-        """The results of the loop with more operands, each kind after the original ones, and another body."""
-        count = len(self.carries)
-        operands = [*self.operands[:count], *carries, *self.operands[count:], *invariants]
-        middle, end = count + len(carries), len(operands) - len(invariants)
 
-        def parts(inside: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
-            return [*inside[:count], *inside[middle:end]], inside[count:middle], inside[end:]
+def extended_loop(
+    op: ops.While, operands: Sequence[Value], carries: Sequence[Value], invariants: Sequence[Value], body: BodyBuilder
+) -> tuple[Value, ...]:
+    """The results of a loop with more operands, each kind after the original ones, and another body."""
+    count = len(op.body.results)
+    given = [*operands[:count], *carries, *operands[count:], *invariants]
+    middle, end = count + len(carries), len(given) - len(invariants)
 
-        types = [operand.type for operand in operands]
-        condition = trace(types, lambda *inside: inline(self.op.condition, parts(inside)[0]))
-        op = replace(self.op, condition=condition, body=trace(types, lambda *inside: body(*parts(inside))))
-        return make(op, *operands)
+    def parts(inside: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+        return [*inside[:count], *inside[middle:end]], inside[count:middle], inside[end:]
 
-    def with_values(self, parameters: Sequence[Value], values: dict[Value, Value]) -> list[Value]:
-        """Build the body on `parameters`, with some of its values replaced."""
-
-        def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> list[Value]:
-            return [values.get(old, new) for old, new in zip(node.results, build.remake(op, operands))]
-
-        return inline(self.op.body, parameters, rule)
+    condition = trace(given, lambda *inside: inline(op.condition, parts(inside)[0]))
+    return make(replace(op, condition=condition, body=trace(given, lambda *inside: body(*parts(inside)))), *given)
 
 
 def reaches_all(position: Expr, size: int) -> bool:

@@ -12,7 +12,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Value, inline, make
 from braze.ir.types import F32, is_float, is_narrow_float
 from braze.passes.counted_loops.all_iterations import is_movable
-from braze.passes.counted_loops.loop import CountedLoop
+from braze.passes.counted_loops.loop import CountedLoop, extended_loop
 from braze.passes.patterns import computable_from, without_reshape
 
 _LEAST_SHARE = 1 / 8
@@ -79,4 +79,4 @@ def split_products(loop: CountedLoop) -> Sequence[Value] | None:
             ]
         return make(op, *operands)
 
-    return loop.rebuilt([], [], lambda parameters, *_: inline(body, parameters, rule))
+    return extended_loop(loop.op, loop.operands, [], [], lambda parameters, *_: inline(body, parameters, rule))

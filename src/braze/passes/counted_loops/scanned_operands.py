@@ -12,7 +12,7 @@ from braze.ir import build, ops
 from braze.ir.expr import Expr
 from braze.ir.graph import Graph, Node, Op, Value, inline, make
 from braze.ir.indexing import axis_variables
-from braze.passes.counted_loops.loop import CountedLoop, chain_cost
+from braze.passes.counted_loops.loop import CountedLoop, chain_cost, extended_loop
 from braze.passes.expansion.slices import private_producers, read_through
 from braze.passes.patterns import as_view, number
 
@@ -89,4 +89,4 @@ def read_in_place(loop: CountedLoop, outer: Graph) -> Sequence[Value] | None:
 
         return inline(loop.op.body, parameters, rule)
 
-    return loop.rebuilt([], sources, body)
+    return extended_loop(loop.op, loop.operands, [], sources, body)

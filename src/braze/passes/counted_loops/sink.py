@@ -17,7 +17,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline
 from braze.ir.types import I32
 from braze.passes.counted_loops.all_iterations import Batch, is_movable, temporary_bytes, work
-from braze.passes.counted_loops.loop import CountedLoop, bytes_of, empty_rows, repeated_cost, write_row
+from braze.passes.counted_loops.loop import CountedLoop, bytes_of, empty_rows, extended_loop, repeated_cost, write_row
 from braze.passes.counted_loops.sums import Accumulation, Term, WiderTypes, find_accumulations
 from braze.passes.patterns import reachable, without_reshape
 
@@ -201,7 +201,7 @@ def _storing(
             values[index] = write_row(buffer, build.apply(Fn.ADD, row, shift * (old in lagging)), values[index])
         return values
 
-    results = loop.rebuilt([buffer_for(value) for value in written], [], new_body)
+    results = extended_loop(loop.op, loop.operands, [buffer_for(value) for value in written], [], new_body)
     rows = dict(zip(written, results[count:]))
     for value, carry in lagging.items():
         rows[carry] = movement.slice_axis(rows[value], 0, range(1 - shift, iterations + 1 - shift))

@@ -74,8 +74,7 @@ def stack_in_wanted_order(loop: CountedLoop, node: Node, graph: Graph) -> Sequen
             op = replace(op, map=replace(op.map, position=_inverse(writes[old], op.map.position)))
         return make(op, *given)
 
-    types = [operand.type for operand in operands]
-    op = loop.op.map_graphs(lambda inner: trace(types, lambda *inside: inline(inner, inside, rule)))
+    op = loop.op.map_graphs(lambda inner: trace(operands, lambda *inside: inline(inner, inside, rule)))
     results = list(make(op, *operands))
     for index, order in orders.items():
         shape = node.results[index].shape

@@ -26,7 +26,7 @@ from braze.ir.types import BF16, F16, F32, F64, DType
 from braze.passes.counted_loops.all_iterations import Batch, work
 from braze.passes.counted_loops.loop import CountedLoop, bytes_of, read_row
 from braze.passes.fallback import unless_any
-from braze.passes.patterns import as_view, function_of, number
+from braze.passes.patterns import as_view, function_of, number, reduces_by
 from braze.runtime.target import Target
 
 WiderTypes = Mapping[DType, DType]
@@ -157,8 +157,7 @@ def _joined_type(loop: CountedLoop, terms: Sequence[Term], wider: WiderTypes) ->
 
 
 def _is_sum(value: Value) -> bool:
-    adds = isinstance(value.op, ops.Reduce) and build.combiner_function(value.op.combiner) is Fn.ADD
-    return isinstance(value.op, ops.Dot) or (adds and number(value.operands[1]) == 0)
+    return isinstance(value.op, ops.Dot) or (reduces_by(value.node, Fn.ADD) and number(value.operands[1]) == 0)
 
 
 def _terms_of(loop: CountedLoop, index: int) -> list[Term]:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr, const, minimum
+from braze.ir.expr import Expr, clamp
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Value
 from braze.ir.indexing import axes, axis_variables
@@ -31,14 +31,10 @@ def _widest(node: Node) -> int:
     return max(range(len(node.operands)), key=lambda index: node.operands[index].type.size)
 
 
-def _clamped(index: Expr, last: int) -> Expr:
-    return minimum(minimum(index * -1, ZERO) * -1, const(last))
-
-
 def _mirrored(index: Expr, last: int, gap: int) -> Expr:
     """With a gap of one, the elements at the ends repeat."""
-    before, after = _clamped(0 - index - gap, last), _clamped(index - last - gap, last)
-    return _clamped(_clamped(index, last) + before - after, last)
+    before, after = clamp(0 - index - gap, last), clamp(index - last - gap, last)
+    return clamp(clamp(index, last) + before - after, last)
 
 
 def padding_index(node: Node) -> Expr | None:
@@ -58,7 +54,7 @@ def padding_index(node: Node) -> Expr | None:
     wanted = np.concatenate([np.broadcast_to(d.evaluate({v: np.arange(v.extent)}), v.extent) for d, v in distances])
     whole, last = axis_variables(node.results[0].shape)[axis], along.high
     index = whole.expr - sum(piece.shape[axis] for piece in node.operands[:widest])
-    for found in (_clamped(index, last), index % (last + 1), _mirrored(index, last, 0), _mirrored(index, last, 1)):
+    for found in (clamp(index, last), index % (last + 1), _mirrored(index, last, 0), _mirrored(index, last, 1)):
         if np.all(found.evaluate({whole: np.arange(whole.extent)}) * step == wanted):
             return found
     return None

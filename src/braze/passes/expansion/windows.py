@@ -1,6 +1,5 @@
 """Scatters that write one box for each batch index, so that an element can find its only update."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -75,8 +74,7 @@ def as_select(node: Node, places: list[Placement], spread: Sequence[Value] = ())
         else:
             start = movement.view(starts[place.start], shape, batch_point)
             last = min(op.map.starts[place.start] - 1, limits(start.dtype)[1])
-            start = build.apply(Fn.MIN, build.apply(Fn.MAX, start, 0), last)
-            first = build.convert(start, index.dtype)
+            first = build.convert(build.clamp(start, 0, last), index.dtype)
         within = build.apply(Fn.SUB, index, first)
         if place.start is not None and place.update_axis is not None:
             within_box[place.update_axis] = within
@@ -155,7 +153,7 @@ def select_diagonal(node: Node, places: list[Placement], coordinates: Sequence[E
 
 
 def _updated(op: ops.Scatter, bases: Sequence[Value], news: Sequence[Value], tests: Sequence[Value]) -> list[Value]:
-    hit = functools.reduce(lambda left, right: build.apply(Fn.AND, left, right), tests)
+    hit = build.apply_in_turn(Fn.AND, tests)
     if op.combiner:
         news = build.map_scalars(op.combiner, [*bases, *news])
     return [build.select(hit, new, base) for new, base in zip(news, bases)]

@@ -18,7 +18,7 @@ import numpy as np
 
 from braze.frontend.items import stack, unstack
 from braze.ir import build, movement, ops
-from braze.ir.expr import const, minimum
+from braze.ir.expr import minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value, make
 from braze.ir.indexing import axes, axis_variables
@@ -130,12 +130,6 @@ def _aligned(columns: int, dtype: DType) -> int:
     return round_up(columns, unit) if columns >= 8 * unit else columns
 
 
-def _widened(part: Value, width: int) -> Value:
-    """The last column repeats."""
-    *point, column = axes(shape := (*part.shape[:-1], width))
-    return movement.view(part, shape, [*point, minimum(column, const(part.shape[-1] - 1))])
-
-
 def _mirrored(real: Value, imag: Value, length: int) -> list[Value]:
     """All frequencies of a real signal from the first half. What would make the signal complex is ignored."""
     shape = (*real.shape[:-1], length)
@@ -184,7 +178,7 @@ def _along_columns(op: Fft, parts: Sequence[Value], axis: int, target: Target) -
     parts = make(ops.Barrier(), *parts) if _is_better_stored(parts) else parts
     if "R" in op.kind and axis == len(shape) - 2:
         half = op.lengths[-1] // 2 + 1
-        parts = [_widened(part, _aligned(half, part.dtype)) for part in parts]
+        parts = [movement.repeat_last_column(part, _aligned(half, part.dtype)) for part in parts]
         shape = (*shape[:-1], half) if op.kind == "RFFT" else parts[0].shape
         fields["width"] = shape[-1]
     result = _along(op, parts, axis, target, **fields)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from braze.frontend.matrices import Matrices, where
-from braze.ir import build, ops
+from braze.ir import build
 from braze.ir.functions import Fn
-from braze.ir.graph import Value, make, trace
+from braze.ir.graph import Value
 from braze.ir.types import I32
 
 Results = dict[str, Matrices]
@@ -56,7 +56,5 @@ def converge(
         done, *new = step(*old)
         return _flat([where(left > 0, *pair) for pair in zip([where(done, -1, left - 1), *new], [left, *old])])
 
-    operands = _flat([*state, *invariants])
-    types = [value.type for value in operands]
-    left, *last = _like(state, make(ops.While(trace(types, condition), trace(types, body)), *operands))
+    left, *last = _like(state, build.while_loop(condition, body, *_flat([*state, *invariants])))
     return left < 0, last

@@ -64,7 +64,7 @@ def _lowered(graph: Graph, target: Target, *, in_loop: bool) -> Graph:
             return _library_call(replace(op, spoils_input=True), [fourier.hermitian(op, *operands)])[:1]
         return _library_call(op, operands) if isinstance(op, Linalg | Fft) else build.remake(op, operands)
 
-    return rebuild_with_inner(graph, rule, lambda inner, looped: _lowered(inner, target, in_loop=in_loop or looped))
+    return rebuild_with_inner(graph, rule, partial(_lowered, target=target), in_loop)
 
 
 def _library_call(op: Linalg | Fft, operands: Sequence[Value]) -> Sequence[Value]:

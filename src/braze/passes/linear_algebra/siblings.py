@@ -72,4 +72,4 @@ def join_siblings(graph: Graph) -> Graph:
                 new.update(zip(node.results, build.remake(op, [new[operand] for operand in node.operands])))
         return [new[result] for result in graph.results]
 
-    return trace([parameter.type for parameter in graph.parameters], rebuilt)
+    return trace(graph.parameters, rebuilt)

@@ -22,7 +22,7 @@ from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F64, I32, Shape, is_float
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import as_expression, as_view, function_of, number
-from braze.passes.replacement import replace_nodes
+from braze.passes.replacement import find_with_users, replace_nodes
 
 _PANELS, _ALIGNMENT = 8, 128
 _LEAST_SIDE = 1024
@@ -154,8 +154,7 @@ def _by_panels(op: Op, operands: Sequence[Value], panels: Sequence[_Panel]) -> V
     for rows, columns, terms in panels:
         blocks = (batch, rows, terms), (batch, terms, columns)
         (piece,) = make(op, *map(movement.strided_slice, (left, right), blocks))
-        padding = [(0, 0, 0), (0, 0, 0), (columns.start, right.shape[2] - columns.stop, 0)]
-        pieces.append(movement.pad(piece, build.constant(0, piece.dtype), padding))
+        pieces.append(movement.pad_axis(piece, 2, columns.start, right.shape[2] - columns.stop))
     return movement.combine(Fn.SELECT, _loses_nan(left, right, panels), math.nan, movement.concatenate(pieces, 1))
 
 
@@ -174,9 +173,7 @@ def cut_triangular_products(graph: Graph, budget: MemoryBudget) -> Graph:
         pays = saved >= max(_LEAST_SAVED[result.dtype == F64], depth / 4)
         return best if pays and budget.take(result.type.nbytes) else None
 
-    found: dict[Node, tuple[list[_Panel], bool]] = {}
-    for each in graph.all_graphs():
-        found |= {node: cut for node in each.nodes if _is_large(node) and (cut := cutting(node, each))}
+    found = find_with_users(graph, lambda node, old: cutting(node, old) if _is_large(node) else None)
 
     def by_panels(node: Node, cut: tuple[list[_Panel], bool], new: Rebuilt) -> list[Value]:
         (panels, transposed), operands = cut, new.of(node.operands)

@@ -8,7 +8,7 @@ import numpy as np
 from braze.frontend.bits import total_order_key
 from braze.ir import build
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Op, Parameter, Value, inline, trace
+from braze.ir.graph import Graph, Parameter, Value, trace
 from braze.ir.types import TensorType, is_float
 from braze.passes.patterns import function_of
 from braze.passes.precision import widen
@@ -30,11 +30,8 @@ def find_order(less: Graph, operands: Sequence[Value]) -> Order:
 
     def compare(*arguments: Value) -> list[Value]:
         given = {old: arguments[min(sides[old]) * len(keys) + keys.index(new)] for old, new in zip(compared, tensors)}
-
-        def rule(node: Node, op: Op, inner: tuple[Value, ...]) -> Sequence[Value]:
-            return [given[node.results[0]]] if node.results[0] in given else build.remake(op, inner)
-
-        return inline(less, [given.get(each) or build.constant(0, each.dtype) for each in less.parameters], rule)
+        parameters = [given.get(each) or build.constant(0, each.dtype) for each in less.parameters]
+        return build.inline_given(less, parameters, given)
 
     return _with_integer_key(Order(keys, trace([TensorType((), key.dtype) for key in keys] * 2, compare)))
 

@@ -83,8 +83,7 @@ def _least(words: Value, count: int, span: int, inverted: bool, target: Target, 
         return movement.reshape(build.reduce(Fn.MIN, words, [1]), (rows, 1))
     if _is_worth_selecting(words, count, tuning):
         size = min(_LONGEST_BLOCK, ceil_power_of_two(math.isqrt(length // count)))
-        greatest = build.constant(build.identity(Fn.MIN, words.dtype))
-        padded = movement.pad(words, greatest, [(0, 0, 0), (0, -length % size, 0)])
+        padded = movement.pad_axis(words, 1, 0, -length % size, fill=build.identity(Fn.MIN, words.dtype))
         blocks = movement.reshape(padded, (rows, ceil_div(length, size), size))
         minima = _least(build.reduce(Fn.MIN, blocks, [2]), count, span * size, inverted, target, tuning)
         numbers = build.apply(Fn.SHIFT_RIGHT_LOGICAL, _place_of(minima, inverted), (span * size).bit_length() - 1)

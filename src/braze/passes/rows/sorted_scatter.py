@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from braze.cost.tuning import Tuning
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr, Var, delinearise
+from braze.ir.expr import ZERO, Expr, Var, unflatten
 from braze.ir.factors import distinguishing_axes
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Value, make, trace
@@ -50,7 +50,7 @@ def by_runs(op: ops.Scatter, operands: Sequence[Value], target: Target, tuning: 
     count, columns = (math.prod(shape[axis] for axis in group) for group in (listed, window))
 
     def flattened(group: Sequence[int], flat: Expr) -> dict[Var, Expr]:
-        return dict(zip((variables[axis] for axis in group), delinearise(flat, [shape[axis] for axis in group])))
+        return unflatten(flat, [variables[axis] for axis in group])
 
     corner = position.substitute(flattened(window, ZERO) | flattened(listed, axes((count,))[0]))
     unit = corner.alignment or 1

@@ -69,7 +69,7 @@ def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
     def as_scan(node: Node, replacement: _Replacement, new: Rebuilt) -> list[Value]:
         return [replacement.build(*([moved(each, new) for each in group] for group in replacement.operands))]
 
-    copied = trace([parameter.type for parameter in graph.parameters], copy_and_search)
+    copied = trace(graph.parameters, copy_and_search)
     for needed, replacements in gradients.items():
         scans.update({} if _outlives(needed, replacements, copied) else replacements)
     return replace_nodes(copied, {value.node: found for value, found in scans.items()}, as_scan)

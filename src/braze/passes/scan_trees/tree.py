@@ -48,9 +48,6 @@ def tree_scan(combine: Combine, elements: Sequence[Value], axis: int) -> Sequenc
 
 
 def _interleaved(even: Value, odd: Value, axis: int) -> Value:
-    def spaced(value: Value, low: int, high: int) -> Value:
-        padding = [(low, high, 1) if each == axis else (0, 0, 0) for each in range(len(value.shape))]
-        return movement.pad(value, build.constant(0, value.dtype), padding)
-
     extra = even.shape[axis] - odd.shape[axis]
-    return build.apply(Fn.OR if even.dtype == BOOL else Fn.ADD, spaced(even, 0, 1 - extra), spaced(odd, 1, extra))
+    spaced = movement.pad_axis(even, axis, 0, 1 - extra, 1), movement.pad_axis(odd, axis, 1, extra, 1)
+    return build.apply(Fn.OR if even.dtype == BOOL else Fn.ADD, *spaced)

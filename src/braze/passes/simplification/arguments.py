@@ -47,4 +47,4 @@ def with_parameters(graph: Graph, kept: Sequence[int]) -> Graph:
     if list(kept) == list(range(len(graph.parameters))):
         return graph
     pruned = Graph([graph.parameters[index] for index in kept], graph.results, graph.effects)
-    return trace([parameter.type for parameter in pruned.parameters], lambda *arguments: inline(pruned, arguments))
+    return trace(pruned.parameters, lambda *arguments: inline(pruned, arguments))

@@ -21,8 +21,7 @@ def simplify_case(op: ops.Case, operands: Sequence[Value], used: Sequence[int], 
     passed = to_pass(arguments)
 
     def specialised(branch: Graph) -> Graph:
-        types = [value.type for value in passed]
-        return trace(types, lambda *inside: rewriter.inline(branch, receive(arguments, passed, inside, rewriter)))
+        return trace(passed, lambda *inside: rewriter.inline(branch, receive(arguments, passed, inside, rewriter)))
 
     branches = [specialised(branch) for branch in branches]
     results: dict[int, Value] = {}

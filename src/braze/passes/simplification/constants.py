@@ -6,7 +6,7 @@ import numpy as np
 
 from braze.ir import build, ops
 from braze.ir.evaluate import evaluate_op
-from braze.ir.expr import Expr, minimum, weighted_sum
+from braze.ir.expr import Expr, maximum, minimum, weighted_sum
 from braze.ir.functions import Fn
 from braze.ir.graph import Node, Value
 from braze.ir.indexing import axes
@@ -78,7 +78,7 @@ ON_EXPRESSIONS: dict[Fn, Callable[..., Expr | None]] = {
     Fn.DIV: lambda x, y: x // y.constant if _is_division(x, y) else None,
     Fn.REM: lambda x, y: x % y.constant if _is_division(x, y) else None,
     Fn.MIN: minimum,
-    Fn.MAX: lambda x, y: minimum(x * -1, y * -1) * -1,
+    Fn.MAX: maximum,
     Fn.SHIFT_LEFT: lambda x, y: x * 2**y.constant if _is_shift(x, y) else None,
     Fn.SHIFT_RIGHT_LOGICAL: lambda x, y: x // 2**y.constant if _is_shift(x, y) else None,
 }

@@ -87,7 +87,7 @@ def taking(graph: Graph, outside: Sequence[Value], hoisted: dict[Value, Value]) 
 
         return inline(graph, parameters[: len(graph.parameters)], rule)
 
-    return trace([value.type for value in (*graph.parameters, *outside)], build_graph)
+    return trace([*graph.parameters, *outside], build_graph)
 
 
 def hoist(op: ops.While, operands: Sequence[Value], rewriter: Rewriter) -> tuple[ops.While, list[Value]]:

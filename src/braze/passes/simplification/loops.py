@@ -64,7 +64,7 @@ def _specialised(loop: _Loop, carries: Sequence[int], bounds: dict[int, Bounds],
             inside.update(zip(others, receive(invariants, passed, parameters[len(carries) :], rewriter)))
             return rewriter.inline(graph, [inside[index] for index in range(len(inside))])
 
-        return trace([operand.type for operand in operands], build_graph)
+        return trace(operands, build_graph)
 
     body = with_results(loop.op.body, [loop.op.body.results[index] for index in carries])
     op = replace(loop.op, condition=simplified(loop.op.condition, {}), body=simplified(body, bounds))

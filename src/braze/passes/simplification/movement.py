@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze.ir import build, movement, ops
-from braze.ir.expr import ZERO, Expr, Var, const, delinearise, minimum
+from braze.ir.expr import ZERO, Expr, Var, clamp, delinearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Node, Value, make
 from braze.ir.indexing import IndexMap, axes, axis_variables, start_variables
@@ -29,7 +29,7 @@ def _without_known_starts(index_map: IndexMap, starts: Sequence[Value]) -> tuple
             kept.append(start)
             values[variable] = start_variables(extents)[-1].expr
         else:
-            values[variable] = minimum(minimum(known * -1, ZERO) * -1, const(variable.high))
+            values[variable] = clamp(known, variable.high)
     return IndexMap(index_map.shape, index_map.position.substitute(values), extents), kept
 
 
@@ -62,7 +62,7 @@ def gather_from_iota(node: Node, ranges: Ranges) -> Replacement:
     step = value.stride(variable)
     if step is None or not fits((-abs(step) * variable.extent, abs(step) * variable.extent), table.dtype):
         return None
-    start = build.apply(Fn.MIN, build.apply(Fn.MAX, starts[0], 0), variable.high)
+    start = build.clamp(starts[0], 0, variable.high)
     first = build.iota(index_map.shape, value.at({variable: 0}), table.dtype)
     return build.apply(Fn.ADD, build.apply(Fn.MUL, start, step), first)
 

@@ -144,7 +144,7 @@ def on_elements(function: Graph, kept: Sequence[int], results: Sequence[Value]) 
     """A combiner or comparator for the `kept` operands alone, giving `results`."""
     count = len(function.parameters) // 2
     parameters = [function.parameters[side + index] for side in (0, count) for index in kept]
-    return trace([p.type for p in parameters], lambda *arguments: inline(Graph(parameters, results), arguments))
+    return trace(parameters, lambda *arguments: inline(Graph(parameters, results), arguments))
 
 
 def without_unused(op: ops.Reduce | ops.Scan | ops.Sort, used: Sequence[int]) -> tuple[Op, list[int]]:

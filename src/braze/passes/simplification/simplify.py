@@ -49,7 +49,7 @@ class Simplifier:
         self._functions: dict[Graph, Graph] = {}
 
     def simplified(self, graph: Graph) -> Graph:
-        return trace([parameter.type for parameter in graph.parameters], lambda *inside: self.inline(graph, inside))
+        return trace(graph.parameters, lambda *inside: self.inline(graph, inside))
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         def rule(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:

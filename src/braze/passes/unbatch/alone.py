@@ -25,7 +25,6 @@ def on_its_own(loop: ops.While, unused: Set[int]) -> EachSlice | None:
     """
     if loop.body.effects or not (question := _whether_any(loop.condition)):
         return None
-    types = [parameter.type for parameter in loop.condition.parameters]
 
     def local(node: Node, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
         return operands[:1] if isinstance(op, AllReduce) else build.remake(op, operands)
@@ -37,13 +36,13 @@ def on_its_own(loop: ops.While, unused: Set[int]) -> EachSlice | None:
             assumption.assume(inline(Graph(loop.condition.parameters, [question]), parameters, local)[0], going)
             return inline(loop.body, parameters, assumption.rule)
 
-        return trace(types, build_graph), assumption
+        return trace(loop.condition.parameters, build_graph), assumption
 
     idle, assumption = body_given(False)
     changing = {index for index, pair in enumerate(zip(idle.results, idle.parameters)) if not assumption.agree(*pair)}
     if not changing <= unused or not changing.isdisjoint(parameters_read([question.node], set())):
         return None
-    condition = trace(types, lambda *parameters: inline(loop.condition, parameters, local))
+    condition = trace(loop.condition.parameters, lambda *parameters: inline(loop.condition, parameters, local))
     return EachSlice(condition, body_given(True)[0])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from braze.ir import build, ops
-from braze.ir.expr import Expr, Var, delinearise
+from braze.ir.expr import Expr, Var, unflatten
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Value
 from braze.passes.rows.ops import RowOp
@@ -72,8 +72,7 @@ class Demand:
 
     def coordinates(self, number: Expr) -> dict[Var, Expr]:
         """Where a slice lies along each axis."""
-        found = delinearise(number, [digit.extent for digit in self.digits])
-        return {digit.variable: coordinate for digit, coordinate in zip(self.digits, found)}
+        return unflatten(number, [digit.variable for digit in self.digits])
 
     def made(self, value: Value) -> list[Cut]:
         return list(dict.fromkeys(self.needed[value].values()))

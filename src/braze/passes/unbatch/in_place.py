@@ -7,7 +7,7 @@ from braze.ir.expr import ZERO
 from braze.ir.functions import Fn
 from braze.ir.graph import Parameter, Value, make
 from braze.ir.indexing import IndexMap, start_variables
-from braze.passes.patterns import as_view
+from braze.passes.patterns import as_view, is_update
 
 LARGEST_COPY = 256
 """Elements."""
@@ -63,7 +63,7 @@ def masked_update(condition: Value, if_true: Value, if_false: Value) -> Value | 
     """A choice between a tensor and its updated self, made by masking the updates instead."""
     for new, old in (if_true, if_false), (if_false, if_true):
         updates = []
-        while new is not old and isinstance(new.op, ops.Scatter) and len(new.node.results) == 1:
+        while new is not old and is_update(new):
             updates.append(new.node)
             new = new.operands[0]
         if new is old and updates and (taken := _as_scalar(condition)):

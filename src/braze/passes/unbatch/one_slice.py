@@ -125,7 +125,7 @@ class _Builder:
                     pieces.update(dict.fromkeys(names, argument.received([inside[part] for part in argument.parts])))
                 return _Builder(demand, inside[self.number], pieces).inline(graph, result_cuts)
 
-            return trace([operand.type for operand in operands], build_graph)
+            return trace(operands, build_graph)
 
         set_source(node.source)
         if isinstance(op, ops.While):

@@ -78,9 +78,8 @@ def _with_turned_carries(loop: Node, writes: dict[int, list[Node]], new: Rebuilt
         results = inline(op.body, restored(parameters), rule)
         return [stored[each] if index in writes else each for index, each in enumerate(results)]
 
-    types = [each.type for each in operands]
-    condition = trace(types, lambda *parameters: inline(op.condition, restored(parameters)))
-    return restored(make(replace(op, condition=condition, body=trace(types, body)), *operands))
+    condition = trace(operands, lambda *parameters: inline(op.condition, restored(parameters)))
+    return restored(make(replace(op, condition=condition, body=trace(operands, body)), *operands))
 
 
 def transpose_carries(graph: Graph, budget: MemoryBudget) -> Graph:

@@ -15,7 +15,7 @@ from braze.ir.graph import Graph, Node, Rebuilt, Value
 from braze.ir.indexing import axes
 from braze.ir.types import Shape
 from braze.passes.expansion.windows import Placement, placements
-from braze.passes.patterns import is_broadcast, number
+from braze.passes.patterns import is_broadcast, is_unmasked
 from braze.passes.replacement import replace_nodes
 
 _MOST_CELLS = 36
@@ -29,7 +29,7 @@ def _known_box(node: Node) -> _Box | None:
     if not isinstance(node.op, ops.Scatter) or node.op.map.starts or len(node.results) > 1:
         return None
     is_large = node.operands[1].type.size >= _SMALLEST_CELL
-    return placements(node) if is_large and number(node.operands[2]) == 1 else None
+    return placements(node) if is_large and is_unmasked(node) else None
 
 
 def _chains(graph: Graph, boxes: dict[Node, _Box]) -> Iterator[list[Node]]:

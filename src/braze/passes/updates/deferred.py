@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
-from braze.ir.graph import Graph, Node, Parameter, Rebuilt, Value, inline, make, trace
+from braze.ir.graph import Graph, Node, Parameter, Rebuilt, Value, inline
 from braze.ir.placement import Move
 from braze.ir.types import I32
 from braze.passes.counted_loops.all_iterations import work
@@ -98,7 +98,7 @@ def _one_run(op: ops.While, updates: Sequence[_Update], length: int, operands: S
     kept = [body.parameters[index] if index in deferred else result for index, result in enumerate(body.results)]
     rows = [empty_rows(length, value) for value in noted]
     extended = [build.constant(0, I32), *rows, *operands]
-    first, types = 1 + len(noted), [value.type for value in extended]
+    first = 1 + len(noted)
 
     def goes_on(*inside: Value) -> Sequence[Value]:
         return [build.apply(Fn.LT, inside[0], length)] if op.trip_count else inline(op.condition, inside[first:])
@@ -108,7 +108,7 @@ def _one_run(op: ops.While, updates: Sequence[_Update], length: int, operands: S
         written = [write_row(array, inside[0], value) for array, value in zip(inside[1:], values[count:])]
         return [build.apply(Fn.ADD, inside[0], 1), *written, *values[:count]]
 
-    done, *rest = make(ops.While(trace(types, goes_on), trace(types, step), op.trip_count and length), *extended)
+    done, *rest = build.while_loop(goes_on, step, *extended, trip_count=op.trip_count and length)
     results = [operands[index] if index in deferred else value for index, value in enumerate(rest[len(noted) :])]
     for row in range(length):
         new = Rebuilt(zip(body.parameters, [*results, *operands[count:]]))

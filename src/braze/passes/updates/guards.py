@@ -8,9 +8,9 @@
 from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
-from braze.passes.patterns import function_of
+from braze.passes.patterns import function_of, is_update
 from braze.passes.replacement import replace_nodes
-from braze.passes.updates.versions import is_update, private_versions
+from braze.passes.updates.versions import private_versions
 
 
 def _choices(graph: Graph) -> dict[Value, Value]:

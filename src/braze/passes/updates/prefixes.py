@@ -14,9 +14,8 @@ from braze.ir.expr import Var, delinearise, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, start_variables
-from braze.passes.patterns import as_view, used_range
+from braze.passes.patterns import as_view, is_update, used_range
 from braze.passes.replacement import replace_nodes
-from braze.passes.updates.versions import is_update
 
 _SMALLEST = 1 << 12
 _LEAST_SAVING = 2

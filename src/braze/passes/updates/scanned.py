@@ -33,10 +33,7 @@ def _sources(loop: CountedLoop) -> dict[int, int]:
 def _carrying(node: Node, sources: dict[int, int], new: Rebuilt) -> Sequence[Value]:
     op, operands, stacks = node.op, new.of(node.operands), {source: index for index, source in sources.items()}
     assert isinstance(op, ops.While)
-    body = trace(
-        [operand.type for operand in operands],
-        lambda *inside: inline(op.body, [inside[stacks.get(index, index)] for index in range(len(inside))]),
-    )
+    body = trace(operands, lambda *inside: inline(op.body, [inside[stacks.get(at, at)] for at in range(len(inside))]))
     return make(replace(op, body=body), *[operands[sources.get(index, index)] for index in range(len(operands))])
 
 

@@ -13,9 +13,9 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Parameter, Rebuilt, Value, make
 from braze.ir.types import is_float
 from braze.passes.expansion.windows import placements, slice_size
-from braze.passes.patterns import function_of, number, without_reshape
+from braze.passes.patterns import function_of, is_update, number, without_reshape
 from braze.passes.replacement import replace_nodes
-from braze.passes.updates.versions import earlier_version, is_update
+from braze.passes.updates.versions import earlier_version
 
 _LARGEST_REWRITTEN_SLICE = 64
 """A kernel can keep a slice of this many elements in registers, but only if no index into it depends on data."""

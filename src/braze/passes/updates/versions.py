@@ -2,13 +2,8 @@
 
 from collections.abc import Mapping
 
-from braze.ir import ops
 from braze.ir.graph import Graph, Value
-from braze.passes.patterns import without_reshape
-
-
-def is_update(value: Value) -> bool:
-    return isinstance(value.op, ops.Scatter) and len(value.node.results) == 1
+from braze.passes.patterns import is_update, without_reshape
 
 
 def earlier_version(value: Value) -> Value | None:

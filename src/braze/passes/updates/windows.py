@@ -13,9 +13,9 @@ from braze.ir import build, movement, ops
 from braze.ir.expr import ZERO
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, identity_position, start_variables
-from braze.passes.patterns import as_view, number, reachable, without_reshape
+from braze.passes.patterns import as_view, is_update, number, reachable, without_reshape
 from braze.passes.replacement import replace_nodes
-from braze.passes.updates.versions import is_update, private_versions
+from braze.passes.updates.versions import private_versions
 
 _SMALLEST_WINDOW_BYTES = 1 << 14
 """A smaller window may live in a kernel's registers or shared memory, where copying it costs little."""

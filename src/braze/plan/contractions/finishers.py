@@ -9,7 +9,7 @@ from braze.cost.tensor_cores import WARP_ROWS, Finishing, Tiling, best_tiling
 from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.accesses import Access
-from braze.ir.expr import Expr, Var, linearise
+from braze.ir.expr import Expr, Var, flatten, linearise
 from braze.ir.factors import factorise, fresh_axis
 from braze.ir.graph import Node, Value
 from braze.ir.sizes import ceil_div
@@ -65,7 +65,7 @@ def _second_stage(finisher: Finisher, variables: Sequence[Var]) -> Stage | None:
     groups = [fresh_axis(ceil_div(variable.extent, span)) for variable, span in zip(variables, spans)]
     shape = tuple(group.extent for group in groups)
     partials = partial_results([TensorType(shape, output.dtype) for output in stage.outputs])
-    point = linearise([group.expr for group in groups], shape)
+    point = flatten(groups)
     destination = stage.destination.substitute({v: g.expr * span for v, g, span in zip(variables, groups, spans)})
     reads = [Access(partial, point) for partial in partials]
     second = replace(finishing_stage(stage, partials), point=point, destination=destination, reads=reads)

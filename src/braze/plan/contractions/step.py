@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from braze.cost.tensor_cores import Tiling, Work
 from braze.ir.accesses import Access
-from braze.ir.expr import Expr, Var, linearise
+from braze.ir.expr import Expr, Var, flatten
 from braze.ir.graph import Value
 from braze.plan.contractions.loads import Ring
 from braze.plan.fusion.partition import updates_of
@@ -56,11 +56,7 @@ class ContractionStep(TiledStep):
     @property
     def held(self) -> dict[Value, tuple[Expr, int]]:
         """The values that are whole in registers at some time, each with its position and its frame's columns."""
-        found = {}
-        for result in self.results:
-            variables = self.frame(*result.shape[2:])
-            extents = [variable.extent for variable in variables]
-            found[result] = linearise([variable.expr for variable in variables], extents), sum(result.shape[2:])
+        found = {result: (flatten(self.frame(*result.shape[2:])), sum(result.shape[2:])) for result in self.results}
         for stage, columns, _ in self.finishers:
             if not (stage.is_reduction or stage.is_partial_writer):
                 found[stage.outputs[0]] = stage.destination, columns

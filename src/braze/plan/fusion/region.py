@@ -13,7 +13,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from braze.ir.accesses import Access
-from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
+from braze.ir.expr import ZERO, Expr, Var, flatten, unflatten
 from braze.ir.factors import Substitution, extend, fresh_axis, unify
 from braze.ir.graph import Value
 from braze.ir.types import elements_per_byte
@@ -177,7 +177,7 @@ class Region:
         def joined(position: Expr) -> Expr:
             if position in positions:  # a stage's own point may take the axes apart
                 return position.substitute(through_minor)
-            digits = (zip(run, delinearise(whole, [axis.extent for axis in run])) for run, whole in wholes)
+            digits = (unflatten(whole, run).items() for run, whole in wholes)
             return position.substitute(dict(itertools.chain(*digits)))
 
         return Region(stage.with_positions(joined) for stage in self.stages)
@@ -212,7 +212,7 @@ def join(first: Region, second: Region) -> Region | None:
     def flat(region: Region, free: frozenset[Var]) -> Expr:
         atoms = (atom for axis in region.ordered_axes for atom, _ in matched.get(axis, axis.expr).terms)
         axes: Sequence = [atom for atom in atoms if atom in free]
-        return linearise([axis.expr for axis in axes], [axis.extent for axis in axes])
+        return flatten(axes)
 
     free = unmatched()
     for value in shared:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from braze.ir.expr import ZERO, Expr, var
 from braze.ir.graph import Value
-from braze.ir.sizes import ceil_div
+from braze.ir.sizes import ceil_div, ceil_power_of_two
 from braze.plan.fusion.keys import Key
 from braze.plan.kernels.bins import with_bins
 from braze.plan.kernels.prologues import with_prologue
@@ -112,7 +112,7 @@ def _side_by_side(joint: Joint, numbers: dict[Slice, int]) -> Kernel:
         schedules = [each.schedule for each in chain]
         return max((len(chain) > 1 and threads_for_one_block(each)) or each.threads for each in schedules)
 
-    threads = 1 << (max(WARP, *map(needed_threads, joint.chains)) - 1).bit_length()
+    threads = ceil_power_of_two(max(WARP, *map(needed_threads, joint.chains)))
 
     def per_block(schedule: Schedule) -> int:
         return threads // schedule.threads if _packs(schedule) else 1

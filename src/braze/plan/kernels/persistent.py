@@ -91,7 +91,7 @@ def _with_counters(graph: Graph, loop: Node) -> Graph:
                 (given[index],) = make(start.op)
         return inline(graph, given)
 
-    return trace([parameter.type for parameter in graph.parameters], build_graph)
+    return trace(graph.parameters, build_graph)
 
 
 def _is_bound_by_copies(actions: Sequence[Action], team: Team, cores: int) -> bool:

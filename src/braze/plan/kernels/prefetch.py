@@ -154,7 +154,7 @@ def _in_chunks(loop: CountedLoop, threads: int, most_iterations: int, most_bytes
 
     def iteration(row: Value, *given: Value) -> Sequence[Value]:
         parameters, chunks = given[: -len(held)], given[-len(held) :]
-        return loop.with_values(parameters, {value: read_row(rows, row) for value, rows in zip(held, chunks)})
+        return build.inline_given(body, parameters, {value: read_row(rows, row) for value, rows in zip(held, chunks)})
 
     def one_chunk(chunk: Value, *given: Value) -> Sequence[Value]:
         batch = Batch(replace(loop, operands=given, iterations=length), {})

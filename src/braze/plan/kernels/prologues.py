@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from braze.ir.expr import ZERO, delinearise, linearise
+from braze.ir.expr import ZERO, flatten, unflatten
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
 from braze.ir.sizes import ceil_div, ceil_power_of_two, round_up
@@ -54,7 +54,7 @@ def _writes_slices(step: KernelStep, slices: int) -> bool:
     if rest or any(value.type.size % slices for value in step.stored):
         return False
     number = fresh_axis(slices).expr
-    digits = dict(zip(outer, delinearise(number * rows + fresh_axis(rows).expr, [axis.extent for axis in outer])))
+    digits = unflatten(number * rows + fresh_axis(rows).expr, outer)
     return all(
         step.region.producers[value].destination.substitute(digits) // (value.type.size // slices) == number
         for value in step.stored
@@ -66,7 +66,7 @@ def _slicings(step: KernelStep, user: KernelStep) -> Iterator[tuple[int, int]]:
     loads = [load for load in user.region.loads if load.value in step.stored]
     for index, split in enumerate(user.schedule.outer if user.schedule and not user.schedule.transposition else ()):
         if split.blocks == split.extent > 1 and _writes_slices(step, split.extent):
-            number = linearise([axis.expr for axis in split.axes], [axis.extent for axis in split.axes])
+            number = flatten(split.axes)
             if all(position // (value.type.size // split.extent) == number for value, position in loads):
                 yield index, split.extent
 

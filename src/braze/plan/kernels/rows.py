@@ -14,7 +14,7 @@ from braze.ir.expr import Atom, Expr, Var
 from braze.ir.graph import Value
 from braze.ir.types import is_float
 from braze.passes.rows.ops import RowOp, ScanTiles
-from braze.plan.fusion.partition import storage
+from braze.plan.fusion.partition import storage, updates_of
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
 from braze.plan.schedules.scheduler import colliding_axes
@@ -47,8 +47,7 @@ class RowStep(TiledStep):
 
     @property
     def updates(self) -> list[tuple[Value, Value]]:
-        scattered = [(storage(base), new) for stage in self.consumers for base, new in zip(stage.bases, stage.outputs)]
-        return super().updates + scattered
+        return super().updates + updates_of(self.consumers)
 
     @property
     def stages(self) -> list[Stage]:

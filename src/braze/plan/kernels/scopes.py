@@ -84,8 +84,8 @@ def _can_run_in_kernel(graph: Graph) -> bool:
 
 
 def _whole(node: Node) -> Sliced:
-    types = [operand.type for operand in node.operands] + [TensorType((), I32)]
-    return Sliced(1, trace(types, lambda *operands: make(node.op, *operands[:-1])), (None,) * len(node.results))
+    graph = trace([*node.operands, TensorType((), I32)], lambda *operands: make(node.op, *operands[:-1]))
+    return Sliced(1, graph, (None,) * len(node.results))
 
 
 def _can_run(team: Team, profile: Profile) -> bool:

@@ -42,7 +42,7 @@ def _spent_carries(body: Graph) -> dict[Value, Value]:
 
 
 def unroll_by_two(op: ops.While) -> Graph:
-    types, count = [parameter.type for parameter in op.body.parameters], len(op.body.results)
+    count = len(op.body.results)
     spent = _spent_carries(op.body)  # a branch may update only what it returns
     stays = Graph(op.body.parameters, [*op.body.parameters[:count], *spent.values()])
     branch = SecondIteration((stays, Graph(op.body.parameters, [*op.body.results, *spent])))
@@ -52,4 +52,4 @@ def unroll_by_two(op: ops.While) -> Graph:
         (goes_on,) = inline(op.condition, between)
         return make(branch, build.convert(goes_on, I32), *between)[:count]
 
-    return trace(types, body)
+    return trace(op.body.parameters, body)

@@ -3,7 +3,7 @@
 import math
 
 from braze.ir import build
-from braze.ir.expr import Var, linearise
+from braze.ir.expr import Var, flatten
 from braze.ir.functions import Fn
 from braze.ir.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from braze.ir.types import BF16, F16, F32
@@ -22,8 +22,7 @@ _BINNING_THREADS = 1024
 def _picks_slice(batch: Split, scatter: Stage) -> bool:
     """Whether the axes of `batch` alone decide which of equal, contiguous slices of the result an update goes to."""
     size, spare = divmod(scatter.outputs[0].type.size, batch.extent)
-    number = linearise([axis.expr for axis in batch.axes], [axis.extent for axis in batch.axes])
-    return not spare and scatter.destination // size == number
+    return not spare and scatter.destination // size == flatten(batch.axes)
 
 
 def _even_shares(slices: int, resident: int) -> int:

@@ -145,7 +145,7 @@ def _accesses(stream: _Stream, splits: Sequence[tuple[Split, int]]) -> tuple[flo
 
 def inner_splits(axes: Axes, threads: Sequence[int], most_registers: int) -> Iterator[Split]:
     """With the whole of each thread's share in registers where that fits, and a loop otherwise."""
-    extent = math.prod(axis.extent for axis in axes)
+    extent = size_of(axes)
     for width in dict.fromkeys((1, dividing_width(axes, min(4, most_registers)))):
         for count in threads:
             if count < 2 * extent // width or count == 1:

@@ -41,6 +41,7 @@ CHOICES = {
     "smallest_sampled_product": [0, 0, 1 << 22],
     "smallest_unrolled_map": [0, 1 << 17, 1 << 17],
     "fewest_classes": [2, 2, 128],
+    "smallest_sparse_product": [0, 1 << 26],
     "smallest_one_hot": [0, 0, 1 << 22],
     "smallest_widened_bytes": [0, 1 << 22],
     "tiled_products": [None, True, False],

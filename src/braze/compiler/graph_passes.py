@@ -28,6 +28,7 @@ from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
 from braze.passes.sampled_products import narrow_sampled_products
 from braze.passes.scan_trees import recognise_scans
+from braze.passes.sparse_constants import multiply_sparse_constants
 from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
@@ -76,6 +77,7 @@ PASSES = (
     Pass("short-loops", lambda g, s: unroll_short_loops(g, s.target, s.tuning, s.budget)),
     Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
     Pass("one-hot-products", lambda g, s: index_one_hot_products(g, s.target, s.tuning, s.budget)),
+    Pass("sparse-constants", lambda g, s: multiply_sparse_constants(g, s.target, s.tuning, s.budget)),
     Pass("checks", lambda g, s: join_checks(g)),
     Pass("collectives", lambda g, s: lower_collectives(g, s.target)),
     Pass("product-pieces", lambda g, s: split_into_pieces(g, s.target, s.tuning) if s.generate is None else g),

@@ -116,6 +116,8 @@ class Tuning:
     fewest_classes: int = 128
     smallest_one_hot: int = 1 << 22
     """A one-hot matrix of this size, with so many classes and so many rows, is indexed with rather than multiplied."""
+    smallest_sparse_product: int = 1 << 26
+    """From so many multiplications, the zeros of a constant matrix are skipped if that pays. With 0 they always are."""
     tiled_products: bool | None = None
     """Whether products and sweeps run on tensor cores wherever they can, or nowhere. None: where that pays."""
     smallest_widened_bytes: int = 1 << 22

@@ -11,7 +11,8 @@ from rewritten_programs import check_error
 
 from braze.cost.tuning import Tuning
 from braze.ir.types import BF16, F16, F32, I8
-from braze.passes import epilogues, padded_products, polynomials
+from braze.passes import polynomials
+from braze.passes.products import epilogues, padding
 from braze.runtime.libraries.matmul import E4M3, E5M2, FLOAT8, Matmul
 from braze.runtime.target import SIMULATED_H100, Target
 
@@ -171,7 +172,7 @@ def test_odd_products_are_padded_to_whole_vectors(gpu, formula, monkeypatch):
     arguments = [normal(*map(extents.get, term), spread=2).round().astype(F16) for term in formula[:7].split(",")]
     function = partial(jnp.einsum, formula)
     assert the_call(function, arguments).a.leading_stride % 8  # it is too small to pay
-    monkeypatch.setattr(padded_products, "_GAIN_US_PER_BYTE", 1)
+    monkeypatch.setattr(padding, "_GAIN_US_PER_BYTE", 1)
     executable = compiled(function, arguments, gpu.target, generate_products=False)
     (call,) = calls(executable)
     assert [layout.leading_stride % 8 for layout in (call.a, call.b, call.d)] == [0, 0, 0]

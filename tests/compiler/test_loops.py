@@ -181,7 +181,7 @@ def test_a_team_draws_the_noise_of_several_iterations_at_once(gpu, scope, trips,
 
         return jax.lax.fori_loop(0, trips, step, x)
 
-    monkeypatch.setattr("braze.passes.counted_loops.lighten.hoist", lambda loop: None)
+    monkeypatch.setattr("braze.passes.counted_loops.optimise.hoist", lambda loop: None)
     computed = mock.Mock(wraps=prefetch._needed)
     monkeypatch.setattr(prefetch, "_needed", computed)
     executable = compiled(noisy, [STATE], gpu.target, tuning=Tuning(loop_scope=scope))

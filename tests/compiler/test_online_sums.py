@@ -7,7 +7,7 @@ import pytest
 from compiled_functions import compiled, in_float64, normal, run, shaped
 from rewritten_programs import check_error
 
-from braze.passes import online_sums
+from braze.passes.reductions import online_sums
 from braze.runtime.target import SIMULATED_H100
 
 

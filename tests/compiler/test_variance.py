@@ -12,7 +12,7 @@ from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.passes import simplify
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.variance import one_pass_variance
+from braze.passes.reductions.variance import one_pass_variance
 
 
 def normal(*shape):

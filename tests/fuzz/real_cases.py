@@ -97,7 +97,7 @@ def check_real_case(case, device):
 def _check_memory(case, target):
     with mock.patch.object(pipeline, "assemble_kernels", lambda *_: ()):
         rewritten, _ = case.compiled(target, rewrites=True)
-        with mock.patch.object(graph_passes, "lighten_loops", lambda graph, *_, **__: graph):
+        with mock.patch.object(graph_passes, "optimise_counted_loops", lambda graph, *_, **__: graph):
             plain, _ = case.compiled(target, rewrites=False)
     peak = plain.arena_bytes + sum(type.nbytes for type in (*plain.parameters, *plain.results))
     growth = rewritten.arena_bytes - plain.arena_bytes

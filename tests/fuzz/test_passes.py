@@ -6,7 +6,7 @@ from braze.ir.evaluate import evaluate
 from braze.ir.types import BF16, F32
 from braze.ir.verify import verify
 from braze.passes import expand, precision, simplify
-from braze.passes.counted_loops.lighten import lighten_loops
+from braze.passes.counted_loops.optimise import optimise_counted_loops
 from braze.passes.memory_budget import MemoryBudget
 from fuzz.programs import assert_matches, random_program
 
@@ -14,7 +14,7 @@ SEEDS_A_TEST = 40
 
 
 def lighten(graph):
-    return lighten_loops(graph, MemoryBudget(), {})
+    return optimise_counted_loops(graph, MemoryBudget(), {})
 
 
 @pytest.mark.parametrize("first", range(0, 10 * SEEDS_A_TEST, SEEDS_A_TEST))

@@ -9,7 +9,7 @@ from braze.ir.graph import make
 from braze.ir.types import BF16, F32, I8, I32
 from braze.ir.verify import verify
 from braze.passes import expand, precision, simplify
-from braze.passes.checks import join_checks
+from braze.passes.effects.checks import join_checks
 
 
 def mixed(x):

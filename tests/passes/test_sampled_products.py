@@ -11,7 +11,7 @@ from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.passes import simplify
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.sampled_products import narrow_sampled_products
+from braze.passes.products.sampled import narrow_sampled_products
 
 AT_ANY_SIZE = Tuning(smallest_sampled_product=0)
 ORDER = 130

@@ -8,8 +8,8 @@ from braze.ir import ops
 from braze.ir.evaluate import evaluate
 from braze.ir.verify import verify
 from braze.passes import simplify
-from braze.passes.linear_algebra import triangular_products
 from braze.passes.memory_budget import MemoryBudget
+from braze.passes.products import triangular
 
 PROGRAMS = {
     "left": (lambda a, b: jnp.tril(a) @ b, 0.6),
@@ -25,7 +25,7 @@ PROGRAMS = {
 @pytest.fixture(autouse=True)
 def small_panels(monkeypatch):
     for name, value in {"_ALIGNMENT": 2, "_LEAST_SIDE": 8, "_LEAST_SAVED": {True: 4, False: 4}}.items():
-        monkeypatch.setattr(triangular_products, name, value)
+        monkeypatch.setattr(triangular, name, value)
 
 
 def operands(batch):
@@ -39,7 +39,7 @@ def operands(batch):
 def test_zeros_and_masked_results_are_left_out_but_no_nan_is_lost(name, batch):
     (function, share), arguments = PROGRAMS[name], operands(batch)
     graph = simplify(read_module(lowered(function, *arguments)).graph)
-    cut = triangular_products.cut_triangular_products(graph, MemoryBudget())
+    cut = triangular.cut_triangular_products(graph, MemoryBudget())
     verify(cut)
     products = [node for node in cut.nodes if isinstance(node.op, ops.Dot)]
     work = sum(node.operands[0].type.size * node.operands[1].shape[2] for node in products)

@@ -12,11 +12,11 @@ from braze.ir.graph import make
 from braze.ir.types import BF16, F32, I32
 from braze.ir.verify import verify
 from braze.passes import simplify
-from braze.passes.counted_loops.lighten import lighten_loops
+from braze.passes.counted_loops.optimise import optimise_counted_loops
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.products import lower_products
+from braze.passes.products.lower import lower_products
 from braze.runtime.target import H100
 
 TRIPS = 5
@@ -32,7 +32,7 @@ def poison(monkeypatch):
 
 
 def lightened(function, *examples):
-    graph = lighten_loops(simplify(traced(function, *examples)), MemoryBudget(), wider_types(H100))
+    graph = optimise_counted_loops(simplify(traced(function, *examples)), MemoryBudget(), wider_types(H100))
     verify(graph)
     return graph
 
@@ -299,4 +299,4 @@ def test_a_loop_of_unknown_length_is_left_alone():
         return while_loop(lambda i, _, limit: apply(Fn.LT, i, limit), step, [build.constant(0, I32), h], [limit])
 
     graph = simplify(traced(program, shaped(100, 100), np.int32(0)))
-    assert lighten_loops(graph, MemoryBudget(), {}) is graph
+    assert optimise_counted_loops(graph, MemoryBudget(), {}) is graph

@@ -16,7 +16,7 @@ from braze.devices import open_device
 from braze.ir import ops
 from braze.ir.graph import Module
 from braze.passes import simplify
-from braze.passes.counted_loops.lighten import lighten_loops
+from braze.passes.counted_loops.optimise import optimise_counted_loops
 from braze.passes.memory_budget import MemoryBudget
 from braze.plan.kernels import tree
 from braze.plan.kernels.team import TeamStep
@@ -323,7 +323,7 @@ def joined_cell_gradient(weights, xs):
 
 def test_a_cell_that_joins_its_input_to_its_state_multiplies_only_the_state():
     graph = simplify(imported(joined_cell_gradient, [shaped(80, 48), shaped(9, 4, 32)]))
-    graph = lighten_loops(graph, MemoryBudget(), {})
+    graph = optimise_counted_loops(graph, MemoryBudget(), {})
     bodies = [node.op.body for node in graph.nodes if isinstance(node.op, ops.While)]
     matrices = [node.operands[1].shape for body in bodies for node in body.nodes if isinstance(node.op, ops.Dot)]
     assert matrices == [(1, 48, 48)] * 2

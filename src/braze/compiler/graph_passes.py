@@ -4,31 +4,31 @@ from braze.compiler.plain_passes import EXPAND, ONLINE_SUMS, PRECISION, SIMPLIFY
 from braze.ir.custom import Custom
 from braze.ir.graph import Graph
 from braze.passes.attention.lower import lower_attention
-from braze.passes.checks import join_checks
-from braze.passes.collectives import lower_collectives
 from braze.passes.contractions.direct import tile_products
 from braze.passes.contractions.magnitudes import carry_bounds
 from braze.passes.contractions.odd_widths import widen_products
 from braze.passes.contractions.pieces import split_into_pieces
 from braze.passes.contractions.sweeps import sweep_products
 from braze.passes.convolution.lower import lower_convolutions
-from braze.passes.counted_loops.lighten import lighten_loops
+from braze.passes.counted_loops.optimise import optimise_counted_loops
 from braze.passes.counted_loops.sums import wider_types
 from braze.passes.counted_loops.unroll import unroll_short_loops
+from braze.passes.effects.checks import join_checks
+from braze.passes.effects.collectives import lower_collectives
+from braze.passes.effects.offloading import lower_moves
+from braze.passes.effects.quiet_loops import split_quiet_loops
 from braze.passes.expansion.fills import separate_fills
 from braze.passes.linear_algebra.routines import lower_routines
-from braze.passes.linear_algebra.triangular_products import cut_triangular_products
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.offloading import lower_moves
-from braze.passes.one_hot import index_one_hot_products
-from braze.passes.products import lower_products
-from braze.passes.quiet_loops import split_quiet_loops
+from braze.passes.products.lower import lower_products
+from braze.passes.products.one_hot import index_one_hot_products
+from braze.passes.products.sampled import narrow_sampled_products
+from braze.passes.products.sparse_constants import multiply_sparse_constants
+from braze.passes.products.triangular import cut_triangular_products
 from braze.passes.rectifiers import mask_by_results
 from braze.passes.rows.lower import lower_rows
 from braze.passes.rows.sorted_scatter import sort_scatters
-from braze.passes.sampled_products import narrow_sampled_products
 from braze.passes.scan_trees import recognise_scans
-from braze.passes.sparse_constants import multiply_sparse_constants
 from braze.passes.stored_operands import hoist_stored_operands
 from braze.passes.updates import localise_updates
 from braze.passes.updates.deferred import defer_updates
@@ -44,8 +44,8 @@ def _run_user_emitters(graph: Graph, setting: Setting) -> Graph:
     return Emissions(setting.target).applied(graph)
 
 
-def _lighten_loops(graph: Graph, s: Setting) -> Graph:
-    return lighten_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
+def _optimise_counted_loops(graph: Graph, s: Setting) -> Graph:
+    return optimise_counted_loops(graph, s.budget, wider_types(s.target) if s.rewrites else {}, scans=s.target.is_gpu)
 
 
 def _generate_resident_products(graph: Graph, s: Setting) -> Graph:
@@ -73,7 +73,7 @@ PASSES = (
     VARIANCE,
     Pass("rectifiers", lambda g, s: mask_by_results(g)),
     Pass("attention", lambda g, s: lower_attention(g, s.target, generate=s.generate)),
-    Pass("counted-loops", _lighten_loops),
+    Pass("counted-loops", _optimise_counted_loops),
     Pass("short-loops", lambda g, s: unroll_short_loops(g, s.target, s.tuning, s.budget)),
     Pass("deferred-updates", lambda g, s: defer_updates(g, s.budget)),
     Pass("one-hot-products", lambda g, s: index_one_hot_products(g, s.target, s.tuning, s.budget)),

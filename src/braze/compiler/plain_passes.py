@@ -13,8 +13,8 @@ from braze.ir import ops
 from braze.ir.graph import Graph, Parameter
 from braze.ir.verify import verify
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.online_sums import sum_pairs_online
-from braze.passes.variance import one_pass_variance
+from braze.passes.reductions.online_sums import sum_pairs_online
+from braze.passes.reductions.variance import one_pass_variance
 from braze.runtime.target import Target
 
 _PLAIN_OPS = frozenset({Parameter, ops.Constant, ops.Iota, ops.Elementwise, ops.View, ops.Gather, ops.Reduce})

@@ -12,8 +12,8 @@ from braze.ir import ops
 from braze.ir.graph import Graph, Node, make, trace
 from braze.passes.contractions.direct import leaves_ordinary_kernels
 from braze.passes.library import LibraryOp
-from braze.passes.library_products import dimensions
-from braze.passes.products import lower_products
+from braze.passes.products.library_calls import dimensions
+from braze.passes.products.lower import lower_products
 from braze.passes.replacement import replace_nodes
 from braze.plan.planner import as_one_kernel, scheduler_for
 from braze.runtime.target import Target

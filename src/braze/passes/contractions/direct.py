@@ -31,9 +31,9 @@ from braze.passes.contractions.operands import for_tma, for_workers, is_in_place
 from braze.passes.contractions.ops import TiledDot
 from braze.passes.contractions.segments import grouped_product, summed_product
 from braze.passes.contractions.symmetry import along_depth, are_transposes
-from braze.passes.library_products import allows_tf32, dimensions
 from braze.passes.patterns import as_view, function_of, only_user
-from braze.passes.products import goes_to_library, has_ragged_short_rows
+from braze.passes.products.library_calls import allows_tf32, dimensions
+from braze.passes.products.lower import goes_to_library, has_ragged_short_rows
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.libraries.matmul import FLOAT8

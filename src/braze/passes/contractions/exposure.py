@@ -22,7 +22,7 @@ from braze.passes.contractions.operands import narrow_source, narrowed
 from braze.passes.expansion.slices import read_through
 from braze.passes.expansion.windows import along_a_diagonal, as_select, placements, select_diagonal
 from braze.passes.patterns import as_view, function_of, number
-from braze.passes.scales import Unscaled, without_power_of_two
+from braze.passes.products.scales import Unscaled, without_power_of_two
 from braze.passes.simplification.simplify import Simplifier
 
 _WORD, _COSTLY = 32, 48

@@ -8,8 +8,8 @@ from braze.ir.graph import Parameter, Value, make
 from braze.ir.indexing import axes, identity_position
 from braze.ir.types import BF16, F16, F32
 from braze.passes.contractions.boxes import ALIGNMENT, contiguous_axis, find_boxes, source_of
-from braze.passes.matrices import is_wasteful_base
 from braze.passes.patterns import as_view, function_of
+from braze.passes.products.matrix_layouts import is_wasteful_base
 
 _MOST_COST = 12
 

@@ -15,8 +15,8 @@ from braze.passes.contractions.functions import Varies, part_of, side_variation,
 from braze.passes.contractions.magnitudes import elements
 from braze.passes.contractions.skipping import find_mask
 from braze.passes.contractions.softmax import Softmax, find_softmax, quickened
-from braze.passes.library_products import dimensions
 from braze.passes.patterns import parameters_read, without_reshape
+from braze.passes.products.library_calls import dimensions
 from braze.runtime.target import Target
 
 _SHORTEST_PART = 2 * GRANULE

@@ -18,7 +18,7 @@ from braze.cost.tuning import Tuning
 from braze.ir import ops
 from braze.ir.dependencies import Dependencies
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
-from braze.passes.contractions.building import Swept, build_sweep, results_of
+from braze.passes.contractions.build_sweep import Swept, build_sweep, results_of
 from braze.passes.contractions.exposure import expose
 from braze.passes.contractions.families import End, Family, find_family, is_shallow
 from braze.passes.contractions.frames import Frame

@@ -20,7 +20,7 @@ from braze.passes.counted_loops.loop import CountedLoop, bytes_of, chain_cost
 from braze.passes.library import LibraryOp
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import computable_from, function_of, without_reshape
-from braze.passes.products import goes_to_library
+from braze.passes.products.lower import goes_to_library
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.passes.rows.ops import RowOp
 from braze.passes.simplification.simplify import simplify

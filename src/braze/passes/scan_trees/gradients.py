@@ -27,7 +27,7 @@ from braze.ir.types import F32
 from braze.passes.expansion.scans import in_float64, views_along
 from braze.passes.patterns import function_of, parameters_read
 from braze.passes.scan_trees.guess import unsliced
-from braze.passes.scan_trees.residues import PRIME, Lanes, combined, is_polynomial
+from braze.passes.scan_trees.residues import PRIME, Lines, combined, is_polynomial
 from braze.passes.scan_trees.tree import level_of
 
 _LONGEST = 1 << 20
@@ -158,16 +158,16 @@ class Recurrence(NamedTuple):
         factor, axis = self.operands[self.factors[0]], self.op.axis
         return movement.slice_axis(factor, axis, range(1, factor.shape[axis], 2))
 
-    def gradients(self, sums: Sequence[Value], lanes: Lanes) -> Iterator[Gradient]:
+    def gradients(self, sums: Sequence[Value], lines: Lines) -> Iterator[Gradient]:
         """Those of the `sums` that are one of the results."""
         whole, half, axis = self.operands[0].type, self.odd_factors, self.op.axis
-        on, operands = _OnResidues(self.op.combiner, whole.shape[axis]), list(map(lanes.as_input, self.operands))
+        on, operands = _OnResidues(self.op.combiner, whole.shape[axis]), list(map(lines.as_input, self.operands))
         tried: set[Sequence[Value]] = set()
         known: dict[bytes, tuple[Sequence[Value], int]] = {}
 
         def match(value: Value, added: Sequence[Value]) -> Gradient | None:
-            residues, inputs = lanes.evaluate(value)
-            for others, their_inputs in map(lanes.evaluate, added):
+            residues, inputs = lines.evaluate(value)
+            for others, their_inputs in map(lines.evaluate, added):
                 residues, inputs = (residues - others) % PRIME, inputs - their_inputs
             halves = sorted((each for each in inputs if each.type == half.type), key=lambda each: each.node.serial)
             wholes = dict.fromkeys(unsliced(each, whole.shape, axis, 1) for each in halves)
@@ -175,12 +175,12 @@ class Recurrence(NamedTuple):
             for cotangents in product(options, repeat=len(self.terms)):
                 if residues.tobytes() not in known and cotangents not in tried:
                     tried.add(cotangents)
-                    results = list(enumerate(self._results(on, operands, list(map(lanes.as_input, cotangents)))))
+                    results = list(enumerate(self._results(on, operands, list(map(lines.as_input, cotangents)))))
                     known.update((each.tobytes(), (cotangents, index)) for index, each in results[len(operands) :])
             found = known.get(residues.tobytes())
             return Gradient(value, found[0], added, found[1]) if found else None
 
-        for value in (each for each in sums if each.type == whole and half in lanes.evaluate(each)[1]):
+        for value in (each for each in sums if each.type == whole and half in lines.evaluate(each)[1]):
             yield from islice(filter(None, (match(value, added) for added in _earlier_sums(value))), 1)
 
 

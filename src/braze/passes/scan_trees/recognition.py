@@ -16,7 +16,7 @@ from braze.passes.replacement import replace_nodes
 from braze.passes.scan_trees.associativity import is_associative
 from braze.passes.scan_trees.gradients import Gradient, Recurrence, sums_of_pads
 from braze.passes.scan_trees.guess import guesses
-from braze.passes.scan_trees.residues import Lanes
+from braze.passes.scan_trees.residues import Lines
 from braze.passes.scan_trees.tree import Level, level_of, tree_scan
 
 _MOST_GUESSES = 8
@@ -54,12 +54,12 @@ def recognise_scans(graph: Graph, budget: MemoryBudget) -> Graph:
             return results
 
         results = inline(graph, parameters, copy, copies := Rebuilt())
-        sums, lanes = sums_of_pads(list(copies.values())), cache(Lanes)
+        sums, lines = sums_of_pads(list(copies.values())), cache(Lines)
         for found in _proven(levels, budget):
             scans.update(_as_scan(found))
             if sums and (recurrence := Recurrence.of(found.op, found.operands)):
-                own_lanes = lanes(found.operands[0].shape, found.op.axis)
-                gradients[recurrence.odd_factors] |= _with_gradients(found, recurrence, sums, own_lanes)
+                own_lines = lines(found.operands[0].shape, found.op.axis)
+                gradients[recurrence.odd_factors] |= _with_gradients(found, recurrence, sums, own_lines)
         return results
 
     def moved(operand: Value, new: Rebuilt) -> Value:
@@ -101,8 +101,8 @@ def _as_scan(found: _Found) -> _Replacements:
     return _possible({value: _Replacement(partial(prefix, index), [found.operands]) for index, value in numbered})
 
 
-def _with_gradients(found: _Found, recurrence: Recurrence, sums: Sequence[Value], lanes: Lanes) -> _Replacements:
-    gradients = list(recurrence.gradients(sums, lanes))
+def _with_gradients(found: _Found, recurrence: Recurrence, sums: Sequence[Value], lines: Lines) -> _Replacements:
+    gradients = list(recurrence.gradients(sums, lines))
     prefixes = [Gradient(value, (), (), index) for index, value in enumerate(found.prefixes) if gradients]
     return _possible(
         {

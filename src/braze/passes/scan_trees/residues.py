@@ -1,6 +1,6 @@
 """Evaluates part of a tree modulo a prime, on random inputs. Polynomials that agree there are equal, all but surely.
 
-A tree does the same in each *lane*, which is a line along its axis. So one array of residues stands for a whole tensor.
+A tree does the same in each line along its axis. So one array of residues stands for a whole tensor.
 """
 
 import operator
@@ -45,8 +45,8 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
     return (bits % np.uint64(PRIME)).astype(np.int64)
 
 
-class Lanes:
-    """The inputs are views of tensors of the tree's whole `shape`, and whatever is no polynomial of its lane."""
+class Lines:
+    """The inputs are views of tensors of the tree's whole `shape`, and whatever is no polynomial of its line."""
 
     def __init__(self, shape: Shape, axis: int) -> None:
         self._shape, self._axis = shape, axis
@@ -55,7 +55,7 @@ class Lanes:
         self._salts: dict[tuple[Value, Expr], int] = {}
 
     def _along(self, expression: Expr, like: Value) -> np.ndarray | None:
-        """Its values along a lane, if it is the same in all."""
+        """Its values along a line, if it is the same in all."""
         place = axis_variables(like.shape)[self._axis]
         if not expression.variables <= {place}:
             return None
@@ -68,20 +68,20 @@ class Lanes:
             return np.zeros(place.extent, np.int64)
         for source, position in as_view(value), (value, identity_position(value.shape)):
             start = position.substitute({place: ZERO})
-            lane = start - start.constant
-            if (offsets := self._along(position - lane, value)) is not None:
-                return _scrambled(offsets + (self._salts.setdefault((source, lane), len(self._salts) + 1) << 40))
-        raise AssertionError("every tensor has lanes of its own")
+            line = start - start.constant
+            if (offsets := self._along(position - line, value)) is not None:
+                return _scrambled(offsets + (self._salts.setdefault((source, line), len(self._salts) + 1) << 40))
+        raise AssertionError("every tensor has lines of its own")
 
     def _places_read(self, view: Value) -> np.ndarray | None:
-        """Where each lane reads the same lane of a shorter tensor, if that is what it does."""
+        """Where each line reads the same line of a shorter tensor, if that is what it does."""
         (source, position), axis = as_view(view), self._axis
         others = [(shape[:axis], shape[axis + 1 :], len(shape)) for shape in (source.shape, self._shape)]
         if source is view or others[0] != others[1] or source.shape[axis] >= self._shape[axis]:
             return None
         strides, variables = row_major_strides(source.shape), axis_variables(view.shape)
-        lane = sum((each.expr * stride for each, stride in zip(variables, strides) if each != variables[axis]), ZERO)
-        if (offsets := self._along(position - lane, view)) is None or (offsets % strides[axis]).any():
+        line = sum((each.expr * stride for each, stride in zip(variables, strides) if each != variables[axis]), ZERO)
+        if (offsets := self._along(position - line, view)) is None or (offsets % strides[axis]).any():
             return None
         places = offsets // strides[axis]
         return places if places.min() >= 0 and places.max() < source.shape[axis] else None

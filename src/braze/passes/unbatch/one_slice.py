@@ -10,9 +10,9 @@ from braze.ir.graph import Graph, Node, Parameter, Value, make, set_source, trac
 from braze.ir.indexing import IndexMap, start_variables
 from braze.ir.types import I32, DType, Shape, TensorType
 from braze.passes.rows.ops import RowOp
-from braze.passes.unbatch.alone import on_its_own
 from braze.passes.unbatch.demand import Demand, Step
 from braze.passes.unbatch.digits import WHOLE, Cut, placement, restrict, within
+from braze.passes.unbatch.early_exit import on_its_own
 from braze.passes.unbatch.in_place import Argument, masked_update, read
 from braze.passes.unbatch.nest import CONTROL, arguments_of
 from braze.passes.unbatch.types import AllReduce, Sliced

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence, Set
 
 from braze.ir.graph import Value
-from braze.passes.offloading import is_store
+from braze.passes.effects.offloading import is_store
 from braze.plan.steps import (
     MOST_PAIRS,
     CallStep,

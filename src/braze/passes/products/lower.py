@@ -11,11 +11,11 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, make
 from braze.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, DType, is_float, is_integer
-from braze.passes.library_products import SKINNY, Claim, claim_product, dimensions, library_product
-from braze.passes.padded_products import pad_products
 from braze.passes.patterns import as_view, function_of
+from braze.passes.products.library_calls import SKINNY, Claim, claim_product, dimensions, library_product
+from braze.passes.products.padding import pad_products
+from braze.passes.products.split_k import split_long_products
 from braze.passes.replacement import contains, rebuild_with_inner
-from braze.passes.split_k import split_long_products
 from braze.runtime.target import Target
 
 # Multiplications below which fusing gains more than a library does. Tensor cores make narrow floats cheap there.

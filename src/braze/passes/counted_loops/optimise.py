@@ -21,7 +21,7 @@ _Rewrite = Callable[[CountedLoop, Node, Graph], Sequence[Value] | None]
 """Builds new results for a loop, given also its node and that node's graph, or declines with None."""
 
 
-def lighten_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes, *, scans: bool = True) -> Graph:
+def optimise_counted_loops(graph: Graph, budget: MemoryBudget, wider: WiderTypes, *, scans: bool = True) -> Graph:
     """Takes a simplified graph, and returns one. With no `wider` types, it makes no algorithm rewrite.
 
     With `scans`, associative loops become scans. A processor is better off running them in order.

@@ -12,7 +12,7 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BF16, F16, F32
-from braze.passes.library_products import SKINNY
+from braze.passes.products.library_calls import SKINNY
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 

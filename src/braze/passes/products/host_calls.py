@@ -10,10 +10,10 @@ from braze.ir.graph import Value, make
 from braze.ir.indexing import axis_variables, identity_position
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import BF16, F32, DType, Shape, TensorType
-from braze.passes.epilogues import Epilogue
 from braze.passes.library import LibraryOp
-from braze.passes.matrices import is_wasteful_base
 from braze.passes.patterns import as_view
+from braze.passes.products.epilogues import Epilogue
+from braze.passes.products.matrix_layouts import is_wasteful_base
 from braze.runtime.libraries.contraction import PART_UNIT, Contraction, Digit, Digits, Operand, run_of
 from braze.runtime.target import Target
 

@@ -7,12 +7,12 @@ from braze.ir import build, movement, ops
 from braze.ir.graph import Graph, Node, Value, make
 from braze.ir.indexing import identity_position
 from braze.ir.types import BF16, F32, F64, I8, I32, DType, TensorType
-from braze.passes.epilogues import Epilogue, fused, reordered, rescaled
-from braze.passes.host_products import host_product
 from braze.passes.library import LibraryOp, permits_tf32
-from braze.passes.matrices import as_byte_matrices, as_matrices, dense_layout
 from braze.passes.patterns import as_view
-from braze.passes.scales import Unscaled, joint_scale, without_power_of_two
+from braze.passes.products.epilogues import Epilogue, fused, reordered, rescaled
+from braze.passes.products.host_calls import host_product
+from braze.passes.products.matrix_layouts import as_byte_matrices, as_matrices, dense_layout
+from braze.passes.products.scales import Unscaled, joint_scale, without_power_of_two
 from braze.runtime.libraries.matmul import BYTE_PRODUCT_UNIT, E4M3, FLOAT8, Matmul
 from braze.runtime.target import Target
 

@@ -9,9 +9,9 @@ from braze.cost.machine import Machine, Work
 from braze.ir import movement, ops
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.types import BF16, F16
-from braze.passes.library_products import allows_tf32, dimensions
-from braze.passes.matrices import strided_layout
 from braze.passes.patterns import as_view
+from braze.passes.products.library_calls import allows_tf32, dimensions
+from braze.passes.products.matrix_layouts import strided_layout
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 

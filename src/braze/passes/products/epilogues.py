@@ -14,10 +14,10 @@ from braze.ir.graph import Graph, Value
 from braze.ir.indexing import axes, axis_variables, identity_position
 from braze.ir.types import BF16, F32, F64
 from braze.passes.library import LibraryOp
-from braze.passes.matrices import dense_layout, strided_layout
 from braze.passes.patterns import number, only_user, without_reshape
 from braze.passes.polynomials import Polynomial, constant, plus, power, times
-from braze.passes.scales import Factor, scaling
+from braze.passes.products.matrix_layouts import dense_layout, strided_layout
+from braze.passes.products.scales import Factor, scaling
 from braze.runtime.libraries.matmul import MatrixLayout
 
 

@@ -23,7 +23,7 @@ from braze.ir import build, ops
 from braze.ir.callback import Callback
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Op, Rebuilt, Value, inline, make, trace
-from braze.passes.checks import MOST_KEPT_BYTES, fires
+from braze.passes.effects.checks import MOST_KEPT_BYTES, fires
 from braze.passes.patterns import is_overwrite
 from braze.passes.replacement import contains, find_nodes, replace_nodes
 

@@ -1,0 +1,1 @@
+"""Shrinks and reshapes matrix products, and lowers those that `contractions` has not put on tensor cores."""

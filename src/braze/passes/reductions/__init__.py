@@ -1,0 +1,1 @@
+"""Algorithm rewrites that take two dependent reductions in one pass over their data."""

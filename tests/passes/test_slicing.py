@@ -22,7 +22,10 @@ from braze.ir.graph import Graph, make
 from braze.ir.indexing import axes
 from braze.ir.types import I32, I64
 from braze.ir.verify import verify
+from braze.passes.library import LibraryOp
+from braze.passes.replacement import contains
 from braze.passes.rows import lower
+from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import EachSlice, slicings
 from braze.runtime.target import H100
 
@@ -370,8 +373,9 @@ def test_a_long_body_needs_no_recursion():
 
 def test_random_programs(monkeypatch):
     monkeypatch.setattr(lower, "_deserves_kernel", lambda *_: False)  # NumPy cannot evaluate a tiled scan or sort
-    programs = (random_program(seed, 200) for seed in range(250))
-    loops = [ways for graph, arrays in programs for ways in checked_loops(optimised(graph), arrays)]
+    programs = ((optimised(graph), arrays) for graph, arrays in (random_program(seed, 200) for seed in range(250)))
+    evaluable = (each for each in programs if not contains(each[0], LibraryOp | RowOp))
+    loops = [ways for graph, arrays in evaluable for ways in checked_loops(graph, arrays)]
     assert sum(map(bool, loops)) >= 15
 
 

@@ -38,10 +38,11 @@ def commuting_form(combiner: Function, inputs: Sequence[Tensor], reduced: Sequen
     shape = inputs[0].shape
     if inputs[1] is not build.iota(shape, axes(shape)[reduced[0]], inputs[1].dtype):
         return None
-    types = [parameter.type for parameter in combiner.graph.parameters]
 
     def traced(combine: Combine, largest: bool) -> Graph:
-        return trace(types, lambda *values: [term.value for term in combine(largest, *map(Term, values))])
+        return trace(
+            combiner.graph.parameters, lambda *values: [term.value for term in combine(largest, *map(Term, values))]
+        )
 
     for largest in (True, False):
         if are_alike(combiner.graph, traced(_left_nan_wins, largest)):

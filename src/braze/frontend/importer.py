@@ -143,7 +143,7 @@ class Closure:
             items = unflatten(self._importer.types_of(self._outer), [inner[v] for v in flatten(self._outer.values())])
             return flatten(self._importer.run(block, arguments, dict(zip(self._outer, items))))
 
-        return trace(flat_types(types) + [value.type for value in self.captured], body)
+        return trace([*flat_types(types), *self.captured], body)
 
 
 class Importer:

@@ -1,56 +1,38 @@
 """The table of all rules. A new family of operations or custom calls is a file with `RULES`, listed here."""
 
-from braze.frontend import (
-    attention,
-    batch_norm,
-    bits,
-    callbacks,
-    constants,
-    control,
-    convolution,
-    custom,
-    elementwise,
-    fft,
-    foreign,
-    indexed,
-    linalg,
-    one_device,
-    placement,
-    products,
-    random_bits,
-    reductions,
-    shapes,
-    sorts,
-    windows,
-)
+from importlib import import_module
+
+from braze.frontend import control, foreign
 from braze.frontend.importer import Rule
 from braze.frontend.refusal import Refusal, Remedy
 from braze.runtime.foreign.registry import has_handler
 
 _FAMILIES = (
-    attention,
-    batch_norm,
-    bits,
-    callbacks,
-    constants,
-    control,
-    convolution,
-    custom,
-    elementwise,
-    fft,
-    foreign,
-    indexed,
-    linalg,
-    one_device,
-    placement,
-    products,
-    random_bits,
-    reductions,
-    shapes,
-    sorts,
-    windows,
+    "attention",
+    "batch_norm",
+    "bits",
+    "callbacks",
+    "constants",
+    "control",
+    "convolution",
+    "custom",
+    "elementwise",
+    "fft",
+    "foreign",
+    "indexed",
+    "linalg",
+    "one_device",
+    "placement",
+    "products",
+    "random_bits",
+    "reductions",
+    "shapes",
+    "sorts",
+    "windows",
 )
-RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+RULES: dict[str, Rule] = {
+    name: rule for family in _FAMILIES for name, rule in import_module(f"braze.frontend.{family}").RULES.items()
+}
 
 _REWRITTEN = {
     Remedy.DEPRECATED: ("broadcast", "cross-replica-sum", "dot", "einsum", "torch_index_select", "unary_einsum"),

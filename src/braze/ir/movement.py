@@ -147,6 +147,13 @@ def _repeated(shape: Shape, values: Sequence[Value]) -> list[Value]:
     return [value if value.shape else build.full(shape, value) for value in values]
 
 
+def read_at(index_map: IndexMap, table: Value, *starts: Value) -> Value:
+    """A gather, or a view if there are no starts. Each start is a scalar or has the map's shape."""
+    if not starts:
+        return build.view_at(table, index_map.shape, index_map.position)
+    return make(ops.Gather(index_map), table, *_repeated(index_map.shape, starts))[0]
+
+
 def gather(table: Value, shape: Shape, starts: Sequence[Value], extents: Shape, coordinates: Coordinates) -> Value:
     """Each start is a scalar or has `shape`, and is clamped into its extent."""
     if 0 in shape or 0 in table.shape:

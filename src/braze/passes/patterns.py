@@ -155,7 +155,7 @@ def used_range(node: Node, axis: int, graph: Graph) -> range:
 
 
 def unguarded(shift: Value) -> Value:
-    """Libraries keep an infinite maximum from being subtracted."""
+    """Looks through the clamps and selects with which a softmax keeps an infinite maximum from being subtracted."""
     while True:
         fn, operands = function_of(shift), shift.operands
         if isinstance(shift.op, ops.View) or (fn is Fn.MAX and number(operands[1]) is not None):

@@ -51,7 +51,7 @@ class KernelStep:
 
     @property
     def code_length(self) -> int:
-        """Roughly, in instructions."""
+        """An estimate of the instructions in its kernel."""
         assert self.schedule
         registers = math.prod([split.registers for split in self.schedule.splits])
         return registers * (self.region.cost + len(self.region.loads) + 4 * len(self.region.reductions))

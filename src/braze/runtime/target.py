@@ -9,6 +9,8 @@ WARP = 32
 """The work items of a GPU that run in lockstep."""
 CORE_REGISTERS = 64 << 10
 """The 32-bit registers of a multiprocessor."""
+SECTOR_BYTES = 32
+"""The least that a GPU moves between its memory and its caches."""
 
 
 @dataclass(frozen=True)

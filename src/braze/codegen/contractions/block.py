@@ -4,8 +4,6 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
 from braze.codegen.contractions.rings import PlacedRing
 from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Layout
@@ -19,7 +17,7 @@ from braze.ir.accesses import Access, operand_accesses
 from braze.ir.expr import ZERO, Expr, Lookup, Var, const, delinearise, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
-from braze.ir.indexing import axis_variables, identity_position
+from braze.ir.indexing import identity_position
 from braze.ir.sizes import ceil_div, round_up
 from braze.ir.types import F32, I32, DType
 from braze.passes.contractions.ops import Contraction
@@ -99,7 +97,7 @@ class Block:
         return Elemental(self.builder, layout, self.loaded, {} if held is None else held, early)
 
     def element(self, value: Value, *coordinates: Expr) -> Tile:
-        layout = Layout(dict(zip(axis_variables(value.shape), coordinates, strict=True)))
+        layout = Layout.at(value.shape, *coordinates)
         return self.elemental(layout).tile(Access(value, identity_position(value.shape)))
 
     def plain_loads(self, wanted: Sequence[Access], held: Container[Value] = ()) -> list[Access]:
@@ -241,9 +239,6 @@ class Block:
             bits = builder.call(Fn.SELECT, builder.call(Fn.EQ, tile, tile), rounded, _NAN)
             tile = builder.call(Fn.BITCAST, bits, dtype=F32)
         return builder.call(Fn.SELECT, builder.mask(excesses), tile, 0) if any(e.high > 0 for e in excesses) else tile
-
-    def zero(self, dtype: DType) -> Tile:
-        return self.builder.literal(np.zeros((), dtype))
 
 
 class EarlyLoads:

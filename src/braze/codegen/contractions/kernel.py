@@ -81,7 +81,7 @@ def _consume_products(block: Block) -> None:
     with block.each_tile(group) as tile:
         finishing = Finishing(block, tile, results)
         for first in firsts.values():
-            builder.issue(WriteAccumulators(first, block.fragment(None, columns)), block.zero(F32))
+            builder.issue(WriteAccumulators(first, block.fragment(None, columns)), builder.zero(F32))
         if group:  # The first warpgroup's first turn has come already.
             builder.issue(Wait(group * MBARRIER_BYTES + block.turns, (block.turn + group + 1) % 2))
         with builder.loop(tile.steps) as step:

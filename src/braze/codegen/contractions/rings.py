@@ -61,9 +61,7 @@ class Cursor:
         """If the condition holds, passes over so many slots, which are for other consumers."""
         builder, slots = self.builder, self.placed.ring.slots
         slot, parity = builder.read(self._slot), builder.read(self._parity)
-        total = builder.call(
-            Fn.ADD, slot, builder.call(Fn.SELECT, condition, count % (2 * slots), builder.literal(np.zeros((), I32)))
-        )
+        total = builder.call(Fn.ADD, slot, builder.call(Fn.SELECT, condition, count % (2 * slots), builder.zero(I32)))
         builder.assign(self._slot, builder.call(Fn.REM, total, slots))
         builder.assign(
             self._parity, builder.call(Fn.AND, builder.call(Fn.ADD, parity, builder.call(Fn.DIV, total, slots)), 1)

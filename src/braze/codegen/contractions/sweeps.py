@@ -68,7 +68,9 @@ class _SweptTile:
                     self.carried[result] = self.builder.declare(identity, [self.fragment.half, *self._apart(total)])
             else:
                 self.firsts[made[0]], first = first, first + self._width(made[0]) // 2
-                self.builder.issue(WriteAccumulators(self.firsts[made[0]], self._fragment(made[0])), block.zero(F32))
+                self.builder.issue(
+                    WriteAccumulators(self.firsts[made[0]], self._fragment(made[0])), self.builder.zero(F32)
+                )
         self.pivot = self.builder.declare(self.builder.literal(np.asarray(-_LARGEST, F32)), [self.fragment.half])
 
     def _apart(self, total: Total) -> list[Var]:

@@ -7,8 +7,6 @@ sum is taken in chunks of iterations, the totals of those in chunks again, and s
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import numpy as np
-
 from braze.codegen.stages.collectives import Reducing
 from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Digits, Grid, Layout
@@ -79,7 +77,7 @@ class Accumulator:
         sources = stage.sources[0].operands if self._contracts else stage.sources
         values = [elemental.tile(Access(source, stage.point)) for source in sources]
         if masking.excesses:  # both factors of a product become zero, since the other could be infinite
-            neutral = [builder.literal(np.zeros((), values[0].dtype))] * 2 if self._contracts else self._identities
+            neutral = [builder.zero(values[0].dtype)] * 2 if self._contracts else self._identities
             values = builder.select(builder.mask(masking.excesses), values, neutral)
         dims = self._early & masking.variables
         if self._contracts and not self._sums_apart:

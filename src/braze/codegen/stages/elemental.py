@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from braze.codegen.stages.layout import Layout
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import UNROLLED, Memory, Tile
@@ -25,7 +23,7 @@ class Place:
     is_contended: bool = False
     """Whether other blocks update the same elements, so that a scatter needs atomics."""
     entries: tuple[int, ...] = ()
-    """Those of a constant table of indices, if lookups in it are to be resolved while compiling."""
+    """The entries of a constant table of indices, if lookups in it are to be resolved while compiling."""
 
     @property
     def is_private(self) -> bool:
@@ -117,5 +115,5 @@ class Elemental:
             case ops.Constant():
                 return builder.literal(op.array.reshape(()))
             case ops.Undefined():
-                return builder.literal(np.zeros((), value.dtype))
+                return builder.zero(value.dtype)
         return operands[-1]  # a view or a gather only chooses the position

@@ -23,7 +23,6 @@ from braze.codegen.tile.ir import Tile
 from braze.ir.expr import Expr, const, linearise, minimum
 from braze.ir.functions import Fn
 from braze.ir.graph import Value
-from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div
 from braze.passes.linear_algebra.fourier import TransformLines
 from braze.plan.kernels.rows import RowStep
@@ -127,7 +126,7 @@ class FourierKernel(RowKernel):
         passes = [self._pass(radix, math.prod(op.radices[:index])) for index, radix in enumerate(op.radices)]
 
         point = line // after, passes[0].place, line % after
-        tiles = self._given(operands, Layout(dict(zip(axis_variables(operands[0].shape), point))), passes[0])
+        tiles = self._given(operands, Layout.at(operands[0].shape, *point), passes[0])
         order = -1 if op.inverse else 1  # exchanging the parts before and after inverts a transform
         tiles, offset = self._transformed(tiles[::order], passes[0], 0), 0
         for old, new in itertools.pairwise(passes):
@@ -177,7 +176,7 @@ class FourierKernel(RowKernel):
         for index in range(1, current.radix if current.span > 1 else 1):
             part = self.builder.variable(ir.VECTOR, 2).expr
             point = current.number % current.span + (offset + index * current.span), part
-            twiddle = self.elements([self.twiddles], Layout(dict(zip(axis_variables(self.twiddles.shape), point))))
+            twiddle = self.elements([self.twiddles], Layout.at(self.twiddles.shape, *point))
             (real,), (imag,) = self.unstack(twiddle, part)
             elements[index] = elements[index].times(real, imag)
         return self.stack([[each.real, each.imag] for each in _transform(elements)], current.register)

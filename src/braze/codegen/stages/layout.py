@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from braze.codegen.tile import ir
 from braze.codegen.tile.builder import TileBuilder
 from braze.ir.expr import ZERO, Expr, Var, const, delinearise, linearise, minimum
+from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div
+from braze.ir.types import Shape
 from braze.plan.schedules.schedule import Schedule, Split
 
 _GENERIC_SIZE = 1 << 28  # a symbolic extent stands for every domain up to this size
@@ -21,6 +23,11 @@ class Layout:
     """Always in bounds: a register past the end holds a repeat of some element."""
     excesses: tuple[Expr, ...] = ()
     """One of these is positive in each such register."""
+
+    @staticmethod
+    def at(shape: Shape, *coordinates: Expr) -> Layout:
+        """Over the axes of an array of this shape."""
+        return Layout(dict(zip(axis_variables(shape), coordinates, strict=True)))
 
     @property
     def variables(self) -> frozenset[Var]:

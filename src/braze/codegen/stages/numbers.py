@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from braze.codegen.tile.builder import TileBuilder
 from braze.codegen.tile.ir import Tile
-from braze.ir import ops
 from braze.ir.functions import Fn
 from braze.ir.types import I32
+
+
+def _operator(fn: Fn) -> Callable[[Number, Number | int], Number]:
+    return lambda left, right: left._apply(fn, right)
 
 
 @dataclass(frozen=True)
@@ -24,50 +28,22 @@ class Number:
         return other.tile if isinstance(other, Number) else self.builder.literal(np.asarray(other, I32))
 
     def _apply(self, fn: Fn, *others: Number | int) -> Number:
-        tiles = [self.tile, *map(self._tile_of, others)]
-        return Number(self.builder, self.builder.apply(ops.Elementwise(fn, fn.result_type(tiles[-1].dtype)), *tiles))
+        return Number(self.builder, self.builder.call(fn, self.tile, *map(self._tile_of, others)))
 
-    def __add__(self, other: Number | int) -> Number:
-        return self._apply(Fn.ADD, other)
-
-    def __sub__(self, other: Number | int) -> Number:
-        return self._apply(Fn.SUB, other)
-
-    def __mul__(self, other: Number | int) -> Number:
-        return self._apply(Fn.MUL, other)
-
-    def __lshift__(self, other: Number | int) -> Number:
-        return self._apply(Fn.SHIFT_LEFT, other)
-
-    def __rshift__(self, other: Number | int) -> Number:
-        return self._apply(Fn.SHIFT_RIGHT_ARITHMETIC, other)
-
-    def __and__(self, other: Number | int) -> Number:
-        return self._apply(Fn.AND, other)
-
-    def __or__(self, other: Number) -> Number:
-        return self._apply(Fn.OR, other)
+    __add__, __sub__, __mul__ = _operator(Fn.ADD), _operator(Fn.SUB), _operator(Fn.MUL)
+    __lshift__, __rshift__ = _operator(Fn.SHIFT_LEFT), _operator(Fn.SHIFT_RIGHT_ARITHMETIC)
+    __and__, __or__ = _operator(Fn.AND), _operator(Fn.OR)
+    __lt__, __le__ = _operator(Fn.LT), _operator(Fn.LE)
+    at_most, at_least = _operator(Fn.MIN), _operator(Fn.MAX)
 
     def __invert__(self) -> Number:
         return self._apply(Fn.NOT)
-
-    def __lt__(self, other: Number | int) -> Number:
-        return self._apply(Fn.LT, other)
-
-    def __le__(self, other: Number | int) -> Number:
-        return self._apply(Fn.LE, other)
 
     def is_zero(self) -> Number:
         return self._apply(Fn.EQ, 0)
 
     def bit_count(self) -> Number:
         return self._apply(Fn.POPCOUNT)
-
-    def at_most(self, other: Number | int) -> Number:
-        return self._apply(Fn.MIN, other)
-
-    def at_least(self, other: Number | int) -> Number:
-        return self._apply(Fn.MAX, other)
 
     def choose(self, if_true: Number | int, if_false: Number | int) -> Number:
         return self._apply(Fn.SELECT, if_true, if_false)

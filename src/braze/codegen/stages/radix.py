@@ -9,10 +9,9 @@ from braze.codegen.stages.shared_tile import StagedKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Memory, Tile
-from braze.ir import build, ops
+from braze.ir import build
 from braze.ir.expr import Expr, const
 from braze.ir.functions import Fn
-from braze.ir.indexing import axis_variables
 from braze.ir.types import I32, U8, bit_width
 from braze.passes.rows.ops import DIGIT_BITS, DIGITS, CountDigits, Distribute, RadixOp
 from braze.plan.kernels.rows import RowStep
@@ -32,10 +31,10 @@ class _RadixKernel(StagedKernel):
         shift = self.builder.convert(
             self.number(self.site.symbol(op.shift, bit_width(word.dtype) - 1)).tile, word.dtype
         )
-        shifted = self.builder.apply(ops.Elementwise(Fn.SHIFT_RIGHT_LOGICAL, word.dtype), word, shift)
+        shifted = self.builder.call(Fn.SHIFT_RIGHT_LOGICAL, word, shift)
         self.digit = Number(self.builder, self.builder.convert(shifted, I32)) & DIGITS - 1
-        table = axis_variables((self.row_count, DIGITS, op.tiles(self.length)))
-        self.entry = Layout(dict(zip(table, (self.first_row, self.thread, self.tile_start // op.tile))))
+        table = self.row_count, DIGITS, op.tiles(self.length)
+        self.entry = Layout.at(table, self.first_row, self.thread, self.tile_start // op.tile)
         """This thread's entry, in a table that has one for each row, digit and tile."""
 
     def counter(self, digit: Tile, copy: Expr) -> Expr:

@@ -7,8 +7,6 @@ has a copy. Steps take turns with two sets of it, so that each needs one barrier
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-import numpy as np
-
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
@@ -17,7 +15,6 @@ from braze.codegen.tile.ir import Combiner, Memory, Tile
 from braze.ir import build
 from braze.ir.expr import ZERO, Expr, const, linearise, minimum
 from braze.ir.functions import Fn
-from braze.ir.indexing import axis_variables
 from braze.ir.sizes import ceil_div
 from braze.ir.types import I32, DType
 from braze.passes.linear_algebra.in_registers import VECTOR_WIDTH, InRegisters
@@ -98,7 +95,7 @@ class RegisterMatrix(RowKernel):
         builder, count = self.builder, max(self.line.high, self.place.high) + 1
         memory = self.shared(self.matrix.dtype, count)
         at = builder.variable(ir.UNROLLED, ceil_div(count, self.threads)).expr * self.threads + self.thread
-        zero = builder.literal(np.zeros((), memory.dtype))
+        zero = builder.zero(memory.dtype)
         builder.store(ir.Store((memory,), minimum(at, const(count - 1))), [zero], builder.mask([at - (count - 1)]))
         return memory
 
@@ -106,7 +103,7 @@ class RegisterMatrix(RowKernel):
         """Zeros continue the matrix."""
         _, lines, length = (matrix := self.step.node.operands[operand]).shape
         point = self.member, minimum(line, const(lines - 1)), minimum(place, const(length - 1))
-        (tile,) = self.elements([matrix], Layout(dict(zip(axis_variables(matrix.shape), point))))
+        (tile,) = self.elements([matrix], Layout.at(matrix.shape, *point))
         return self.builder.call(Fn.SELECT, self.builder.mask([line - (lines - 1), place - (length - 1)]), tile, 0)
 
     def integer(self, index: Expr) -> Tile:
@@ -130,7 +127,7 @@ class RegisterMatrix(RowKernel):
         return self.builder.fold(Combiner.of(build.combiner(fn, tile.dtype)), [tile], dims, masks)[0]
 
     def dot(self, left: Tile, right: Tile) -> Tile:
-        zero = self.builder.literal(np.zeros((), left.dtype))
+        zero = self.builder.zero(left.dtype)
         return self.along_line(Fn.ADD, self.builder.contract(left, right, zero, self.place.variables))
 
     def the_one(self, is_it: Tile, tile: Tile) -> Tile:

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import numpy as np
-
 from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.site import Site
@@ -77,7 +75,7 @@ class RowKernel:
         return [self.builder.stack(tiles, dim) for tiles in zip(*parts)]
 
     def declare(self, dtypes: Iterable[DType], dims: Collection[Var]) -> list[Tile]:
-        return [self.builder.declare(self.builder.literal(np.zeros((), dtype)), dims) for dtype in dtypes]
+        return [self.builder.declare(self.builder.zero(dtype), dims) for dtype in dtypes]
 
     def assign(self, declared: Sequence[Tile], tiles: Sequence[Tile]) -> None:
         for pair in zip(declared, tiles, strict=True):

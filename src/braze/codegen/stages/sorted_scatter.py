@@ -7,7 +7,7 @@ from braze.codegen.stages.row_kernel import RowKernel
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Combiner, Tile
-from braze.ir import build, ops
+from braze.ir import build
 from braze.ir.expr import Expr, const, minimum
 from braze.ir.functions import Fn
 from braze.ir.indexing import axis_variables
@@ -37,14 +37,11 @@ class RunKernel(RowKernel):
             with builder.loop(const(ceil_div(min(op.chunk, count), held))) as iteration:
                 step_number = iteration * held + register
                 row = minimum(first + step_number, const(count - 1))
-                layout = Layout(dict(zip(axis_variables(updates.shape), (row, self.column))))
+                layout = Layout.at(updates.shape, row, self.column)
                 key, following = self._key(first + step_number), self._key(first + step_number + 1)
-                goes_on = builder.mask([step_number + 2 - op.chunk], self._apply(Fn.EQ, key, following))
+                goes_on = builder.mask([step_number + 2 - op.chunk], builder.call(Fn.EQ, key, following))
                 for taken in self.unstack([*self.elements([updates], layout), key, goes_on], register):
                     self._take(*taken)
-
-    def _apply(self, fn: Fn, *operands: Tile) -> Tile:
-        return self.builder.apply(ops.Elementwise(fn, fn.result_type(operands[-1].dtype)), *operands)
 
     def _nowhere(self) -> Tile:
         return self.builder.literal(np.asarray(self.op.places, self.keys.dtype))
@@ -58,15 +55,15 @@ class RunKernel(RowKernel):
         builder, op, (base, *heads) = self.builder, self.op, self.step.writes
         total = update
         if op.fn:
-            combined = self._apply(op.fn, builder.read(self.total), update)
-            total = self._apply(Fn.SELECT, builder.read(self.continues), combined, update)
+            combined = builder.call(op.fn, builder.read(self.total), update)
+            total = builder.call(Fn.SELECT, builder.read(self.continues), combined, update)
             self.assign([self.total, self.continues], [total, goes_on])
-        with builder.branch(self._apply(Fn.NOT, goes_on), uniform=False):
-            is_own = self._apply(Fn.NE, key, self._nowhere())
+        with builder.branch(builder.call(Fn.NOT, goes_on), uniform=False):
+            is_own = builder.call(Fn.NE, key, self._nowhere())
             for head in heads:
                 store = ir.Store((self.memory(head),), self.chunk * head.shape[1] + self.column)
-                builder.store(store, [total], self._apply(Fn.EQ, key, self.first_key))
-                is_own = builder.mask([], is_own, self._apply(Fn.NE, key, self.first_key))
+                builder.store(store, [total], builder.call(Fn.EQ, key, self.first_key))
+                is_own = builder.mask([], is_own, builder.call(Fn.NE, key, self.first_key))
             offset = op.offset.substitute(dict.fromkeys(op.offset.variables, self.column))
             combiner = Combiner.of(build.combiner(op.fn, base.dtype)) if op.fn else None
             store = ir.Store((self.memory(base),), builder.lookup(key, op.places) * op.unit + offset, combiner)

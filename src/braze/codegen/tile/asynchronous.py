@@ -122,7 +122,7 @@ class Multiply:
     columns: int
     depth: int
     dtypes: tuple[DType, DType]
-    """Those of the operands. Integers are summed in int32, and floats in float32."""
+    """The types of the operands. Integers are summed in int32, and floats in float32."""
     adds: bool
     """Whether it adds to the accumulators, or replaces them."""
     right: Expr

@@ -80,6 +80,9 @@ class TileBuilder:
     def literal(self, number: np.ndarray) -> Tile:
         return self._pure(ir.Literal.of(number), (), number.dtype)
 
+    def zero(self, dtype: DType) -> Tile:
+        return self.literal(np.zeros((), dtype))
+
     def index(self, value: Expr, dtype: DType) -> Tile:
         return self._pure(ir.Index(value), (), dtype, value)
 

@@ -1,4 +1,4 @@
-"""Builds the sweep for a group of ends, its bounds, and from its results those of the ends."""
+"""Builds the sweep for a group of ends, with its bounds, and then derives the results of each end from it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Respells what would keep a shallow product in memory as elementwise work and reductions, which a sweep can take.
+"""Rewrites the uses that would keep a shallow product in memory as maps and reductions, which a sweep can fuse.
 
 logits[i, label[i]]                   =>    max over j of select(j == label[i], logits[i, j], -inf)
 zeros.at[i, label[i]].add(g)          =>    select(j == label[i], g[i], 0)

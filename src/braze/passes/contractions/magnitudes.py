@@ -32,7 +32,7 @@ class CarriedBound(Op):
 
 
 def _versions(value: Value) -> list[Value]:
-    """It, and the arrays from which it came by replacing elements, back to the first."""
+    """The array and its earlier versions, newest first. Each came from the next by a scatter that overwrites."""
     found = [without_reshape(value)]
     while is_overwrite(found[-1].node):
         found.append(without_reshape(found[-1].operands[0]))

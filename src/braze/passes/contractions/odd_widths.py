@@ -23,9 +23,9 @@ from braze.passes.memory_budget import MemoryBudget
 from braze.passes.patterns import as_view, is_broadcast, without_reshape
 from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.executable.kernel import LINE_BYTES
-from braze.runtime.target import Target
+from braze.runtime.libraries.strided import VECTOR_BYTES
+from braze.runtime.target import SECTOR_BYTES, Target
 
-_VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 _MOST_WASTE = 1 / 8
 
 
@@ -33,8 +33,8 @@ def _aligned_width(product: Value, tuning: Tuning) -> int | None:
     """A wider one, if the result is large enough to repay copying the right operand."""
     columns, size = product.shape[2], product.dtype.itemsize
     least = tuning.smallest_widened_bytes and max(tuning.smallest_widened_bytes, 2 * product.operands[1].type.nbytes)
-    widths = (round_up(columns, unit // size) for unit in (LINE_BYTES, _SECTOR_BYTES, _VECTOR_BYTES))
-    pays = columns * size % _VECTOR_BYTES and product.type.nbytes >= least
+    widths = (round_up(columns, unit // size) for unit in (LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES))
+    pays = columns * size % VECTOR_BYTES and product.type.nbytes >= least
     return next((width for width in widths if width - columns <= _MOST_WASTE * columns), None) if pays else None
 
 

@@ -71,7 +71,7 @@ class Total(NamedTuple):
 
 
 class SweepBody(NamedTuple):
-    """It is apart from the operation so that no pass enters its graphs, whose rounding is already decided."""
+    """What a sweep computes. Its rounding is decided already, so it is held where no pass enters its graphs."""
 
     function: Graph
     """It maps an element of each transient and of each side to the elements that the totals take."""

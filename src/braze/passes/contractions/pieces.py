@@ -29,7 +29,7 @@ _MOST_FOLLOWED = 64
 
 
 class _Piece(NamedTuple):
-    """Of each `period` columns, it has `width` from `first` on."""
+    """A piece of a product has `width` columns in every `period`, from the column `first` on."""
 
     first: int
     width: int

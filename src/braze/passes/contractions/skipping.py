@@ -93,7 +93,7 @@ def open_columns(is_open: Value, *, empty_rows_are_open: bool) -> Sequence[Value
 
 
 class Interval(NamedTuple):
-    """Its ends are float32 scalars. One that is NaN says that nothing is known."""
+    """The bounds on a value, as float32 scalars. A bound that is NaN says that nothing is known."""
 
     low: Value
     high: Value

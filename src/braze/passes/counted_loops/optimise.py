@@ -1,4 +1,4 @@
-"""Applies the rewrites to every counted loop, inner ones first."""
+"""Moves work out of counted loops, or turns them into scans. It runs the rewrites of this folder, inner loops first."""
 
 from collections.abc import Callable, Sequence
 

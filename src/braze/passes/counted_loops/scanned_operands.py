@@ -15,9 +15,9 @@ from braze.ir.indexing import axis_variables
 from braze.passes.counted_loops.loop import CountedLoop, chain_cost, extended_loop
 from braze.passes.expansion.slices import private_producers, read_through
 from braze.passes.patterns import as_view, number
+from braze.runtime.target import SECTOR_BYTES
 
 _CHEAP = 8
-_SECTOR_BYTES = 32
 _COMPUTED = (ops.Elementwise, ops.Gather, ops.Iota, ops.View)
 
 
@@ -28,7 +28,7 @@ def _is_read_in_runs(value: Value) -> bool:
     position = value.op.map.position
     minor = [variable for variable in axis_variables(value.shape) if variable.extent > 1][-1]
     return (
-        position.is_affine and position.coefficient(minor) == 1 and minor.extent * value.dtype.itemsize >= _SECTOR_BYTES
+        position.is_affine and position.coefficient(minor) == 1 and minor.extent * value.dtype.itemsize >= SECTOR_BYTES
     )
 
 

@@ -32,7 +32,7 @@ def _widest(node: Node) -> int:
 
 
 def _mirrored(index: Expr, last: int, gap: int) -> Expr:
-    """With a gap of one, the elements at the ends repeat."""
+    """Reflects an index that lies outside 0 to `last`. With a gap of one, the elements at the ends repeat."""
     before, after = clamp(0 - index - gap, last), clamp(index - last - gap, last)
     return clamp(clamp(index, last) + before - after, last)
 

@@ -57,7 +57,7 @@ def _reflected(op: Linalg, a: Matrices, target: Target) -> tuple[Matrices, Matri
 
 
 def _previous(column: Matrices) -> Matrices:
-    """Moved down by one."""
+    """The column moved down by one row, with a zero on top."""
     return where(column.row_index > 0, column.at(column.row_index - 1), 0)
 
 
@@ -117,7 +117,7 @@ def _separated(diagonal: Matrices, beside: Matrices, values: Matrices) -> tuple[
 
 
 def _running_products(factors: Matrices) -> Matrices:
-    """Down the columns."""
+    """The cumulative products down each column."""
     (part,) = factors.parts
     return Matrices(*make(ops.Scan(len(part.shape) - 2, build.combiner(Fn.MUL, part.dtype)), part))
 

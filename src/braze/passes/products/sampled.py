@@ -6,6 +6,7 @@ diag(a @ b)                =>      a[i] @ b[:, i], for each i
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from braze.cost.tuning import Tuning
@@ -98,12 +99,6 @@ def _pays(sample: _Sample) -> bool:
     return gain * batch * rows * columns <= sample.product.type.size
 
 
-def _read(table: Value, index_map: IndexMap, starts: Sequence[Value]) -> Value:
-    if index_map.starts:
-        return make(ops.Gather(index_map), table, *starts)[0]
-    return build.view_at(table, index_map.shape, index_map.position)
-
-
 def _smaller_product(sample: _Sample, new: Rebuilt) -> Value:
     shape, variables = sample.map.shape, axis_variables(sample.map.shape)
     batch, rows, columns = _groups(sample)
@@ -116,7 +111,7 @@ def _smaller_product(sample: _Sample, new: Rebuilt) -> Value:
         member_at, at = (each.substitute(renamed) for each in (member, row if is_left else column))
         place = linearise([member_at, at, term] if is_left else [member_at, term, at], whole.shape)
         starts = [movement.view(new[each], own, [renamed[axis] for axis in variables]) for each in sample.starts]
-        read = _read(new[whole], IndexMap(own, place, sample.map.starts), starts)
+        read = movement.read_at(IndexMap(own, place, sample.map.starts), new[whole], *starts)
         return movement.group_axes(read, range(len(batch)), range(len(batch), len(point)), [len(point)])
 
     left, right = sample.product.operands
@@ -129,7 +124,7 @@ def _sampled(node: Node, sample: _Sample, new: Rebuilt) -> Sequence[Value]:
     def read(value: Value, position: Expr) -> Value:
         if value is sample.product:
             return _smaller_product(sample, new)
-        return _read(new[value], IndexMap(sample.map.shape, position, sample.map.starts), new.of(sample.starts))
+        return movement.read_at(replace(sample.map, position=position), new[value], *new.of(sample.starts))
 
     taken = read_through(sample.source, sample.map.position, sample.through, read)
     return make(node.op, taken, new[node.operands[1]]) if isinstance(node.op, ops.Reduce) else [taken]

@@ -115,7 +115,7 @@ class StagedOp(RowOp):
 
 @dataclass(frozen=True)
 class SortOp(StagedOp):
-    """Is stable. A thread holds neighbouring elements: an odd number, so that threads start in different banks."""
+    """A stable sort. A thread holds an odd number of neighbouring elements, so threads start in different banks."""
 
     less: Graph
     """Takes the leading operands, which are the keys, of one element and then of the other."""

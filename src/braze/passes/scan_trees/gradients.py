@@ -159,7 +159,7 @@ class Recurrence(NamedTuple):
         return movement.slice_axis(factor, axis, range(1, factor.shape[axis], 2))
 
     def gradients(self, sums: Sequence[Value], lines: Lines) -> Iterator[Gradient]:
-        """Those of the `sums` that are one of the results."""
+        """Yields the `sums` that equal one of the gradients of this recurrence."""
         whole, half, axis = self.operands[0].type, self.odd_factors, self.op.axis
         on, operands = _OnResidues(self.op.combiner, whole.shape[axis]), list(map(lines.as_input, self.operands))
         tried: set[Sequence[Value]] = set()

@@ -84,7 +84,7 @@ def _proven(levels: dict[Value, Level], budget: MemoryBudget) -> list[_Found]:
 
 
 def _possible(replacements: _Replacements) -> _Replacements:
-    """Those whose operands are all there in time."""
+    """The replacements whose operands are all computed before the values that they replace."""
 
     def is_possible(value: Value, operands: Sequence[Sequence[Value]]) -> bool:
         sources = (source for operand in chain(*operands) for source in _sources(operand))

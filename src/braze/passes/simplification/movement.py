@@ -37,9 +37,7 @@ def known_gather_starts(node: Node, ranges: Ranges) -> Replacement:
     assert isinstance(node.op, ops.Gather)
     table, *starts = node.operands
     index_map, kept = _without_known_starts(node.op.map, starts)
-    if not kept:
-        return build.view_at(table, index_map.shape, index_map.position)
-    return make(ops.Gather(index_map), table, *kept) if len(kept) < len(starts) else None
+    return movement.read_at(index_map, table, *kept) if not kept or len(kept) < len(starts) else None
 
 
 def gather_from_view(node: Node, ranges: Ranges) -> Replacement:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from braze.ir import build, ops
+from braze.ir import build, movement, ops
 from braze.ir.expr import ZERO
 from braze.ir.functions import Fn
 from braze.ir.graph import Parameter, Value, make
@@ -29,13 +29,6 @@ def _window(value: Value) -> tuple[IndexMap, list[Value]] | None:
     return (value.op.map, [table, *scalars]) if in_memory and len(scalars) == len(starts) else None
 
 
-def _indexed(index_map: IndexMap, table: Value, *starts: Value) -> Value:
-    if not starts:
-        return build.view_at(table, index_map.shape, index_map.position)
-    repeated = [start if start.shape else build.full(index_map.shape, start) for start in starts]
-    return make(ops.Gather(index_map), table, *repeated)[0]
-
-
 def read(index_map: IndexMap, table: Value, *starts: Value) -> Value:
     """A View or a Gather, whose starts may be scalars. It looks through a table that is a large window."""
     if window := _window(table):
@@ -44,7 +37,7 @@ def read(index_map: IndexMap, table: Value, *starts: Value) -> Value:
         renamed = [variable.expr for variable in start_variables(extents)[len(starts) :]]
         index_map = IndexMap(index_map.shape, inner.at(index_map.position, renamed), extents)
         starts += tuple(inner_starts)
-    return _indexed(index_map, table, *starts)
+    return movement.read_at(index_map, table, *starts)
 
 
 class Argument:
@@ -56,7 +49,7 @@ class Argument:
         self.parts = window[1] if window else [value]
 
     def received(self, parts: Sequence[Value]) -> Value:
-        return _indexed(self._map, *parts) if self._map else parts[0]
+        return movement.read_at(self._map, *parts) if self._map else parts[0]
 
 
 def masked_update(condition: Value, if_true: Value, if_false: Value) -> Value | None:

@@ -8,9 +8,10 @@ from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Lookup, Var
 from braze.ir.interning import memoised
 from braze.plan.fusion.stage import size_of
+from braze.runtime.target import SECTOR_BYTES
 
 _SCATTERED = 1 << 20
-_SECTOR_BYTES, _LARGEST_NEAR = 32, 1 << 15
+_LARGEST_NEAR = 1 << 15
 
 
 @memoised
@@ -43,7 +44,7 @@ def scattered_traffic(access: Access) -> int:
     if value.type.nbytes <= _LARGEST_NEAR or not position.variables:
         return 0
     closest = min(usual_stride(position, axis) for axis in position.variables) * value.dtype.itemsize
-    return traffic(access) // value.dtype.itemsize * _SECTOR_BYTES if closest >= _SECTOR_BYTES else 0
+    return traffic(access) // value.dtype.itemsize * SECTOR_BYTES if closest >= SECTOR_BYTES else 0
 
 
 def axis_order(axes: Iterable[Var], loads: Sequence[Access], stores: Sequence[Access]) -> list[Var]:

@@ -73,7 +73,7 @@ class Placement:
                 )
 
     def _place_private(self) -> list[Buffer]:
-        """Returns the other temporaries."""
+        """Gives each thread its own copy of the small temporaries, and returns the others."""
         assignment, team = self.assignment, self.team
         uses = (pair for placed in placed_steps(assignment.actions) for pair in placed.buffers.items())
         partials = {buffer.root for value, buffer in uses if is_partial(value)}

@@ -136,7 +136,7 @@ def _computed_ahead(loop: CountedLoop, reads: Sequence[Value], threads: int) -> 
 
 
 def _needed(body: Graph, offered: Sequence[Value]) -> list[Value]:
-    """Those that the body still uses, if it computes none of them."""
+    """The `offered` values that the body would still use, if it were given them all."""
     cut = {value.node for value in offered}
     rest = reachable([*(result.node for result in body.results), *body.effects], cut)
     used = {*body.results, *(operand for node in rest for operand in node.operands)}

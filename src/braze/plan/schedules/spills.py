@@ -15,7 +15,7 @@ Identity = frozenset[Value]
 
 
 def identity(region: Region) -> Identity:
-    """What it reads, which is the same in each plan of a graph, and before and after its reductions are split."""
+    """Names a region by what it reads. That is the same in each plan of a graph, and if its reductions are split."""
     return frozenset(load.value for load in region.loads)
 
 

@@ -374,3 +374,10 @@ def test_large_windows_take_few_terms(device, sizes, fn, identity):
     nodes = imported(pooled, [shaped(300, 300)]).nodes
     assert max(value.type.size for node in nodes for value in node.results) < 30 * 300 * 300
     check(device, pooled, [(30, 70)])
+
+
+def test_pairs_are_not_stored_however_costly_their_points():
+    def density(data, points):
+        return jax.scipy.stats.gaussian_kde(data).logpdf(points)
+
+    assert compiled(density, [shaped(4, 20_000), shaped(4, 10_000)], H100).arena_bytes < 8 << 20

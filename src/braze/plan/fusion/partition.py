@@ -220,7 +220,7 @@ class _Stager:
             is_slight = recipe is not None and recipe.data_cost <= 2
             if positions > _MOST_POSITIONS or (positions > (4 if small else 1) and not is_slight):
                 return "one user reads it at several positions"
-            trivial = recipe is not None and recipe.cost <= tuning.repeat_cost and len(recipe.inputs) <= 3
+            trivial = recipe is not None and recipe.is_trivial(tuning)
             if trivial and recipe and recipe.data_cost and self._is_bound_by_arithmetic(stage, recipe.data_cost):
                 trivial = False
             if not small and not trivial and domain > 1.5 * value.type.size:

@@ -45,6 +45,14 @@ class Recipe(NamedTuple):
         read = sum(count * value.dtype.itemsize for value, count in self.inputs.items())
         return read <= 1.25 * stored.type.nbytes + 256
 
+    def is_trivial(self, tuning: Tuning) -> bool:
+        """Whether it may be computed again for each element of a large broadcast."""
+        return self.cost <= tuning.repeat_cost and len(self.inputs) <= 3
+
+
+def _reading(value: Value) -> Recipe:
+    return Recipe(frozenset(), {} if is_literal(value) else {value: value.type.size})
+
 
 class Recipes:
     def __init__(self, graph: Graph, in_memory: Set[Value], tuning: Tuning) -> None:
@@ -54,7 +62,7 @@ class Recipes:
         self._obtained: dict[Value, Recipe | None] = {}
         self._costs: dict[Node, int] = {}
         self._data_costs: dict[Node, int] = {}
-        self._most_cost = tuning.recompute_cost
+        self._tuning, self._most_cost = tuning, tuning.recompute_cost
         uses = _count_uses(graph)
         for node in graph.nodes:
             if not isinstance(node.op, INLINABLE):
@@ -76,7 +84,7 @@ class Recipes:
     def obtaining(self, value: Value) -> Recipe | None:
         """How a user gets any value: by computing it, or by reading it."""
         if value not in self._obtained:
-            self._obtained[value] = Recipe(frozenset(), {} if is_literal(value) else {value: value.type.size})
+            self._obtained[value] = _reading(value)
         return self._obtained[value]
 
     def _combined(self, node: Node) -> Recipe | None:
@@ -84,8 +92,11 @@ class Recipes:
         inputs: dict[Value, int] = {}
         op = node.op
         reach = op.map.footprint if isinstance(op, (ops.View, ops.Gather)) else node.results[0].type.size
+        is_spread = node.results[0].type.size > max(1.5 * reach, self._tuning.small_domain)
         for operand in node.operands:
             recipe = self.obtaining(operand)
+            if is_spread and not (recipe and recipe.is_trivial(self._tuning)):  # It will be stored.
+                recipe = _reading(operand)
             if recipe is None:
                 return None
             nodes |= recipe.nodes

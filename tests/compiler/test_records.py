@@ -86,6 +86,10 @@ ITEMS = {
     "scatters": (jax.vmap(jax.grad(lambda q, v: jnp.sum(rotate(q, v) ** 2), (0, 1))), [(131, 4), (131, 3)]),
     "concatenations": (jax.vmap(jax.vmap(rodrigues)), [(7, 19, 3)]),
     "an index from data": (jax.vmap(spline), [(150, 5), (150,)]),
+    "a long record with an index from data": (
+        jax.vmap(lambda a, x: (a @ a).ravel()[jnp.argmax(x)]),
+        [(150, 4, 4), (150, 16)],
+    ),
     "a gather from another array": (rotate_by_neighbours, [(90, 4), (260, 3)]),
     "planes": (in_planes, [(133, 3, 3), (133, 3)]),
 }
@@ -112,6 +116,15 @@ def test_a_sum_over_the_batch_stays_behind(gpu):
         return moved, jnp.sum(jnp.sin(moved[:, 0] * v[:, 1]) + moved[:, 2] * w[:, 0] + w[:, 1])
 
     assert len(checked(function, [(300, 3), (300, 3)], gpu).thunks) == 2
+
+
+def test_a_scatter_across_records_reads_only_its_updates(gpu):
+    def function(a, b):
+        first, second = a @ b @ a, b @ a @ b
+        updates = sum(first[:, row] * second[:, :, row] for row in range(4))
+        return jnp.zeros((70, 4)).at[jnp.arange(len(a)) ** 2 % 70].add(updates)
+
+    assert checked(function, [(8001, 4, 4)] * 2, gpu).arena_bytes < 8001 * 16 * 4
 
 
 def test_kernels_that_differ_only_in_a_table_do_not_share_code(gpu):

@@ -211,7 +211,7 @@ def records(pool):
         if pool.chance(0.5):
             x = combine(pool, x, pool.operand(x.shape, x.dtype))
         if pool.chance(0.15):
-            reduce(pool)
+            rng.choice([reduce, steps.scatter])(pool)
 
 
 def twins(pool):

@@ -90,12 +90,13 @@ class Tuning:
     largest_joined_bytes: int = 1 << 22
     """A step that moves no more, and has no more work than those bytes take, counts as small."""
     fewest_records: int = 4096
-    """From this length, a batch of tiny products gives each of its records to one thread."""
+    """From this length, a batch of small items gives each of its records to one thread."""
     smallest_ragged_domain: int = 1 << 20
     """From this size, reductions along short rows of odd lengths go by records too."""
     record_threads: int = 128
     record_registers: int = 200
     record_cost: int = 4000
+    """These two bound what one thread holds at once, and the length of its code."""
     row_threads: int = 256
     """The threads of a block that scans or merges."""
     longest_fused_scan: int = 8

@@ -15,8 +15,8 @@ from braze.codegen.tile.ir import Memory, Tile
 from braze.devices.sim.abi import swizzled
 from braze.ir.expr import ZERO, Expr, Var, const
 from braze.native.builder import Value, constant, vector, vector_width
-from braze.plan.kernels.records import MOST_SELECTED
 
+_MOST_SELECTED = 8
 _SWIZZLE_PERIOD = 1024
 
 
@@ -100,7 +100,7 @@ class Accesses:
     def _register_choices(self, memory: Memory, position: Expr, point: Point) -> list[tuple[Expr, Value]]:
         """A small private array stays in registers if a varying index tries each element: the tests for those."""
         elements = memory.size // memory.dtype.itemsize
-        if memory.space != "private" or not position.terms or elements > MOST_SELECTED:
+        if memory.space != "private" or not position.terms or (elements > _MOST_SELECTED and not memory.in_registers):
             return []
         index = self.indices.value(position, point)
         reached = range(max(position.low, 0), min(position.high + 1, elements))

@@ -33,7 +33,9 @@ class _Held:
             step.pitches[value] * n for n in (step.per_thread, step.batch.extent)
         ]
         planes = value.type.size // plane_size
-        self.memory = Memory(value.dtype, "private", number, size=planes * size * value.dtype.itemsize)
+        self.memory = Memory(
+            value.dtype, "private", number, size=planes * size * value.dtype.itemsize, in_registers=True
+        )
         self._first_thread = dict.fromkeys(site.block.variables | thread.variables, ZERO)
 
         width = math.gcd(size, plane_size, site.target.vector_bytes // value.dtype.itemsize)

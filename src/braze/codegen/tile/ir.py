@@ -68,6 +68,8 @@ class Memory(NamedTuple):
     """Which threads may touch what one of them writes there."""
     swizzled: bool = False
     """Whether it is shared memory in panels, as warpgroup products read it."""
+    in_registers: bool = False
+    """Whether it is a private array that stays in registers however it is indexed, even if it is long."""
 
     @property
     def per_byte(self) -> int:

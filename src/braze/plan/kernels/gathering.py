@@ -20,12 +20,12 @@ from dataclasses import dataclass, replace
 
 from braze.cost.tuning import Tuning
 from braze.ir import ops
-from braze.ir.accesses import Access
-from braze.ir.expr import Expr, Var
+from braze.ir.accesses import Access, operand_accesses
+from braze.ir.expr import ZERO, Expr, Var
 from braze.ir.factors import fresh_axis
 from braze.ir.graph import Value
 from braze.ir.sizes import floor_power_of_two
-from braze.plan.fusion.partition import MOST_BUFFERS
+from braze.plan.fusion.partition import MOST_BUFFERS, storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.fusion.strides import traffic, usual_stride
@@ -107,6 +107,16 @@ def _bytes_touched(accesses: Iterable[Access]) -> int:
     return sum(min(count, value.type.nbytes) for value, count in touched.items())
 
 
+def _reads(wanted: list[Access], loaded: set[Value]) -> list[Access]:
+    """The elements of the `loaded` values that the `wanted` ones are computed from."""
+    seen = set(wanted)
+    for access in wanted:
+        if access.value not in loaded:
+            wanted += (operands := [each for each in dict.fromkeys(operand_accesses(*access)) if each not in seen])
+            seen.update(operands)
+    return [access for access in dict.fromkeys(wanted) if access.value in loaded]
+
+
 def _divergence(accesses: Iterable[Access], batch: Var) -> float:
     """The traffic that takes as long as looking up the lines of some accesses. Threads that lie apart need more."""
     rows: dict[Access, list[Expr]] = defaultdict(list)
@@ -128,19 +138,20 @@ class _Program:
         self.ranks = {step: rank for rank, step in enumerate(self.dependencies.before)}
         self.users, self.writers = users_and_writers(steps)
         stages = (stage for step in steps for stage in getattr(step, "stages", ()))
-        self._evaluations = Counter(source for stage in stages for source in stage.evaluated)
+        self._evaluations = Counter(storage(source) for stage in stages for source in stage.evaluated)
 
     def _with_terms_apart(self, stage: Stage) -> list[Stage]:
-        """A long sum crosses records, but its terms may not. They are stored if they take less than their inputs."""
-        term = stage.sources[0]
-        is_long = stage.is_reduction and size_of(stage.reduced_axes) > _LONGEST_SUM
-        if not is_long or not isinstance(term.op, ops.Elementwise) or self._evaluations[term] > 1:
+        """A long sum or a scatter may cross records where its terms do not. Those are stored if that saves traffic."""
+        term = storage(stage.sources[0])
+        may_cross = stage.bases or (stage.is_reduction and size_of(stage.reduced_axes) > _LONGEST_SUM)
+        if not may_cross or not isinstance(term.op, ops.Elementwise) or self._evaluations[term] > 1:
             return [stage]
-        if len(stage.sources) > 1 or _bytes_touched(stage.reads) <= 3 * term.type.nbytes:
+        if len(stage.outputs) > 1 or _bytes_touched(stage.reads) <= 3 * term.type.nbytes:
             return [stage]
-        reads = [Access(term, stage.point), *(read for read in stage.reads if not read.position.variables)]
-        terms = Stage(term.node, (term,), stage.point, (term,), stage.point, stage.reads, stage.cost)
-        return [terms, replace(stage, reads=reads, cost=1, sums_products=False)]
+        loaded, at = {read.value for read in stage.reads}, stage.point
+        terms = Stage(term.node, (term,), at, (term,), at, _reads([Access(term, at)], loaded), stage.cost)
+        wanted = [Access(value, at if value in stage.sources else ZERO) for value in stage.evaluated]
+        return [terms, replace(stage, reads=_reads(wanted, {*loaded, term}), cost=1, sums_products=False)]
 
     def member(self, step: Step, batch: Var) -> _Member | None:
         if not isinstance(step, KernelStep):
@@ -203,8 +214,7 @@ class _Program:
         batch = record.batch
         direct = {access for each in record.stages for access in each.accesses if access.value not in record.pitches}
         moved = sum(value.type.nbytes for value in record.in_memory if value in record.pitches) + _bytes_touched(direct)
-        moved += _divergence(direct, batch)
-        cost = self._cost(moved, record.work * max(batch.extent, _BUSY_THREADS))
+        cost = self._cost(moved + _divergence(direct, batch), record.work * max(batch.extent, _BUSY_THREADS))
         cost += sum(self._ordinary_cost(member.step, member.rest) for member in members if member.rest)
         before = sum(self._ordinary_cost(member.step, member.step.region) for member in members)
         if len(members) > 1:
@@ -225,16 +235,14 @@ class _Program:
             and 2 * record.registers <= tuning.record_registers
             and 2 * record.work <= tuning.record_cost
             and all(2 * value.type.unpacked_bytes <= LARGEST_RECORD_BYTES * batch.extent for value in record.pitches)
-            and not any(each.depends_on_data(position) for each in record.stages for _, position in each.accesses)
         )
-        tables = {table: table.op for each in record.stages for table in each.tables}
         return RecordStep(
             stages[-1].node,
             batch=batch,
             in_order=stages,
             pitches=record.pitches,
             tables={
-                table: tuple(op.array.ravel().tolist()) for table, op in tables.items() if type(op) is ops.Constant
+                table: tuple(array.ravel().tolist()) for each in record.stages for table, array in each.tables.items()
             },
             early=record.early,
             threads=tuning.record_threads * min(floor_power_of_two(_SMALL_RECORD_BYTES // record_bytes), 2),

@@ -19,7 +19,7 @@ import numpy as np
 
 from braze.ir import ops
 from braze.ir.accesses import Access
-from braze.ir.expr import Expr, Lookup, Var
+from braze.ir.expr import Atom, Expr, Lookup, Var, var
 from braze.ir.factors import Substitution, fresh_axis
 from braze.ir.graph import Value
 from braze.ir.interning import memoised
@@ -29,8 +29,6 @@ from braze.plan.fusion.stage import Stage, size_of
 from braze.plan.steps import TiledStep
 
 LARGEST_RECORD_BYTES = 256
-MOST_SELECTED = 8
-"""A record of up to this many elements may have an index that depends on data, which then tries each register."""
 _LARGEST_TABLE = 1024
 _EARLY_WORDS = 96
 
@@ -83,9 +81,12 @@ class RecordStage:
         self.accesses = stage.reads + stage.writes
         lookups = [atom for _, at in self.accesses if not at.is_affine for atom in at.atoms() if type(atom) is Lookup]
         sources = {lookup.source for lookup in lookups}
-        self.tables = {value: None for value, _ in stage.reads if _is_table(value) and repr(value) in sources}
+        constants = {value: op.array for value, _ in stage.reads if isinstance(op := value.op, ops.Constant)}
+        self.tables = {
+            value: a for value, a in constants.items() if repr(value) in sources and a.size <= _LARGEST_TABLE
+        }
         known = set(map(repr, self.tables))
-        self._unknown = {lookup for lookup in lookups if lookup.source not in known or batch in lookup.variables}
+        from_data = {lookup for lookup in lookups if lookup.source not in known or batch in lookup.variables}
         self.pitches: dict[Value, int] = {}
         """For each array that it touches; zero if an access leaves the record."""
         self.elements: Counter[Value] = Counter()
@@ -93,7 +94,9 @@ class RecordStage:
         for access in self.accesses:
             pitch = self._pitch(access)
             self.pitches[access.value] = pitch if self.pitches.get(access.value, pitch) == pitch else 0
-            self.elements[access.value] += size_of(access.position.variables - {batch})
+            self.elements[access.value] += (count := size_of(access.position.variables - {batch}))
+            if pitch and from_data and not from_data.isdisjoint(access.position.atoms()):
+                self.work += count * pitch  # such an index tries each register
         for base, output in zip(self.bases, stage.outputs):
             self.pitches[base] = pitch if self.pitches.get(base, pitch := self.pitches[output]) == pitch else 0
             self.elements[base] += base.type.size // batch.extent
@@ -103,12 +106,7 @@ class RecordStage:
         pitch = position.coefficient(self.batch)
         if pitch <= 0 or value.type.size % (pitch * count) or value.type.unpacked_bytes > LARGEST_RECORD_BYTES * count:
             return 0
-        if self.depends_on_data(position) and value.type.size > MOST_SELECTED * count:
-            return 0
         return pitch if _stays_in_record(position, self.batch) else 0
-
-    def depends_on_data(self, position: Expr) -> bool:
-        return bool(self._unknown) and not self._unknown.isdisjoint(position.atoms())
 
     @property
     def is_independent(self) -> bool:
@@ -119,20 +117,21 @@ class RecordStage:
         return all(self.pitches[value] for value in (*stage.outputs, *self.bases))
 
 
-def _is_table(value: Value) -> bool:
-    return isinstance(value.op, ops.Constant) and value.dtype.kind == "i" and value.type.size <= _LARGEST_TABLE
-
-
 @memoised
 def _stays_in_record(position: Expr, batch: Var) -> bool:
     """Only data may make the place within the record differ between threads."""
     pitch = position.coefficient(batch)
-    offset = position - batch.expr * pitch
-    if any(batch in atom.variables and type(atom) is not Lookup for atom, _ in offset.terms):
+    indices: dict[Atom, Expr] = {}
+
+    def as_variable(atom: Atom) -> Expr | None:
+        return indices.setdefault(atom, var(f"index{len(indices)}", atom.extent)) if type(atom) is Lookup else None
+
+    offset = (position - batch.expr * pitch).map_atoms(as_variable)
+    if batch in offset.variables:
         return False
     if offset.low >= 0 and (offset % (pitch * batch.extent)).high < pitch:
         return True
-    if offset.is_affine or size_of(offset.variables) > _LARGEST_TABLE or Lookup in map(type, offset.atoms()):
+    if offset.is_affine or size_of(offset.variables) > _LARGEST_TABLE:
         return False
     axes = list(offset.variables)  # the bounds of a sum are loose if its terms share a variable
     offsets = offset.evaluate(dict(zip(axes, np.indices([axis.extent for axis in axes]))))

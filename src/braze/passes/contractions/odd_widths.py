@@ -30,7 +30,7 @@ _MOST_WASTE = 1 / 8
 
 
 def _aligned_width(product: Value, tuning: Tuning) -> int | None:
-    """A wider one, if the result is large enough to repay copying the right operand."""
+    """The columns to widen a product to, if its result is large enough to repay copying the right operand."""
     columns, size = product.shape[2], product.dtype.itemsize
     least = tuning.smallest_widened_bytes and max(tuning.smallest_widened_bytes, 2 * product.operands[1].type.nbytes)
     widths = (round_up(columns, unit // size) for unit in (LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES))
@@ -48,6 +48,7 @@ def _widened(value: Value, width: int) -> Value:
 
 
 def _keeps_rows(view: Value) -> bool:
+    """Whether it is a reshape that leaves the last axis alone."""
     return without_reshape(view) is not view and view.shape[-1:] == view.operands[0].shape[-1:]
 
 

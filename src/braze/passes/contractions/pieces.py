@@ -24,8 +24,9 @@ from braze.passes.replacement import contains, rebuild_with_inner
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import Target
 
-_NARROWEST = 64
+_NARROWEST_PIECE = 64
 _MOST_FOLLOWED = 64
+"""The elementwise nodes that are searched for one in which two pieces meet."""
 
 
 class _Piece(NamedTuple):
@@ -44,6 +45,7 @@ class _Piece(NamedTuple):
 
 
 def _as_piece(user: Node | None, product: Value) -> _Piece | None:
+    """The columns that a view takes from every row of the product, if that is all it does."""
     if not user or not isinstance(user.op, ops.View) or not (shape := user.op.map.shape):
         return None
     position, flat, count = (
@@ -52,7 +54,9 @@ def _as_piece(user: Node | None, product: Value) -> _Piece | None:
         product.type.size // user.results[0].type.size,
     )
     pieces = (_Piece(position.low, width, width * count) for width in (product.shape[2] // max(count, 1), shape[-1]))
-    wide = (each for each in pieces if each.width >= _NARROWEST and each.period and not product.shape[2] % each.period)
+    wide = (
+        each for each in pieces if each.width >= _NARROWEST_PIECE and each.period and not product.shape[2] % each.period
+    )
     return next((each for each in wide if each.position(flat) == position), None)
 
 

@@ -122,6 +122,7 @@ def _product(chosen: Value, classes: int, table: Value, dtype: DType, sums: Valu
 
 
 def _scaled(table: Value, entries: Value, position: Expr, dtype: DType) -> Value:
+    """The product of a diagonal matrix and `table`."""
     shape, wide = (*table.shape[:2], 1), F64 if F64 in (dtype, table.dtype) else F32
     factors = (build.convert(each, wide) for each in (build.view_at(entries, shape, position), table))
     rows, numbers = build.apply(Fn.ADD, movement.combine(Fn.MUL, *factors), 0), build.iota(shape, axes(shape)[1], I32)

@@ -22,7 +22,7 @@ from braze.passes.replacement import contains, replace_nodes
 from braze.passes.simplification.simplify import simplify
 
 _LEAST_GAIN, _LEAST_GAIN_WITHOUT_REUSE = 2, 128
-"""How many times fewer results must remain. Those that share no rows or columns cannot use tensor cores."""
+"""The factor by which a product must shrink. Results that share no rows or columns cannot use tensor cores."""
 _LONGEST_CHAIN = 12
 
 

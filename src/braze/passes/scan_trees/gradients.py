@@ -36,6 +36,8 @@ _MOST_PARTS, _MOST_COTANGENTS, _MOST_PADS = 2, 4, 4
 
 @dataclass(frozen=True)
 class _OnResidues:
+    """The steps of the formulas on one lane of residues, to test a match. `_OnTensors` builds the same in the graph."""
+
     combiner: Graph
     length: int
 
@@ -77,6 +79,8 @@ class _OnTensors:
 
 
 class Gradient(NamedTuple):
+    """Says that `value` equals the recurrence's result with this number, for these cotangents, plus what is `added`."""
+
     value: Value
     cotangents: Sequence[Value]
     added: Sequence[Value]
@@ -84,7 +88,7 @@ class Gradient(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """A scan whose operands are the parts of `a` and of `b`."""
+    """A scan whose operands are the parts of `a`, at the indices `factors`, and those of `b`, at `terms`."""
 
     op: ops.Scan
     operands: Sequence[Value]

@@ -21,6 +21,7 @@ from braze.passes.patterns import SMALL, as_view, is_small_constant, varying_axe
 from braze.passes.replacement import replace_nodes
 
 _SMALLEST_BATCH, _MOST_ROUNDS, _MOST_WORK = 256, 8, 4
+"""A round is one gather, so it takes as many as updates share a place. Work is in gathered elements for each update."""
 
 
 class _Inverse(NamedTuple):

@@ -116,7 +116,7 @@ def merge_regions(steps: list[Step], scheduler: Scheduler) -> list[Step]:
         merges = len(merged_into)
         for pair, saved in candidates:
             first, second = map(current, pair)
-            if first is second or first.refusals.get(second, _APART) is not _APART:  # which holds for good
+            if first is second or first.refusals.get(second, _APART) is not _APART:  # Any other refusal is final.
                 continue
             if not dependencies.can_merge(first, second):
                 first.refusals[second] = _APART

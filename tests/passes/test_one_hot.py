@@ -68,3 +68,8 @@ def test_long_sums_stay_accurate(device):
     function = product("brk,brc->kc", 2)
     (got,) = run(compiled(function, arguments, device.target, tuning=AT_ANY_SIZE), device, arguments)
     assert error(got, in_float64(function, arguments)[0]) < 2e-7
+
+
+def test_wide_sums_keep_the_memory_rule():
+    arguments = shaped(1, 256, dtype=np.int32), shaped(1, 256, 4096, dtype=BF16)
+    assert compiled(product("brk,brc->kc", 1 << 17, BF16), arguments, SIMULATED_H100).arena_bytes < 256 << 20

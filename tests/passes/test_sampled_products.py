@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_functions import compiled, imported, run
+from compiled_functions import compiled, imported, run, shaped
 from graphs import numbers
 
 from braze.cost.tuning import Tuning
@@ -12,6 +12,7 @@ from braze.ir import ops
 from braze.passes import simplify
 from braze.passes.memory_budget import MemoryBudget
 from braze.passes.products.sampled import narrow_sampled_products
+from braze.runtime.target import SIMULATED_H100
 
 AT_ANY_SIZE = Tuning(smallest_sampled_product=0)
 ORDER = 130
@@ -56,3 +57,11 @@ def test_a_product_stays_whole_if_the_positions_that_are_read_are_too_tangled():
 
     graph = simplify(imported(function, [numbers(300, 8), numbers(8, 770)]))
     assert narrow_sampled_products(graph, AT_ANY_SIZE, MemoryBudget()) is graph
+
+
+def test_gathered_operands_keep_the_memory_rule():
+    def blocks(x, w, rows, columns):
+        return (x @ w)[rows[:, :, None], columns[:, None, :]]
+
+    arguments = [shaped(4096, 4096)] * 2 + [shaped(8000, 32, dtype=np.int32)] * 2
+    assert compiled(blocks, arguments, SIMULATED_H100).arena_bytes < 256 << 20

@@ -37,6 +37,10 @@ class _OneHot(NamedTuple):
     position: Expr
     """Where `indices` has the class of an element, which is the same all along the class axis."""
 
+    @property
+    def is_gather(self) -> bool:
+        return self.class_axis == _SUMMED_AXES[self.side]
+
 
 def _comparison(value: Value) -> tuple[Value, Expr] | None:
     """The test for equality whose answers `value` holds as ones and zeros, and the positions of those."""
@@ -148,7 +152,8 @@ def index_one_hot_products(graph: Graph, target: Target, tuning: Tuning, budget:
             is_large = operand.type.size >= tuning.smallest_one_hot and operand.dtype.itemsize > 1
             is_large &= min(operand.shape[1:]) >= tuning.fewest_classes
             if is_large and (found := _one_hot(operand, side) or _diagonal(operand, side)):
-                return found
+                stores_sums = isinstance(found, _OneHot) and not found.is_gather
+                return found if budget.take(stores_sums * node.results[0].type.size * F64.itemsize) else None
         return None
 
     def indexed(node: Node, found: _OneHot | _Diagonal, new: Rebuilt) -> list[Value]:
@@ -157,8 +162,7 @@ def index_one_hot_products(graph: Graph, target: Target, tuning: Tuning, budget:
             result = _scaled(table, new[found.entries], found.position, node.results[0].dtype)
         else:
             chosen, classes = _chosen(found, node.operands[found.side], new[found.indices])
-            is_gather = found.class_axis == _SUMMED_AXES[found.side]
-            sums = None if is_gather else _scattered(table, chosen, classes, target, tuning)
+            sums = None if found.is_gather else _scattered(table, chosen, classes, target, tuning)
             result = _product(chosen, classes, table, node.results[0].dtype, sums)
         return [movement.transposed(result) if found.side else result]
 

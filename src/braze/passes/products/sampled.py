@@ -92,8 +92,19 @@ def _groups(sample: _Sample) -> tuple[list[int], list[int], list[int]]:
     return sorted(batch), sorted(rows - batch), sorted(columns - batch)
 
 
+def _extents(sample: _Sample) -> list[int]:
+    return [math.prod(sample.map.shape[axis] for axis in group) for group in _groups(sample)]
+
+
+def _copied_bytes(sample: _Sample) -> int:
+    """The size of the smaller product's new operands, which a library needs to have stored."""
+    (batch, *lines), operands = _extents(sample), sample.product.operands
+    sizes = (batch * count * operands[0].shape[2] for count in lines)
+    return sum(size * whole.dtype.itemsize for size, whole in zip(sizes, operands) if size != whole.type.size)
+
+
 def _pays(sample: _Sample) -> bool:
-    batch, rows, columns = (math.prod(sample.map.shape[axis] for axis in group) for group in _groups(sample))
+    batch, rows, columns = _extents(sample)
     has_reuse = batch <= sample.product.shape[0] or min(rows, columns) > 16
     gain = _LEAST_GAIN if has_reuse else _LEAST_GAIN_WITHOUT_REUSE
     return gain * batch * rows * columns <= sample.product.type.size
@@ -137,7 +148,7 @@ def narrow_sampled_products(graph: Graph, tuning: Tuning, budget: MemoryBudget) 
         for node in (node for node in each.nodes if isinstance(node.op, ops.Dot)):
             (product,) = node.results
             is_large = product.type.size * node.operands[0].shape[2] >= tuning.smallest_sampled_product
-            if is_large and (pair := _find(product, each)):
+            if is_large and (pair := _find(product, each)) and budget.take(_copied_bytes(pair[1])):
                 found.setdefault(*pair)
     if not found:
         return graph

@@ -87,7 +87,7 @@ class Family:
     members: set[Node]
     """The transients, and what follows them before the ends."""
     caches: Collection[Value]
-    """The arrays, such as a cache of keys, for which the loop carries a bound on the magnitude of the elements."""
+    """The arrays whose size of elements is known without reading them."""
 
 
 class _Refused(Exception):

@@ -118,7 +118,10 @@ def _reads(wanted: list[Access], loaded: set[Value]) -> list[Access]:
 
 
 def _divergence(accesses: Iterable[Access], batch: Var) -> float:
-    """The traffic that takes as long as looking up the lines of some accesses. Threads that lie apart need more."""
+    """The traffic that takes as long as the extra lookups in the cache, when each thread walks along rows of its own.
+
+    An ordinary kernel spreads a row over its threads, and so looks it up once.
+    """
     rows: dict[Access, list[Expr]] = defaultdict(list)
     for value, position in accesses:
         if start := tuple(term for term in position.terms if batch in term[0].variables):
@@ -126,8 +129,9 @@ def _divergence(accesses: Iterable[Access], batch: Var) -> float:
     lines = 0.0
     for (value, row), offsets in rows.items():
         span = max(offset.high for offset in offsets) - min(offset.low for offset in offsets) + 1
-        loads = min(sum(size_of(offset.variables) for offset in offsets), span) * size_of(row.variables)
-        lines += loads * min(max(usual_stride(row, batch) * value.dtype.itemsize / _LINE_BYTES, 1 / WARP), 1)
+        loads = min(sum(size_of(offset.variables) for offset in offsets), span) - 1
+        apart = usual_stride(row, batch) * value.dtype.itemsize / _LINE_BYTES
+        lines += loads * size_of(row.variables) * min(max(apart, 1 / WARP), 1)
     return lines * _BYTES_OF_A_LINE
 
 

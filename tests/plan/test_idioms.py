@@ -381,3 +381,8 @@ def test_pairs_are_not_stored_however_costly_their_points():
         return jax.scipy.stats.gaussian_kde(data).logpdf(points)
 
     assert compiled(density, [shaped(4, 20_000), shaped(4, 10_000)], H100).arena_bytes < 8 << 20
+
+
+def test_transposes_of_one_array_into_two_orders_stay_apart():
+    executable = compiled(lambda x: (x.transpose(2, 0, 1), x.transpose(2, 1, 0)), [shaped(256, 256, 128)], H100)
+    assert [kernel.entry.split("_")[1] for kernel in executable.kernels] == ["transpose"] * 2

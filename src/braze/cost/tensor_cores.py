@@ -262,10 +262,9 @@ def _timed_steps(step: Work, target: Target) -> list[tuple[Tiling, float]]:
 
 def _clocks(work: Work, tiling: Tiling, step_clocks: float, target: Target) -> float:
     tiles, size = tiling.tile_count(work), work.itemsize
-    steps = ceil_div(work.depth, tiling.depth) * step_clocks
-    elements = (
-        sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + 4 * max(-spare_registers(work, tiling), 0))
-    )
+    spilled = max(-spare_registers(work, tiling), 0)
+    steps = ceil_div(work.depth, tiling.depth) * step_clocks * (1 + spilled / 1000)  # A near tie goes to no spills.
+    elements = sum(map(tiling.width, work.widths)) / 2 * (work.finishing.cost + 5 + 4 * spilled)
     finishing = (_LATENCY + 1.3 * elements * (1 + 0.6 * (tiling.rows > WARPGROUP_ROWS))) * (1 + work.is_symmetric)
     turns = ceil_div(tiles, tiling.resident * target.cores)
     if tiling.alternates:

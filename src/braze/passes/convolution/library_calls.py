@@ -78,12 +78,13 @@ def library_convolution(
         tensors = {"image": swap_ends(image), "filter": build.undefined(wanted), "output": cotangent}
 
     unit = VECTOR_BYTES // dtype.itemsize if tf32 or dtype.itemsize == 2 else 1
-    *_, width, channels = shape = tensors["filter"].shape
-    if unknown != "image" and 2 * channels <= unit and channels < width * channels <= 2 * unit * sweeps[-1].stride:
+    groups, *_, width, channels = shape = tensors["filter"].shape
+    is_thin = groups == 1 and 2 * channels <= unit
+    if unknown != "image" and is_thin and channels < width * channels <= 2 * unit * sweeps[-1].stride:
         tensors["image"] = _with_taps_as_channels(tensors["image"], sweeps[-1], width)
         tensors["filter"] = movement.reshape(tensors["filter"], (*shape[:-2], 1, width * channels))
         sweeps[-1] = Sweep(sweeps[-1].positions)
-    packing = find_packing(tensors, sweeps) if unit > 1 and work >= _WORTH_PACKING else None
+    packing = find_packing(tensors, sweeps, unknown) if unit > 1 and work >= _WORTH_PACKING else None
     if packing:
         tensors, sweeps[-1] = packing.pack(tensors, unknown), packing.packed_sweep
     found = _solved(tensors, sweeps, unknown, tf32, unit)

@@ -19,7 +19,11 @@ from braze.ir.types import Shape
 from braze.runtime.libraries.convolution import Unknown
 
 _WIDTH = 64
-"""The most channels after packing."""
+"""The most channels after packing positions."""
+_QUICK_GROUPS = 16, 32
+"""cuDNN has kernels for groups that take and give so many channels."""
+_MOST_JOINED = 512
+"""The filter's gradient of other groups is not split over the GPU, and loses to one group of up to so many channels."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +95,22 @@ class Packing:
         return build.reduce(Fn.ADD, copies, [len(self.filter)])
 
 
-def find_packing(tensors: dict[Unknown, Value], sweeps: Sequence[Sweep]) -> Packing | None:
+def _groups_to_pack(weights: Value, unknown: Unknown) -> int:
+    groups, outputs, *_, channels = weights.shape
+    quick = (width // channels for width in _QUICK_GROUPS if outputs == channels and width % channels == 0)
+    count = next((count for count in quick if groups % count == 0), 0)
+    if unknown == "filter" and not (count and weights.dtype.itemsize == 2):
+        return groups if groups * max(outputs, channels) <= _MOST_JOINED else count
+    most = _QUICK_GROUPS[-1] // max(outputs, channels)
+    return count or max((count for count in range(1, most + 1) if groups % count == 0), default=1)
+
+
+def find_packing(tensors: dict[Unknown, Value], sweeps: Sequence[Sweep], unknown: Unknown) -> Packing | None:
     groups, outputs, *_, channels = shape = tensors["filter"].shape
     sweep, extent = sweeps[-1], tensors["image"].shape[-3]
-    counts = range(_WIDTH // max(outputs, channels), 1, -1)
     if groups > 1:
-        return next((Packing(shape, sweep, groups=count) for count in counts if groups % count == 0), None)
+        count = _groups_to_pack(tensors["filter"], unknown)
+        return Packing(shape, sweep, groups=count) if count > 1 else None
+    counts = range(_WIDTH // max(outputs, channels), 1, -1)
     divisors = (count for count in counts if sweep.positions % count == extent % (count * sweep.stride) == 0)
     return next((Packing(shape, sweep, positions=count) for count in divisors if sweep.dilation == 1), None)

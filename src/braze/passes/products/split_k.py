@@ -11,7 +11,7 @@ from braze.ir import build, movement, ops
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.sizes import ceil_div
-from braze.ir.types import BF16, F16, F32
+from braze.ir.types import BF16, F16, F32, F64
 from braze.passes.products.library_calls import SKINNY
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
@@ -23,14 +23,14 @@ _VERY_LONG = 1 << 15
 
 def _cut(node: Node, target: Target) -> tuple[int, int] | None:
     """The number of parts, and the length of each, which is in whole vectors."""
-    if not isinstance(node.op, ops.Dot) or not {node.operands[0].dtype, node.op.dtype} <= {F32, BF16, F16}:
+    if not isinstance(node.op, ops.Dot) or not {node.operands[0].dtype, node.op.dtype} <= {F64, F32, BF16, F16}:
         return None
     (batch, m, k), n = node.operands[0].shape, node.operands[1].shape[2]
     dtype, tiles = node.operands[0].dtype, ceil_div(m, _TILE) * ceil_div(n, _TILE)
     most, unit = min(target.cores // tiles, k // _SHORTEST), target.vector_bytes // dtype.itemsize
     if batch > 1 or most < 4 or min(m, n) <= SKINNY or m * n * k <= 1 << (25 if k >= _LONG else 28):
         return None
-    if not (dtype == node.op.dtype == F32 or (k >= _VERY_LONG and tiles <= 4)):
+    if not ((dtype == node.op.dtype and dtype in (F32, F64)) or (k >= _VERY_LONG and tiles <= 4)):
         return None
     choices = range(most, most // 3, -1)
     if all(k % (unit * parts) for parts in choices):
@@ -43,7 +43,7 @@ def _cut(node: Node, target: Target) -> tuple[int, int] | None:
 def _in_parts(node: Node, cut: tuple[int, int], new: Rebuilt) -> list[Value]:
     op, (left, right), (parts, length) = node.op, new.of(node.operands), cut
     assert isinstance(op, ops.Dot)
-    (_, m, k), n, wide = left.shape, right.shape[2], replace(op, dtype=F32)
+    (_, m, k), n, wide = left.shape, right.shape[2], replace(op, dtype=F64 if F64 in (op.dtype, left.dtype) else F32)
 
     def between(start: int, stop: int) -> tuple[Value, Value]:
         return movement.slice_axis(left, 2, range(start, stop)), movement.slice_axis(right, 1, range(start, stop))

@@ -17,7 +17,7 @@ from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage
 from braze.plan.fusion.strides import traffic
 from braze.plan.schedules.schedule import Schedule
-from braze.runtime.target import Target
+from braze.runtime.target import WARP, Target
 
 Axes = tuple[Var, ...]
 _WASTED_PER_BYTE = 3
@@ -45,6 +45,12 @@ def partition_axes(region: Region, inner: Set[Var]) -> tuple[Axes, Axes]:
     """The outer and the inner axes, each from major to minor."""
     ordered = region.ordered_axes
     return tuple(axis for axis in ordered if axis not in inner), tuple(axis for axis in ordered if axis in inner)
+
+
+def _minor_axes(region: Region) -> set[Var]:
+    """The long axes along which some large access is contiguous."""
+    bulk = [each.position for each in region.loads + region.stores if each.position.variables == region.axes]
+    return {axis for axis in region.axes if axis.extent >= WARP and any(each.stride(axis) == 1 for each in bulk)}
 
 
 def dividing_width(axes: Axes, most: int) -> int:
@@ -108,7 +114,8 @@ class Scheduler(ABC):
         if sum(stage.cost for stage in repeated if not stage.is_reduction) > 2 * tuning.repeat_cost:
             return "every thread would repeat costly scalar work"
         if not merged.reductions:
-            return None
+            is_worse = len(_minor_axes(merged)) > max(2, *(len(_minor_axes(part)) for part in parts))
+            return "they walk memory in more orders than a tile can serve" if is_worse else None
         # A reduction's kernel walks memory one way only, so it takes in no work that wants another.
         # A map on its own would pass its transposed accesses through shared memory, and waste nothing.
         # After a product, whose threads hold blocks of results, a small one is not worth its launch.

@@ -193,3 +193,12 @@ def test_a_long_product_with_few_results_is_cut_into_a_batch(gpu, dtype, length,
     )
     assert [call.batch > 32 for call in calls(executable)] == [True]
     np.testing.assert_array_equal(run(executable, gpu, (x, y))[0], exact(x).T @ exact(y))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_long_float64_products_are_cut_too(gpu, batch):
+    x, y = (np.random.default_rng(width).integers(-2, 3, (batch, 8192, width)).astype(float) for width in (24, 20))
+    with jax.enable_x64():
+        executable = compiled(lambda x, y: x.mT @ y, (x, y), gpu.target)
+    assert [call.batch >= 32 for call in calls(executable)] == [True]
+    np.testing.assert_array_equal(run(executable, gpu, (x, y))[0], x.mT @ y)

@@ -25,7 +25,7 @@ _RESIDENT = 64 * 64
 _TINY = 2048
 """The multiplications of a product that would fill too little of any tile for tensor cores."""
 _NARROWEST_TILE = 16
-"""Up to this size of result, a long float32 product would leave most of the library's tiles empty."""
+"""Up to this size of result, a long product of wide floats would leave most of the library's tiles empty."""
 _SMALL_RAGGED = 24
 """Up to this size, the library is slow on a batch of float32 matrices whose rows are not whole vectors."""
 _TALL, _SHORT_ROW, _SMALL_MATRIX = 1 << 17, 32, 600
@@ -38,7 +38,8 @@ def lower_products(graph: Graph, target: Target, *, epilogues: bool = True, gene
     """`generate` forces every product into kernels, or every one that can go there into the library."""
     if not contains(graph, ops.Dot):
         return graph
-    graph = split_long_products(pad_products(graph, target), target) if target.is_gpu else graph
+    if target.is_gpu:
+        graph = split_long_products(pad_products(graph, target), target, lambda node: goes_to_library(node, target))
     return _lowered(graph, target, epilogues, generate, in_loop=False)
 
 
@@ -82,7 +83,7 @@ def goes_to_library(
         )
     skinny = min(m, n, k) <= SKINNY or max(m, n, k) <= 2 * SKINNY or (in_loop and min(m, n) * k <= _RESIDENT)
     skinny |= m * n * k <= _TINY
-    skinny |= dtype == F32 and max(m, n) <= _NARROWEST_TILE and k >= _NARROWEST_TILE**2
+    skinny |= dtype in (F32, F64) and max(m, n) <= _NARROWEST_TILE and k >= _NARROWEST_TILE**2
     skinny |= dtype == F32 and max(m, n, k) <= _SMALL_RAGGED and bool(n % 4 or k % 4)
     return generate is False or not (skinny or batch * m * n * k <= (small if dtype == F32 else _SMALL_NARROW))
 

@@ -5,6 +5,7 @@
 cuBLASLt gives each tile of such a result to one multiprocessor, or to a few, which leaves most of the GPU idle.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from braze.ir import build, movement, ops
@@ -12,7 +13,6 @@ from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.sizes import ceil_div
 from braze.ir.types import BF16, F16, F32, F64
-from braze.passes.products.library_calls import SKINNY
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.runtime.target import Target
 
@@ -21,14 +21,15 @@ _VERY_LONG = 1 << 15
 """From this length a cut pays for floats of 16 bits too, which the library cuts into a few parts itself."""
 
 
-def _cut(node: Node, target: Target) -> tuple[int, int] | None:
+def _cut(node: Node, target: Target, goes_to_library: Callable[[Node], bool]) -> tuple[int, int] | None:
     """The number of parts, and the length of each, which is in whole vectors."""
     if not isinstance(node.op, ops.Dot) or not {node.operands[0].dtype, node.op.dtype} <= {F64, F32, BF16, F16}:
         return None
     (batch, m, k), n = node.operands[0].shape, node.operands[1].shape[2]
-    dtype, tiles = node.operands[0].dtype, ceil_div(m, _TILE) * ceil_div(n, _TILE)
+    dtype, tiles = node.operands[0].dtype, batch * ceil_div(m, _TILE) * ceil_div(n, _TILE)
     most, unit = min(target.cores // tiles, k // _SHORTEST), target.vector_bytes // dtype.itemsize
-    if batch > 1 or most < 4 or min(m, n) <= SKINNY or m * n * k <= 1 << (25 if k >= _LONG else 28):
+    is_small = batch * m * n * k <= 1 << (25 if k >= _LONG else 28) and not (dtype == F64 and k >= _LONG // 4)
+    if most < 4 or is_small or not goes_to_library(node):
         return None
     if not ((dtype == node.op.dtype and dtype in (F32, F64)) or (k >= _VERY_LONG and tiles <= 4)):
         return None
@@ -43,19 +44,23 @@ def _cut(node: Node, target: Target) -> tuple[int, int] | None:
 def _in_parts(node: Node, cut: tuple[int, int], new: Rebuilt) -> list[Value]:
     op, (left, right), (parts, length) = node.op, new.of(node.operands), cut
     assert isinstance(op, ops.Dot)
-    (_, m, k), n, wide = left.shape, right.shape[2], replace(op, dtype=F64 if F64 in (op.dtype, left.dtype) else F32)
+    (batch, m, k), n, wide = (
+        left.shape,
+        right.shape[2],
+        replace(op, dtype=F64 if F64 in (op.dtype, left.dtype) else F32),
+    )
 
     def between(start: int, stop: int) -> tuple[Value, Value]:
         return movement.slice_axis(left, 2, range(start, stop)), movement.slice_axis(right, 1, range(start, stop))
 
     rows, columns = between(0, parts * length)
-    rows = movement.transpose(movement.reshape(rows, (m, parts, length)), (1, 0, 2))
-    (products,) = make(wide, rows, movement.reshape(columns, (parts, length, n)))
-    total = movement.reshape(build.reduce(Fn.ADD, products, [0]), (1, m, n))
+    rows = movement.group_axes(movement.reshape(rows, (batch, m, parts, length)), [0, 2], [1], [3])
+    (products,) = make(wide, rows, movement.reshape(columns, (batch * parts, length, n)))
+    total = build.reduce(Fn.ADD, movement.reshape(products, (batch, parts, m, n)), [1])
     if parts * length < k:
         total = build.apply(Fn.ADD, total, make(wide, *between(parts * length, k))[0])
     return [build.convert(total, op.dtype)]
 
 
-def split_long_products(graph: Graph, target: Target) -> Graph:
-    return replace_nodes(graph, find_nodes(graph, lambda node: _cut(node, target)), _in_parts)
+def split_long_products(graph: Graph, target: Target, goes_to_library: Callable[[Node], bool]) -> Graph:
+    return replace_nodes(graph, find_nodes(graph, lambda node: _cut(node, target, goes_to_library)), _in_parts)

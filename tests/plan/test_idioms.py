@@ -386,3 +386,11 @@ def test_pairs_are_not_stored_however_costly_their_points():
 def test_transposes_of_one_array_into_two_orders_stay_apart():
     executable = compiled(lambda x: (x.transpose(2, 0, 1), x.transpose(2, 1, 0)), [shaped(256, 256, 128)], H100)
     assert [kernel.entry.split("_")[1] for kernel in executable.kernels] == ["transpose"] * 2
+
+
+def test_cross_products_of_all_pairs_are_not_stored():
+    def field(points, sources, currents):
+        r = points[:, None] - sources
+        return (jnp.cross(currents, r) / jnp.linalg.norm(r, axis=-1, keepdims=True) ** 3).sum(1)
+
+    assert compiled(field, [shaped(30_000, 3), *[shaped(10_000, 3)] * 2], H100).arena_bytes < 8 << 20

@@ -15,7 +15,7 @@ from braze.passes.patterns import as_view, is_broadcast, without_reshape
 
 _SMALL, _MOST_SMALL_PIECES = 1 << 16, 8
 _THIN_WIDTH, _FEW_PIECES = 2, 4
-_MOST_FINISHING_STEPS = 6
+_MOST_FINISHING_STEPS, _MOST_PAIRING_STEPS = 6, 12
 _LONGEST_PADDED = 1 << 20
 """The longest padded axis, since each index along it is checked."""
 _CACHED_BYTES = 1 << 20
@@ -78,6 +78,16 @@ def _fuses_into_users(value: Value, graph: Graph) -> bool:
     return True
 
 
+def _is_made_of_broadcasts(value: Value) -> bool:
+    """Whether a little elementwise work makes it from far smaller arrays, as in a cross product of all pairs."""
+    cone = [value]
+    for each in cone:
+        if not isinstance(each.op, ops.Elementwise | ops.View) or len(cone) > _MOST_PAIRING_STEPS:
+            return False
+        cone += [operand for operand in each.operands if operand not in cone and not is_broadcast(operand)]
+    return True
+
+
 def _follows_a_product(value: Value, steps: int = _MOST_FINISHING_STEPS) -> bool:
     value = without_reshape(value)
     operands = value.operands if steps and isinstance(value.op, ops.Elementwise) else ()
@@ -100,7 +110,8 @@ def is_cheap_to_select(node: Node, graph: Graph) -> bool:
         return False
     if axis == len(result.shape) - 1 and all(piece.shape[-1] <= _THIN_WIDTH for piece in pieces):
         return True
-    uncached = sum(math.prod(piece.shape[axis:]) * piece.dtype.itemsize > _CACHED_BYTES for piece in pieces)
+    read = itertools.filterfalse(_is_made_of_broadcasts, pieces)
+    uncached = sum(math.prod(piece.shape[axis:]) * piece.dtype.itemsize > _CACHED_BYTES for piece in read)
     return uncached <= 2 and _fuses_into_users(result, graph)
 
 

@@ -15,6 +15,7 @@ from braze.compiler.pipeline import Options, optimise
 from braze.devices.cpu import numpy_convolution
 from braze.errors import DeviceError
 from braze.ir.types import BF16, F16, F32, F64
+from braze.passes import library
 from braze.passes.convolution import library_calls
 from braze.passes.convolution import lower as convolutions
 from braze.passes.expansion import piecewise
@@ -94,8 +95,8 @@ def test_patches_that_overlap_little_are_multiplied_as_matrices(gpu, name, monke
 
 NARROW = {
     "positions": (BF16, (2, 5, 16, 16), (3, 3, 16, 16), [1, 1], "SAME", 1),
-    "strided": (F16, (2, 6, 24, 8), (3, 5, 8, 16), [2, 2], "SAME", 1),
-    "cut and long": (BF16, (2, 4, 18, 8), (2, 7, 8, 8), [1, 1], [(1, 0), (-1, 4)], 1),
+    "strided": (F32, (2, 6, 24, 8), (3, 5, 8, 16), [2, 2], "SAME", 1),
+    "cut and long": (F32, (2, 4, 18, 8), (2, 7, 8, 8), [1, 1], [(1, 0), (-1, 4)], 1),
     "odd channels": (F16, (2, 4, 12, 5), (3, 2, 5, 9), [1, 3], [(0, 0), (1, -1)], 1),
     "groups": (BF16, (2, 7, 7, 128), (3, 3, 4, 128), [1, 1], "SAME", 32),
     "uneven groups": (F16, (2, 8, 8, 18), (3, 3, 3, 30), [2, 2], "SAME", 6),
@@ -105,11 +106,12 @@ NARROW = {
 @pytest.mark.parametrize("name", NARROW)
 def test_a_narrow_convolution_packs_its_neighbours_into_channels(gpu, name, monkeypatch):
     monkeypatch.setattr(library_calls, "_WORTH_PACKING", 0)
+    monkeypatch.setattr(library, "TF32_PAYS", 0)
     dtype, image, kernel, strides, padding, groups = NARROW[name]
     function = with_gradients(strides, padding, dimension_numbers=NHWC, feature_group_count=groups)
     arguments = sample(image, dtype), sample(kernel, dtype)
-    calls = check(gpu, function, arguments, False, 2 * TOLERANCES[dtype])
-    assert len(calls) == 3 and all(call.filter[-1] >= 2 * kernel[2] for call in calls)
+    calls = check(gpu, function, arguments, False, max(TOLERANCES[dtype], 1e-3))
+    assert [call.filter[-1] >= 2 * kernel[2] for call in calls].count(True) == 2 + (dtype == F32 or groups > 1)
 
     arguments[0][0, 2, 3, 1] = np.inf
     found = run(compiled(function, arguments, gpu.target, generate_products=False), gpu, arguments)[0]

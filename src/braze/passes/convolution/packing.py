@@ -111,6 +111,8 @@ def find_packing(tensors: dict[Unknown, Value], sweeps: Sequence[Sweep], unknown
     if groups > 1:
         count = _groups_to_pack(tensors["filter"], unknown)
         return Packing(shape, sweep, groups=count) if count > 1 else None
+    if unknown == "filter" and tensors["filter"].dtype.itemsize < 4:  # Its parts would be rounded before their sum.
+        return None
     counts = range(_WIDTH // max(outputs, channels), 1, -1)
     divisors = (count for count in counts if sweep.positions % count == extent % (count * sweep.stride) == 0)
     return next((Packing(shape, sweep, positions=count) for count in divisors if sweep.dilation == 1), None)

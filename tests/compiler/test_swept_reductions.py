@@ -280,7 +280,7 @@ def shaped(dtype, *shapes):
         (nearest, shaped(F32, (100, 8), (100, 8)), 0),
         (lambda x, y: jax.nn.relu(x @ y.T), shaped(F32, (8192, 32), (8192, 32)), 0),
         (lambda x, y: jax.lax.top_k(-distances(x, y), 5), shaped(F32, (8192, 32), (8192, 32)), 0),
-        (lambda x, y: (x @ y.T)[::2].max(1), shaped(F32, (8192, 32), (8192, 32)), 0),
+        (lambda x, y: (x @ y.T)[::2].max(1), shaped(F32, (8192, 32), (8192, 32)), 1),
         (lambda x, y: (x @ y.T + y @ x.T).max(1), shaped(F32, (8192, 32), (8192, 32)), 1),
         (lambda x, y: jnp.dot(x, y.T, precision="highest").max(1), shaped(F32, (8192, 32), (8192, 32)), 0),
     ],

@@ -61,7 +61,7 @@ def test_precision_and_algorithms(precision, wanted):
         ("bf16 f16 f32", (BF16, F16), (F32, F32)),
         ("f32 f32 bf16", (F32, F32), (F32, F32)),
         ("f32 f32 f64", (F32, F32), (F64, F64)),
-        ("f8E4M3FN f8E5M2 f32", (jnp.float8_e4m3fn, jnp.float8_e5m2), (BF16, F32)),
+        ("f8E4M3FN f8E5M2 f32", (jnp.float8_e4m3fn, jnp.float8_e5m2), (jnp.float8_e4m3fn, F32)),
     ],
 )
 def test_mixed_types(names, dtypes, wanted):

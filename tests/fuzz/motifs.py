@@ -53,8 +53,10 @@ def tiled_product(pool):
     k = rng.choice([264, 8, 67, 1100, 2048] if batch * m < 200 else [264, 8, 67]) if pool.depth == 0 else 8
     left = pool.converted(pool.operand((batch, m, k), rng.choice([dtype, dtype, I8])), dtype)
     x, *others = (product(pool, left, (batch, k, n), F32) for _ in range(rng.choice([1, 1, 2])))
-    if m > 128 and pool.chance(0.5):
-        (gram,) = make(ops.Dot(F32), left := pool.limited(left, 12), moves.transpose(left, (0, 2, 1)))
+    if m > 128 and pool.depth == 0 and pool.chance(0.5):  # Only many tiles or a long sum pay for mirroring.
+        batch, m, k = rng.choice([(40, 130, 67), (5, 384, 264), (1, 384, 2048)])
+        left = pool.limited(pool.operand((batch, m, k), dtype), 12)
+        (gram,) = make(ops.Dot(F32), left, moves.transpose(left, (0, 2, 1)))
         x, others, n = pool.add(gram, 144 * k), [], m
     elif pool.chance(0.25):
         operands = (pool.limited(each, 2) for each in (left, pool.operand((batch, k, n), dtype)))

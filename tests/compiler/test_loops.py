@@ -225,11 +225,17 @@ def test_a_mapped_function_of_elements_needs_no_loop(device):
 @pytest.mark.parametrize("function", [jnp.cumsum, jnp.sort])
 def test_a_scan_or_a_sort_writes_its_stacked_output_itself(gpu, function, scope):
     def stacked(x):
-        return jax.lax.scan(lambda x, _: (jnp.roll(x, 1) + 1, function(x)), x, length=3)[1]
+        def step(i, state):
+            x, rows = state
+            return jnp.roll(x, 1) + 1, jax.lax.dynamic_update_index_in_dim(rows, function(x), i, 0)
+
+        count = 3 - (x[0] < 0)  # It is unknown, so that the work cannot move out of the loop.
+        return jax.lax.fori_loop(0, count, step, (x, jnp.zeros((3, 700))))[1]
 
     x = RNG.integers(0, 9, 700).astype(np.float32)
     executable = compiled(stacked, [x], gpu.target, tuning=Tuning(loop_scope=scope))
-    assert not any(kernel.entry.startswith("braze_scatter") for kernel in executable.kernels)
+    names = [thunk.spec.name for thunk in leaves(executable.thunks) if hasattr(thunk, "spec")]
+    assert names and not any(name.startswith("braze_scatter") for name in names)
     np.testing.assert_array_equal(run(executable, gpu, [x])[0], stacked(x))
 
 
@@ -243,3 +249,12 @@ def test_a_scan_or_a_sort_may_write_over_what_it_reads(device, function):
 
     x = RNG.integers(0, 9, 30_000).astype(np.float32)
     np.testing.assert_array_equal(run(compiled(shifted, [x], device.target), device, [x])[0], shifted(x))
+
+
+@pytest.mark.parametrize(("size", "is_one_kernel"), [(100_000, True), (50_000_000, False)])
+def test_the_grid_runs_a_loop_only_if_launches_would_delay_it(size, is_one_kernel):
+    def relax(x):
+        return jax.lax.while_loop(lambda x: x.max() > 1, lambda x: 0.4 * (x + jnp.roll(x, 1)), x)
+
+    executable = compiled(relax, [shaped(size)], H100)
+    assert any("braze_loop" in kernel.entry for kernel in executable.kernels) == is_one_kernel

@@ -20,6 +20,8 @@ from braze.runtime.target import Target
 _TINY, _SMALL, _SMALL_IN_BATCH = 11, 16, 64
 _LARGE_BATCH, _HUGE_BATCH = 32, 256
 _SOME_SIDES, _SIDES_TO_FILL, _LARGEST_SUBSTITUTED = 16, 4096, 256
+_QUICK_IN_BATCH = {"potrf": 20, "getrf": 24}
+"""Up to these orders, ordinary operations factor a large batch more quickly than the kernels that use registers."""
 _BATCHED_SVD = range(29, 33)
 """The orders at which cuSOLVER's batched routine is the quicker."""
 _LARGEST_LONE_LU = 384
@@ -95,8 +97,8 @@ def _may_join_loop(op: Linalg) -> bool:
 
 
 def _suits_registers(op: Linalg, target: Target) -> bool:
-    """Small matrices stay ordinary operations, which can join the kernel of a loop."""
-    smallest = (_SMALL_IN_BATCH // 2 if op.count >= _LARGE_BATCH else _SMALL) + 1
+    """Small matrices stay ordinary operations, which fuse with their neighbours."""
+    smallest = (_QUICK_IN_BATCH.get(op.routine, _SMALL) if op.count >= _LARGE_BATCH else _SMALL) + 1
     kernel = op.routine in _IN_REGISTERS and _steps(op) >= smallest and in_registers.tiling(op, target)
     if op.routine == "getrf" and op.count == 1 and _steps(op) > _LARGEST_LONE_LU:
         return False
@@ -135,7 +137,7 @@ def _is_generated(op: Linalg, target: Target) -> bool:
         return steps <= _LARGEST_SUBSTITUTED // 2
     if op.count < _LARGE_BATCH or (op.routine == "trsm" and elimination.has_many_sides(op)):
         return steps <= _SMALL
-    return steps <= (_SMALL_IN_BATCH // 2 if _suits_substitution(op, target) else _SMALL_IN_BATCH)
+    return steps <= (_SMALL if _suits_substitution(op, target) else _SMALL_IN_BATCH)
 
 
 def _generate(method: Callable[..., Results], op: Linalg, operands: Sequence[Value]) -> list[Value]:

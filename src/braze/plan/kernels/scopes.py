@@ -26,6 +26,8 @@ _MOST_UNINTERRUPTED_COST = 1 << 30
 _SMALL_TEAMS = 8
 """A team is small if this many of it would fit the multiprocessors."""
 _CLEAR_GAIN, _CLEAR_LOSS = 1.5, 2
+_LEAST_DELAY = 0.1
+"""A team of the whole grid runs large stages worse than kernels do, so launches must take this share of the time."""
 _WATCHDOG_US = 60_000
 """A watchdog allows two seconds or more. This is a thirtieth of that, because the estimates are rough."""
 
@@ -176,9 +178,12 @@ def _prices(
             if free_arithmetic:
                 price = tuning.machine.price(*(work._replace(instructions=0) for work in works)) / _CLEAR_GAIN
             apart = math.inf if is_forced else price
+            delays = tuning.machine.price(*(Work(work.launches, work.branches) for work in works))
+            is_delayed = delays >= _LEAST_DELAY * tuning.machine.price(*works)
             continue
         wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (None, team.threads)
         wanted &= team.blocks == 1 or is_forced or _pays_to_spread(profile, team)
+        wanted &= team.blocks < target.cores or team.blocks == 1 or is_forced or is_delayed
         if wanted and price < min(apart, longest):
             options.append((price, sliced, team))
     options.sort(key=lambda option: (is_forced and option[1].count == 1, option[0]))

@@ -30,6 +30,8 @@ _MOST_EVALUATED = 1 << 24
 """The elements of all the values that are computed at compile time for one matrix."""
 _ON_FLOAT_UNITS, _ON_HOST, _IN_TF32, _NARROW = 8, 32, 48, 96
 """How many multiplications of a dense product take as long as one of a sparse one."""
+_GLANCE = 1 << 14
+"""So many elements of a large constant tell that it is dense, as a model's weights are, without evaluating it."""
 _SPARE_TERMS = 4
 """The search for infinities and NaNs takes as long as so many more terms."""
 
@@ -53,6 +55,9 @@ def _terms_that_pay(node: Node, target: Target) -> float:
 def _sparse(operand: Value, side: int, most_terms: float) -> _Sparse | None:
     source = Graph([], [operand])
     if sum(result.type.size for node in source.nodes for result in node.results) > _MOST_EVALUATED:
+        return None
+    constants = (node.op.array for node in source.nodes if isinstance(node.op, ops.Constant))
+    if any(each.size >= _GLANCE and np.count_nonzero(each.flat[:_GLANCE]) > _GLANCE // 2 for each in constants):
         return None
     matrix = evaluate(source, [])[0][0].astype(F64 if operand.dtype == F64 else F32)
     matrix = matrix.T if side else matrix

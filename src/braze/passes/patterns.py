@@ -54,6 +54,10 @@ def reduces_by(node: Node, fn: Fn) -> bool:
     return isinstance(node.op, ops.Reduce) and build.combiner_function(node.op.combiner) is fn
 
 
+def is_float_product(node: Node) -> bool:
+    return isinstance(node.op, ops.Dot) and is_float(node.op.dtype) and is_float(node.operands[0].dtype)
+
+
 def is_update(value: Value) -> bool:
     """Whether it is the only result of a scatter, whose operands are then a base, updates, a mask and the starts."""
     return isinstance(value.op, ops.Scatter) and len(value.node.results) == 1

@@ -9,7 +9,7 @@ from braze.codegen.stages.elemental import Elemental
 from braze.codegen.stages.layout import Layout
 from braze.codegen.stages.site import Site
 from braze.codegen.tile import ir
-from braze.codegen.tile.asynchronous import Fragment, Panels, Uniform
+from braze.codegen.tile.asynchronous import HALF_OF_TF32, TF32_NAN, Fragment, Panels, Uniform
 from braze.codegen.tile.ir import Memory, Tile
 from braze.cost.tensor_cores import BARRIER_BYTES, GRANULE, SLAB_BYTES, WARP_ROWS
 from braze.ir import ops
@@ -26,8 +26,6 @@ from braze.plan.contractions.step import ContractionStep
 from braze.plan.fusion.stage import size_of
 from braze.runtime.executable.kernel import LINE_BYTES
 from braze.runtime.target import WARP
-
-_HALF_OF_TF32, _NAN = 1 << 12, 2**31 - 1
 
 
 class ResultTile(NamedTuple):
@@ -235,8 +233,8 @@ class Block:
         """Zeroes a tile where an excess is positive, and rounds a float32, whose low 13 bits `wgmma` ignores."""
         builder = self.builder
         if tile.dtype == F32 and self.tiling.on_hopper:
-            rounded = builder.call(Fn.ADD, builder.call(Fn.BITCAST, tile, dtype=I32), _HALF_OF_TF32)
-            bits = builder.call(Fn.SELECT, builder.call(Fn.EQ, tile, tile), rounded, _NAN)
+            rounded = builder.call(Fn.ADD, builder.call(Fn.BITCAST, tile, dtype=I32), HALF_OF_TF32)
+            bits = builder.call(Fn.SELECT, builder.call(Fn.EQ, tile, tile), rounded, TF32_NAN)
             tile = builder.call(Fn.BITCAST, bits, dtype=F32)
         return builder.call(Fn.SELECT, builder.mask(excesses), tile, 0) if any(e.high > 0 for e in excesses) else tile
 

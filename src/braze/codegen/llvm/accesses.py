@@ -12,12 +12,11 @@ from braze.codegen.llvm.registers import FALSE, TRUE, Registers, each_element_of
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.tile import ir
 from braze.codegen.tile.ir import Memory, Tile
-from braze.devices.sim.abi import swizzled
+from braze.devices.sim.abi import SWIZZLE_PERIOD, swizzled
 from braze.ir.expr import ZERO, Expr, Var, const
 from braze.native.builder import Value, constant, vector, vector_width
 
 _MOST_SELECTED = 8
-_SWIZZLE_PERIOD = 1024
 
 
 def _as_run(memory: Memory, position: Expr) -> tuple[Expr, int]:
@@ -92,9 +91,9 @@ class Accesses:
         shift = memory.offset // size
         align = math.gcd(position.alignment_after(shift) * size, 16)
         if memory.swizzled:  # The pattern repeats, so whole periods can be an immediate offset.
-            periods, rest = divmod((position.constant + shift) * size, _SWIZZLE_PERIOD)
+            periods, rest = divmod((position.constant + shift) * size, SWIZZLE_PERIOD)
             offset = swizzled(self.function, self.indices.value(Expr(position.terms) * size + rest, point))
-            return self.function.offset(self.function.offset(base, offset), periods * _SWIZZLE_PERIOD), align
+            return self.function.offset(self.function.offset(base, offset), periods * SWIZZLE_PERIOD), align
         return self.indices.address(base, elementwise.memory_type(memory.dtype), position, point, shift), align
 
     def _register_choices(self, memory: Memory, position: Expr, point: Point) -> list[tuple[Expr, Value]]:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from braze.codegen.machines.base import WorkItem
 from braze.codegen.machines.tensor_unit import TensorUnit, slice_offsets
-from braze.codegen.tile.asynchronous import Multiply, Panels
+from braze.codegen.tile.asynchronous import HALF_OF_TF32, TF32_NAN, Multiply, Panels
 from braze.cost.tensor_cores import WARP_ROWS
-from braze.devices.sim.abi import swizzled
+from braze.devices.sim.abi import SWIZZLE_PERIOD, swizzled
 from braze.ir.types import F32, DType
 from braze.native.builder import Value, constant
 from braze.runtime.executable.kernel import LINE_BYTES, TensorMap
@@ -19,8 +19,6 @@ from braze.runtime.target import WARP
 
 VECTOR_BYTES = 16
 _VECTORS_IN_LINE = LINE_BYTES // VECTOR_BYTES
-_SWIZZLE_PERIOD = 8 * LINE_BYTES
-_HALF_OF_TF32 = 1 << 12
 
 
 class WarpUnit(TensorUnit):
@@ -82,8 +80,8 @@ class WarpUnit(TensorUnit):
             place = f.add(f.mul(f.add(own, row), LINE_BYTES), f.mul(deeper, VECTOR_BYTES))
         else:
             place = f.add(f.mul(f.add(f.mul(deeper, 8), row), LINE_BYTES), f.mul(own, 2))
-        periods, rest = divmod(distance, _SWIZZLE_PERIOD)
-        place = f.add(f.add(start, swizzled(f, f.add(place, rest))), periods * _SWIZZLE_PERIOD)
+        periods, rest = divmod(distance, SWIZZLE_PERIOD)
+        place = f.add(f.add(start, swizzled(f, f.add(place, rest))), periods * SWIZZLE_PERIOD)
         return self._load_matrices(place, transposed=not panels.depth_is_minor)
 
     def _as_terms(self, words: Sequence[Value], dtype: DType) -> Sequence[Value]:
@@ -93,7 +91,7 @@ class WarpUnit(TensorUnit):
         f = self.function
         numbers = [f.cast("bitcast", word, "float") for word in words]
         return [
-            f.select(f.compare("oeq", number, number), f.add(word, _HALF_OF_TF32), 2**31 - 1)
+            f.select(f.compare("oeq", number, number), f.add(word, HALF_OF_TF32), TF32_NAN)
             for word, number in zip(words, numbers)
         ]
 

@@ -17,6 +17,8 @@ from braze.runtime.executable.kernel import TensorMap
 
 SLICE_BYTES = 32
 """The depth that one `wgmma` instruction sums over."""
+HALF_OF_TF32, TF32_NAN = 1 << 12, 2**31 - 1
+"""Adding the first to the bits of a float32 rounds it to TF32. A NaN gets the second as its bits instead."""
 
 
 class Panels(NamedTuple):

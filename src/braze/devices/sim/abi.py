@@ -105,6 +105,10 @@ def locate(address: int) -> tuple[int, int]:
     return SHARED_REGION if is_peers else region, (address & (READ_ONLY - 1)) - ORIGIN
 
 
+SWIZZLE_PERIOD = 1024
+"""`swizzled` repeats its pattern after so many bytes."""
+
+
 def swizzled(f: Function, offset: Value) -> Value:
     """Where a byte of a panel lies: the number of each unit of 16 bytes is xored with that of its line, modulo 8."""
     return f.binary("xor", offset, f.binary("and", f.binary("lshr", offset, 3), 0x70))

@@ -15,7 +15,7 @@ from braze.ir.indexing import axes, axis_variables
 from braze.ir.types import F64, is_float
 from braze.passes.convolution.library_calls import library_convolution, swap_ends
 from braze.passes.convolution.patches import product_of_patches
-from braze.passes.convolution.sums import FEW_CHANNEL_PAIRS, as_sums, find_meetings, sum_type
+from braze.passes.convolution.sums import FEW_CHANNEL_PAIRS, as_sums, find_meetings, sum_type, zero_where_positive
 from braze.passes.fallback import unless_any
 from braze.passes.patterns import as_view
 from braze.passes.replacement import replace_nodes
@@ -166,7 +166,5 @@ def _sum_of_shares(op: Convolution, image: Value, kernel: Value) -> Value:
         places.append(place // gap % extent)
         chosen.append(tap % count)
         excesses += [0 - place, place - (extent - 1) * gap, place % gap, tap - (count - 1)]
-    terms = movement.view(shares, shape, [group, batch, *places, *chosen, output])
-    for excess in (excess for excess in excesses if excess.high > 0):
-        terms = build.select(build.apply(Fn.LE, build.iota(shape, excess), 0), terms, 0)
+    terms = zero_where_positive(movement.view(shares, shape, [group, batch, *places, *chosen, output]), excesses)
     return build.convert(build.reduce(Fn.ADD, terms, range(rank, len(shape))), op.dtype)

@@ -16,6 +16,7 @@ from braze.ir.graph import Value
 from braze.ir.indexing import axes
 from braze.ir.sizes import ceil_div
 from braze.ir.types import Shape
+from braze.passes.convolution.sums import zero_where_positive
 from braze.runtime.libraries.convolution import Unknown
 
 _WIDTH = 64
@@ -73,9 +74,7 @@ class Packing:
         pack, group, position, output, *taps, turn, other, element, channel = axes(shape := self._digits)
         tap, count = turn * self._elements + element - position * self.sweep.stride - self._shift, self.filter[-2]
         found = movement.view(weights, shape, [pack * self.groups + group, output, *taps, tap % count, channel])
-        for excess in (each for each in (group - other, other - group, 0 - tap, tap - (count - 1)) if each.high > 0):
-            found = build.select(build.apply(Fn.LE, build.iota(shape, excess), 0), found, 0)
-        return found
+        return zero_where_positive(found, [group - other, other - group, 0 - tap, tap - (count - 1)])
 
     def pack(self, tensors: dict[Unknown, Value], unknown: Unknown) -> dict[Unknown, Value]:
         def packed(role: Unknown, shape: Shape) -> Value:

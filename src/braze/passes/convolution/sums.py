@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,13 @@ def find_meetings(op: Convolution, image: Value, kernel: Value) -> tuple[Shape, 
         place = (start + first * sweep.dilation) // period + turn * sweep.dilation
         meetings.append(Meeting(place, sweep.spacing // period, first + turn * period))
     return shape, meetings
+
+
+def zero_where_positive(value: Value, excesses: Iterable[Expr]) -> Value:
+    """The excesses are expressions of its coordinates."""
+    for excess in (excess for excess in excesses if excess.high > 0):
+        value = build.select(build.apply(Fn.LE, build.iota(value.shape, excess), 0), value, 0)
+    return value
 
 
 def sum_type(op: Convolution) -> DType:
@@ -200,7 +207,7 @@ def _by_strips(
     def woven(offsets: tuple[int, ...]) -> Value:
         if (axis := len(offsets)) == rank:
             terms = (term_at(offsets + turn) for turn in itertools.product(*map(range, counts[rank:])))
-            return total(reduce(partial(build.apply, Fn.ADD), terms))
+            return total(build.apply_in_turn(Fn.ADD, terms))
         parts = [woven((*offsets, offset)) for offset in range(counts[axis])]
         if len(parts) == 1:
             return parts[0]

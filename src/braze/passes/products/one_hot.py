@@ -17,9 +17,9 @@ from braze.ir.expr import ZERO, Expr, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value
 from braze.ir.indexing import IndexMap, axes, axis_variables
-from braze.ir.types import F32, F64, I32, DType, is_float, is_integer
+from braze.ir.types import F32, F64, I32, DType, is_integer
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import as_expression, as_view, equated_indices, function_of, number
+from braze.passes.patterns import as_expression, as_view, equated_indices, function_of, is_float_product, number
 from braze.passes.replacement import find_nodes, replace_nodes
 from braze.passes.rows.sorted_scatter import by_runs
 from braze.passes.simplification.simplify import simplify
@@ -146,7 +146,7 @@ def _chosen(found: _OneHot, operand: Value, indices: Value) -> tuple[Value, int]
 
 def index_one_hot_products(graph: Graph, target: Target, tuning: Tuning, budget: MemoryBudget) -> Graph:
     def find(node: Node) -> _OneHot | _Diagonal | None:
-        if not isinstance(node.op, ops.Dot) or not is_float(node.op.dtype) or not is_float(node.operands[0].dtype):
+        if not is_float_product(node):
             return None
         for side, operand in enumerate(node.operands):
             is_large = operand.type.size >= tuning.smallest_one_hot and operand.dtype.itemsize > 1

@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from braze.cost.tuning import Tuning
-from braze.ir import build, movement, ops
+from braze.ir import movement, ops
 from braze.ir.expr import ZERO, Expr, Var, delinearise, linearise
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value, make
 from braze.ir.indexing import IndexMap, axes, axis_variables, start_variables
 from braze.passes.expansion.slices import LONGEST_READ_THROUGH, private_producers, read_through
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import equated_indices, only_user, varying_axes
+from braze.passes.patterns import equated_indices, only_user, reduces_by, varying_axes
 from braze.passes.replacement import contains, replace_nodes
 from braze.passes.simplification.simplify import simplify
 
@@ -40,7 +40,7 @@ class _Sample(NamedTuple):
 
 def _diagonal(node: Node) -> IndexMap | None:
     """The only terms that count, if it sums over one or both axes of `where(i == j, x, 0)`. The first axis goes."""
-    if not isinstance(node.op, ops.Reduce) or build.combiner_function(node.op.combiner) is not Fn.ADD:
+    if not isinstance(node.op, ops.Reduce) or not reduces_by(node, Fn.ADD):
         return None
     terms = node.operands[0]
     point, compared = axes(terms.shape), equated_indices(terms)

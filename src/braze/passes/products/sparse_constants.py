@@ -17,10 +17,10 @@ from braze.ir.expr import ZERO, Expr
 from braze.ir.functions import Fn
 from braze.ir.graph import Graph, Node, Rebuilt, Value
 from braze.ir.indexing import axes, axis_variables, identity_position
-from braze.ir.types import F32, F64, I32, is_float
+from braze.ir.types import F32, F64, I32
 from braze.passes.library import permits_tf32
 from braze.passes.memory_budget import MemoryBudget
-from braze.passes.patterns import as_view, computable_from, varying_axes
+from braze.passes.patterns import as_view, computable_from, is_float_product, varying_axes
 from braze.passes.replacement import replace_nodes
 from braze.passes.simplification.simplify import simplify
 from braze.runtime.target import Target
@@ -97,7 +97,7 @@ def _product(matrix: _Sparse, table: Value) -> Value:
 
 def multiply_sparse_constants(graph: Graph, target: Target, tuning: Tuning, budget: MemoryBudget) -> Graph:
     def is_large(node: Node) -> bool:
-        if not isinstance(node.op, ops.Dot) or not is_float(node.op.dtype) or not is_float(node.operands[0].dtype):
+        if not is_float_product(node):
             return False
         return node.operands[0].type.size * node.results[0].shape[2] >= tuning.smallest_sparse_product
 

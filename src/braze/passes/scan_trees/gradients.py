@@ -12,7 +12,6 @@ unrounded values to its neighbours.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 from itertools import islice, permutations, product
 from typing import Any, NamedTuple
 
@@ -132,7 +131,7 @@ class Recurrence(NamedTuple):
 
         def are_finite(taken: range) -> Value:
             parts = (build.is_finite(movement.slice_axis(operands[index], axis, taken)) for index in self.factors)
-            answers = build.reduce(Fn.AND, reduce(partial(build.apply, Fn.AND), parts), [axis])
+            answers = build.reduce(Fn.AND, build.apply_in_turn(Fn.AND, parts), [axis])
             return movement.broadcast(answers, shape, [each for each in range(len(shape)) if each != axis])
 
         first, rest = are_finite(range(1)), are_finite(range(1, block))

@@ -62,7 +62,7 @@ class Recipes:
         self._obtained: dict[Value, Recipe | None] = {}
         self._costs: dict[Node, int] = {}
         self._data_costs: dict[Node, int] = {}
-        self._tuning, self._most_cost = tuning, tuning.recompute_cost
+        self._tuning = tuning
         uses = _count_uses(graph)
         for node in graph.nodes:
             if not isinstance(node.op, INLINABLE):
@@ -104,7 +104,7 @@ class Recipes:
                 if inputs.get(value, -1) < (reached := count if count < reach else reach):
                     inputs[value] = reached
         cost = sum(map(self._costs.__getitem__, nodes))
-        if cost > self._most_cost or len(nodes) // 2 > self._most_cost or len(inputs) > _MOST_INPUTS:
+        if max(cost, len(nodes) // 2) > self._tuning.recompute_cost or len(inputs) > _MOST_INPUTS:
             return None
         return Recipe(nodes, inputs, cost, sum(map(self._data_costs.__getitem__, nodes)))
 

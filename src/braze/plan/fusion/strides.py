@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from braze.ir.accesses import Access
 from braze.ir.expr import Expr, Lookup, Var
+from braze.ir.graph import Value
 from braze.ir.interning import memoised
 from braze.plan.fusion.stage import size_of
 from braze.runtime.target import SECTOR_BYTES
@@ -36,6 +38,14 @@ def is_transposed(access: Access, minor: Var, other: Var) -> bool:
 def traffic(access: Access) -> int:
     """The bytes that an access touches."""
     return min(size_of(access.position.variables), access.value.type.size) * access.value.dtype.itemsize
+
+
+def bytes_touched(accesses: Iterable[Access]) -> int:
+    """Their traffic, which counts no array for more than its size, since L1 serves the repeats."""
+    touched: Counter[Value] = Counter()
+    for access in accesses:
+        touched[access.value] += traffic(access)
+    return sum(min(count, value.type.nbytes) for value, count in touched.items())
 
 
 def scattered_traffic(access: Access) -> int:

@@ -1,20 +1,19 @@
 """Describes a loop as `Work` for the machine model: run between kernels, or in one kernel by a given team."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from braze.cost.machine import Machine, Work
 from braze.cost.tuning import Tuning
 from braze.ir import ops
-from braze.ir.graph import Graph, Op, Value
+from braze.ir.graph import Graph, Op
 from braze.ir.sizes import ceil_div
 from braze.passes.rows.ops import RowOp
 from braze.passes.unbatch import AllReduce, EachSlice
 from braze.plan.fusion.partition import outline_stages
 from braze.plan.fusion.stage import size_of
-from braze.plan.fusion.strides import scattered_traffic, traffic
+from braze.plan.fusion.strides import bytes_touched, scattered_traffic, traffic
 from braze.plan.kernels.team import PRIVATE_ELEMENTS, Team, is_private
 from braze.plan.schedules.schedule import Scope
 from braze.plan.schedules.scheduler import colliding_axes
@@ -65,10 +64,7 @@ class Profile:
         staging = outline_stages(graph, self.tuning)
         for stage in staging.stages:
             self.scattered += runs * sum(map(scattered_traffic, stage.reads))
-            parts = Counter[Value]()
-            for access in stage.reads + stage.writes:
-                parts[access.value] += traffic(access)
-            touched = sum(min(nbytes, value.type.nbytes) for value, nbytes in parts.items())  # L1 serves the repeats
+            touched = bytes_touched(stage.reads + stage.writes)
             reduced = size_of(stage.reduced_axes) if stage.is_reduction else 1
             private, serial = is_private(stage.outputs[0].type), size_of(colliding_axes(stage))
             cost, threads = stage.cost + len(stage.reads), math.inf

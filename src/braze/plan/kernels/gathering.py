@@ -28,16 +28,16 @@ from braze.ir.sizes import floor_power_of_two
 from braze.plan.fusion.partition import MOST_BUFFERS, storage
 from braze.plan.fusion.region import Region
 from braze.plan.fusion.stage import Stage, size_of
-from braze.plan.fusion.strides import traffic, usual_stride
+from braze.plan.fusion.strides import bytes_touched, usual_stride
 from braze.plan.kernels.records import LARGEST_RECORD_BYTES, Record, RecordStage, RecordStep, batch_digits, operands_of
+from braze.plan.schedules.search import LINE_BYTES
 from braze.plan.steps import KernelStep, Step, dependencies_of, users_and_writers, without_junctions
-from braze.runtime.target import WARP
+from braze.runtime.target import SECTOR_BYTES, WARP
 
 _LONGEST_SUM = 32
 _NEIGHBOURS = 8  # So many of each value's readers are tried.
 _MOST_PIECES = 64
 _SMALL_RECORD_BYTES = 128  # a block takes more records that are smaller, or starting blocks would be the limit
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
 _BYTES_OF_A_LINE = 12  # Memory moves this many for a multiprocessor while its cache looks up one line.
 _BUSY_THREADS = 1 << 15  # With fewer, arithmetic takes as long as it does with these.
 
@@ -77,7 +77,7 @@ def _writes_slivers(region: Region) -> bool:
     """Whether it interleaves pieces of a concatenation, each of which fills only part of a sector."""
     pieces = ((s.sources[0], s.node.op.axis) for s in region.stages if isinstance(s.node.op, ops.Concatenate))
     runs = ((piece, math.prod(piece.shape[axis:])) for piece, axis in pieces)
-    return any(run < piece.type.size and run * piece.dtype.itemsize < _SECTOR_BYTES for piece, run in runs)
+    return any(run < piece.type.size and run * piece.dtype.itemsize < SECTOR_BYTES for piece, run in runs)
 
 
 def _has_ragged_rows(region: Region, tuning: Tuning) -> bool:
@@ -98,13 +98,6 @@ def _shares_much(record: Record) -> bool:
     accesses = (access for each in record.stages for access in each.accesses)
     shared = {value for value, position in accesses if record.batch not in position.variables}
     return sum(value.type.size for value in shared) > 2 * sum(map(record.share, record.pitches))
-
-
-def _bytes_touched(accesses: Iterable[Access]) -> int:
-    touched: Counter[Value] = Counter()
-    for access in accesses:
-        touched[access.value] += traffic(access)
-    return sum(min(count, value.type.nbytes) for value, count in touched.items())
 
 
 def _reads(wanted: list[Access], loaded: set[Value]) -> list[Access]:
@@ -130,7 +123,7 @@ def _divergence(accesses: Iterable[Access], batch: Var) -> float:
     for (value, row), offsets in rows.items():
         span = max(offset.high for offset in offsets) - min(offset.low for offset in offsets) + 1
         loads = min(sum(size_of(offset.variables) for offset in offsets), span) - 1
-        apart = usual_stride(row, batch) * value.dtype.itemsize / _LINE_BYTES
+        apart = usual_stride(row, batch) * value.dtype.itemsize / LINE_BYTES
         lines += loads * size_of(row.variables) * min(max(apart, 1 / WARP), 1)
     return lines * _BYTES_OF_A_LINE
 
@@ -150,7 +143,7 @@ class _Program:
         may_cross = stage.bases or (stage.is_reduction and size_of(stage.reduced_axes) > _LONGEST_SUM)
         if not may_cross or not isinstance(term.op, ops.Elementwise) or self._evaluations[term] > 1:
             return [stage]
-        if len(stage.outputs) > 1 or _bytes_touched(stage.reads) <= 3 * term.type.nbytes:
+        if len(stage.outputs) > 1 or bytes_touched(stage.reads) <= 3 * term.type.nbytes:
             return [stage]
         loaded, at = {read.value for read in stage.reads}, stage.point
         terms = Stage(term.node, (term,), at, (term,), at, _reads([Access(term, at)], loaded), stage.cost)
@@ -211,13 +204,13 @@ class _Program:
             if store.value in self.results or any(user is not step for user in self.users[store.value])
         )
         instructions = sum(size_of(stage.axes) * stage.cost for stage in region.stages)
-        return self._cost(_bytes_touched([*region.loads, *stores]), instructions)
+        return self._cost(bytes_touched([*region.loads, *stores]), instructions)
 
     def saving(self, members: Sequence[_Member], record: Record) -> float:
         """In bytes. Without a saving, a lone kernel still gains if its ordinary form would access memory badly."""
         batch = record.batch
         direct = {access for each in record.stages for access in each.accesses if access.value not in record.pitches}
-        moved = sum(value.type.nbytes for value in record.in_memory if value in record.pitches) + _bytes_touched(direct)
+        moved = sum(value.type.nbytes for value in record.in_memory if value in record.pitches) + bytes_touched(direct)
         cost = self._cost(moved + _divergence(direct, batch), record.work * max(batch.extent, _BUSY_THREADS))
         cost += sum(self._ordinary_cost(member.step, member.rest) for member in members if member.rest)
         before = sum(self._ordinary_cost(member.step, member.step.region) for member in members)

@@ -175,11 +175,11 @@ def _prices(
     for sliced, profile, team, works in candidates(node, unused, target, tuning):
         price = tuning.machine.price(*works)
         if not team:
+            delays = tuning.machine.price(*(Work(work.launches, work.branches) for work in works))
+            is_delayed = delays >= _LEAST_DELAY * price
             if free_arithmetic:
                 price = tuning.machine.price(*(work._replace(instructions=0) for work in works)) / _CLEAR_GAIN
             apart = math.inf if is_forced else price
-            delays = tuning.machine.price(*(Work(work.launches, work.branches) for work in works))
-            is_delayed = delays >= _LEAST_DELAY * tuning.machine.price(*works)
             continue
         wanted = tuning.loop_scope in (None, team.scope.name.lower()) and tuning.team_threads in (None, team.threads)
         wanted &= team.blocks == 1 or is_forced or _pays_to_spread(profile, team)
